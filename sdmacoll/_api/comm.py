@@ -1,0 +1,204 @@
+"""The communicator."""
+
+import functools
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, TypeVar, cast
+
+from mpi4py import MPI
+from numpy.typing import DTypeLike
+
+from .._base.errors import Error
+from .._core.calls import Calls, Collectives
+from .._core.planner import Operation
+from .._core.window import Tally, Window
+from .arrays import ArraySpec, Shape
+from .connection import Connection, Options
+from .context import context_of
+from .windows import open_window
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+CommT = TypeVar("CommT", bound="Comm")
+
+
+def _deriving(make: Method, by_all_ranks: bool = True) -> Method:
+    """Wrap an mpi4py method that makes a communicator, so that it returns a Comm."""
+
+    @functools.wraps(make)
+    def method(self: "Comm", /, *args: Any, **kwargs: Any) -> Any:
+        if by_all_ranks:
+            self._connected().calls.meet(Operation.NEW_COMMUNICATOR)
+        made = _adopt(make(self, *args, **kwargs), self._options)
+        if made:
+            made._connected()
+        return made
+
+    return cast(Method, method)
+
+
+def _deriving_later(start: Method) -> Method:
+    """Likewise for Idup, which must not block: set-up waits for the first accelerated call."""
+
+    @functools.wraps(start)
+    def method(self: "Comm", /, *args: Any, **kwargs: Any) -> Any:
+        made, request = start(self, *args, **kwargs)
+        return _adopt(made, self._options), request
+
+    return cast(Method, method)
+
+
+def _adopt(made: MPI.Intracomm, options: Options) -> Any:
+    if not made:
+        return made
+    comm = made if isinstance(made, Comm) else Comm.__new__(Comm, made)
+    comm._options, comm._owns_handle = options, True
+    return comm
+
+
+class Comm(Collectives, MPI.Intracomm):
+    """An `MPI.Intracomm` whose Allgather, Allgatherv, Bcast and Barrier are one-sided.
+
+    Making one is collective, and every rank must then make those calls through it. It shares the
+    handle of `comm`. `timeout` bounds each wait for a peer, in seconds. `transport` is "auto",
+    "shm" or "sdma".
+    """
+
+    __module__ = "sdmacoll"
+
+    _calls: Calls | None  # what the compiled methods read
+    _connection: Connection | None
+    _options: Options
+    _owns_handle: bool
+    _transfers: Tally
+
+    def __new__(cls, comm: MPI.Intracomm | None = None, *args: Any, **kwargs: Any) -> "Comm":
+        if MPI.Is_finalized() or not MPI.Is_initialized():
+            raise Error("MPI is not running: make a Comm between MPI.Init() and MPI.Finalize()")
+        if comm is not None and not isinstance(comm, MPI.Intracomm):
+            raise TypeError(
+                f"expected an MPI.Intracomm, such as MPI.COMM_WORLD, not {type(comm).__name__}"
+            )
+        if cls is Comm:
+            cls = next((ours for mpi, ours in _TOPOLOGIES if isinstance(comm, mpi)), Comm)
+        self = cast(Comm, MPI.Intracomm.__new__(cls, comm))
+        self._calls = self._connection = None
+        self._options, self._owns_handle, self._transfers = Options(None, "auto"), False, Tally()
+        return self
+
+    def __init__(
+        self, comm: MPI.Intracomm, *, timeout: float | None = None, transport: str = "auto"
+    ) -> None:
+        self._options = Options.checked(timeout, transport)
+        self._connected()
+
+    def __enter__(self: CommT) -> CommT:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is not None and self._connection:
+            self._connection.close(f"left the communicator with {type(error).__name__}: {error}")
+        self.Free()
+
+    # A copy of an MPI handle is the same communicator, and making one must not be collective.
+
+    def __copy__(self: CommT) -> CommT:
+        return self
+
+    def __deepcopy__(self: CommT, memo: object) -> CommT:
+        return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return MPI.Intracomm(self).__reduce__()
+
+    def stats(self) -> dict[str, int]:
+        """This rank's finished collectives and window transfers, by the path that they took."""
+        counts = dict.fromkeys(("shm", "sdma", "ucx", "mpi"), 0)
+        if self._connection:
+            calls = self._connection.calls
+            counts["mpi"] = calls.by_mpi
+            counts[self._connection.path] += sum(calls.routes().values()) + self._transfers.count
+        return counts
+
+    def window(
+        self, shape: Shape, dtype: DTypeLike = float, *, device: str = "cpu", signals: int = 1
+    ) -> Window:
+        """Collective: a zero-filled array on each rank, which any rank can write and read.
+
+        Each rank has `signals` counters for each peer.
+        """
+        spec = ArraySpec.checked(shape, dtype, device)
+        return open_window(self._connected(), spec, signals, self._options.timeout, self._transfers)
+
+    def Free(self) -> None:
+        """Release what sdmacoll made. A communicator that was wrapped stays its maker's."""
+        self._release(MPI.Intracomm.Free)
+
+    def free(self) -> None:
+        """The same as Free."""
+        self.Free()
+
+    def Disconnect(self) -> None:
+        """Like Free, but a handle that sdmacoll made is disconnected."""
+        self._release(MPI.Intracomm.Disconnect)
+
+    Clone = _deriving(MPI.Intracomm.Clone)
+    Dup = _deriving(MPI.Intracomm.Dup)
+    Dup_with_info = _deriving(MPI.Intracomm.Dup_with_info)
+    Idup = _deriving_later(MPI.Intracomm.Idup)
+    Idup_with_info = _deriving_later(MPI.Intracomm.Idup_with_info)
+    Split = _deriving(MPI.Intracomm.Split)
+    Split_type = _deriving(MPI.Intracomm.Split_type)
+    Create = _deriving(MPI.Intracomm.Create)
+    Create_group = _deriving(MPI.Intracomm.Create_group, by_all_ranks=False)
+    Create_cart = _deriving(MPI.Intracomm.Create_cart)
+    Create_graph = _deriving(MPI.Intracomm.Create_graph)
+    Create_dist_graph = _deriving(MPI.Intracomm.Create_dist_graph)
+    Create_dist_graph_adjacent = _deriving(MPI.Intracomm.Create_dist_graph_adjacent)
+
+    @classmethod
+    def Create_from_group(cls, *args: Any, **kwargs: Any) -> MPI.Intracomm:
+        """Create a communicator from a group, with the default timeout and transport."""
+        options = Options.checked(None, "auto")
+        made = _adopt(MPI.Intracomm.Create_from_group(*args, **kwargs), options)
+        if made:
+            made._connected()
+        return cast(MPI.Intracomm, made)
+
+    def _connected(self) -> Connection:
+        if self._connection is None:
+            if not self:
+                raise ValueError("the communicator is MPI.COMM_NULL, so it has no ranks")
+            context = context_of(self, self._options.timeout)
+            self._connection = Connection(context, self._options)
+            self._calls = self._connection.calls
+        return self._connection
+
+    def _release(self, free_handle: Callable[[MPI.Intracomm], None]) -> None:
+        if self._connection:
+            self._connection.close("freed the communicator")
+        if self._owns_handle and self and not MPI.Is_finalized():
+            free_handle(self)
+
+
+class Cartcomm(Comm, MPI.Cartcomm):
+    Sub = _deriving(MPI.Cartcomm.Sub)
+
+
+class Graphcomm(Comm, MPI.Graphcomm):
+    pass
+
+
+class Distgraphcomm(Comm, MPI.Distgraphcomm):
+    pass
+
+
+_TOPOLOGIES: tuple[tuple[type, type[Comm]], ...] = (
+    (MPI.Cartcomm, Cartcomm),
+    (MPI.Graphcomm, Graphcomm),
+    (MPI.Distgraphcomm, Distgraphcomm),
+)

@@ -1,0 +1,50 @@
+"""Set-up messages between the ranks of a communicator, sent through MPI."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from mpi4py import MPI
+
+from .errors import SetupError
+
+T = TypeVar("T")
+
+_RECORD_BYTES = 1024
+_REASON_CHARACTERS = 150  # fits a record even if every character is escaped
+
+
+class Bootstrap:
+    """Collective exchanges on a private communicator. `wait` completes each MPI request."""
+
+    def __init__(self, comm: MPI.Intracomm, wait: Callable[[MPI.Request], None]) -> None:
+        self.comm = comm
+        self.rank = comm.rank
+        self.size = comm.size
+        self._wait = wait
+
+    def share(self, value: Any) -> list[Any]:
+        """Return every rank's `value`, which is a little JSON data."""
+        record = json.dumps(value).encode().ljust(_RECORD_BYTES)
+        assert len(record) == _RECORD_BYTES
+        records = bytearray(self.size * _RECORD_BYTES)
+        self._wait(self.comm.Iallgather(record, records))
+        return [
+            json.loads(records[start : start + _RECORD_BYTES])
+            for start in range(0, len(records), _RECORD_BYTES)
+        ]
+
+    def attempt(self, what: str, action: Callable[[], T]) -> list[T]:
+        """Run `action` on every rank and share its results. If one fails, all raise."""
+        try:
+            outcome = {"result": action()}
+        except (OSError, MemoryError) as error:
+            kind = "memory" if isinstance(error, MemoryError) else "system"
+            outcomes = self.share({kind: str(error)[:_REASON_CHARACTERS]})
+        else:
+            outcomes = self.share(outcome)
+        for rank, theirs in enumerate(outcomes):
+            for kind, exception in (("memory", MemoryError), ("system", SetupError)):
+                if kind in theirs:
+                    raise exception(f"rank {rank} could not {what}: {theirs[kind]}")
+        return [theirs["result"] for theirs in outcomes]

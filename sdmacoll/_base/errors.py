@@ -1,0 +1,55 @@
+"""The exceptions."""
+
+from collections.abc import Iterable
+
+from mpi4py import MPI
+
+
+class Error(MPI.Exception):
+    """A communication failure. Bad arguments raise Python's built-in exceptions instead."""
+
+    __module__ = "sdmacoll"
+
+    def __init__(self, message: str) -> None:
+        super().__init__(MPI.ERR_OTHER)
+        self._message = message
+
+    def Get_error_string(self) -> str:
+        return self._message
+
+    def __str__(self) -> str:
+        return self._message
+
+    def __repr__(self) -> str:
+        return f"sdmacoll.{type(self).__name__}({self._message!r})"
+
+    def __reduce__(self) -> tuple[type["Error"], tuple[str]]:
+        return type(self), (self._message,)
+
+
+class MismatchError(Error):
+    """Ranks disagree on the call that they are making."""
+
+    __module__ = "sdmacoll"
+
+
+class TimeoutError(Error):
+    """A wait outlasted its timeout."""
+
+    __module__ = "sdmacoll"
+
+
+class PeerLostError(Error):
+    """A rank that this one needs has ended, left or failed."""
+
+    __module__ = "sdmacoll"
+
+
+class SetupError(Error):
+    """The system refused something during collective set-up. Every rank raises it."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """'rank 1', or 'ranks 1, 2'."""
+    names = [str(rank) for rank in ranks]
+    return f"rank{'s' * (len(names) != 1)} {', '.join(names)}"

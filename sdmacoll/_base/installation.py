@@ -1,0 +1,43 @@
+"""Explains an incomplete installation, in words that say what to type."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+_LAUNCHER_SIZES = {"OMPI_COMM_WORLD_SIZE": "Open MPI's", "PMI_SIZE": "an MPICH-family"}
+
+
+def check_installation() -> None:
+    """Start MPI, or raise ImportError if it or the compiled core is missing."""
+    if importlib.util.find_spec("sdmacoll._core.calls") is None:
+        checkout = Path(__file__).parents[2]
+        raise ImportError(
+            f"sdmacoll's compiled core is not built in {checkout} for this Python. Run "
+            f"`scripts/demo` there, which builds it into .venv, or `{sys.executable} -m pip "
+            f'install -e "{checkout}[mpich]"`. If sdmacoll is installed already, leave that '
+            "directory: it hides the installed package."
+        )
+    try:
+        importlib.import_module("mpi4py.MPI")
+    except (ImportError, RuntimeError) as error:
+        raise ImportError(
+            f"sdmacoll needs mpi4py and an MPI library ({str(error).splitlines()[0]}). On a "
+            f"cluster, load its MPI module. Elsewhere, run `{sys.executable} -m pip install "
+            "mpi4py mpich`."
+        ) from None
+
+
+def launcher_mismatch(world_size: int, vendor: str) -> str | None:
+    """Say so if the launcher started several ranks, yet each runs as a job of its own."""
+    for variable, launcher in _LAUNCHER_SIZES.items():
+        started = os.environ.get(variable, "")
+        if world_size == 1 and started.isdigit() and int(started) > 1:
+            return (
+                f"{launcher} launcher started {started} ranks ({variable}={started}), but this "
+                f"process is alone in COMM_WORLD: mpi4py loaded {vendor}, and the launcher "
+                f"belongs to another MPI. Start the job with {vendor}'s own mpirun, or set "
+                "MPI4PY_LIBMPI to the library of the launcher's MPI."
+            )
+    return None

@@ -1,0 +1,56 @@
+"""The table of environment settings. None of them changes a result."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Generic, TypeVar
+
+from .sizes import parse_size
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Setting(Generic[T]):
+    name: str
+    default: str
+    parse: Callable[[str], T]
+    meaning: str
+
+    def text(self) -> str:
+        return os.environ.get(self.name) or self.default
+
+    def get(self) -> T:
+        try:
+            return self.parse(self.text())
+        except ValueError as error:
+            raise ValueError(f"{self.name}={self.text()}: {error}") from None
+
+
+def check_timeout(timeout: float) -> float:
+    if not isinstance(timeout, Real):
+        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
+    if math.isnan(timeout) or timeout < 0:
+        raise ValueError(f"timeout must be 0 or more seconds, not {timeout}; None waits for ever")
+    return float(timeout)
+
+
+def _seconds(text: str) -> float | None:
+    return None if text.lower() == "none" else check_timeout(float(text))
+
+
+def _switch(text: str) -> bool:
+    if text not in ("0", "1"):
+        raise ValueError("expected 0 or 1")
+    return text == "1"
+
+
+TIMEOUT = Setting(
+    "SDMACOLL_TIMEOUT", "none", _seconds, "seconds that a wait may last when Comm has no timeout"
+)
+CMA = Setting("SDMACOLL_CMA", "1", _switch, "0 stages ordinary arrays without process_vm_readv")
+POOL = Setting("SDMACOLL_POOL", "256M", parse_size, "bytes of freed shared arrays kept for reuse")
+
+ALL = (TIMEOUT, CMA, POOL)

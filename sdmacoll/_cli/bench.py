@@ -1,0 +1,132 @@
+"""The bench command: a sweep of sizes for each operation."""
+
+import importlib.util
+import os
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
+
+from mpi4py import MPI
+
+from .._api.comm import Comm
+from .._base.sizes import format_bytes
+from . import report
+from .common import define_transport, describe_run, positive, say, say_facts, size
+from .timing import measure
+from .workloads import OPERATIONS
+
+_SIZES = "8,64,512,4k,16k,64k,256k,1M,4M,16M,64M"
+_STDOUT = Path("-")
+
+
+def define(parser: ArgumentParser, name: str) -> None:
+    parser.description = (
+        "Time each operation over a range of sizes, interleaved with plain mpi4py and with a "
+        "local copy. A time is the slowest rank's, and every timed result is checked."
+    )
+    parser.add_argument(
+        "operations",
+        metavar="OPERATION",
+        nargs="*",
+        type=_operation,
+        help=f"any of {', '.join(OPERATIONS)} (default: all)",
+    )
+    parser.add_argument(
+        "--sizes", type=_sizes, default=_SIZES, help=f"bytes per rank (default: {_SIZES})"
+    )
+    parser.add_argument(
+        "--samples", type=positive, default=11, help="samples for each median (default: 11)"
+    )
+    parser.add_argument(
+        "--touch", action="store_true", help="rewrite the input and read the output in each round"
+    )
+    parser.add_argument(
+        "--json",
+        metavar="FILE",
+        nargs="?",
+        const=_STDOUT,
+        type=_output,
+        help="write the results as JSON; without FILE, to standard output in place of the table",
+    )
+    parser.add_argument(
+        "--plot",
+        metavar="FILE",
+        nargs="?",
+        const="bench.png",
+        type=_picture,
+        help="draw the results as .png, .svg or .pdf (default FILE: bench.png)",
+    )
+    define_transport(parser)
+
+
+def main(options: Namespace) -> int:
+    show = options.json != _STDOUT
+    cases = [
+        (operation, nbytes)
+        for operation in dict.fromkeys(options.operations or OPERATIONS)
+        for nbytes in ([0] if operation == "barrier" else options.sizes)
+    ]
+    results = []
+    with Comm(MPI.COMM_WORLD, transport=options.transport) as comm:
+        touch = "with --touch" if options.touch else "without --touch"
+        method = f"{comm.size} ranks, medians of {options.samples} interleaved samples, {touch}"
+        facts = describe_run(comm) | {"method": method}
+        if show:
+            say_facts(facts)
+        for index, (operation, nbytes) in enumerate(cases):
+            _progress(f"[{index + 1}/{len(cases)}] {operation} {format_bytes(nbytes)}", show)
+            result = measure(comm, operation, nbytes, options.samples, options.touch, floor=True)
+            _progress("", show)
+            if show and (index == 0 or cases[index - 1][0] != operation):
+                say(report.heading(operation))
+            if show:
+                say(report.row(result))
+            results.append(result)
+    if MPI.COMM_WORLD.rank != 0:
+        return 0
+    if options.json:
+        text = report.as_json(facts, MPI.COMM_WORLD.size, options.touch, results)
+        (options.json.write_text if show else sys.stdout.write)(text)
+    if options.plot:
+        from .plot import draw
+
+        draw(options.plot, facts, results)
+    return 0
+
+
+def _progress(text: str, table_is_shown: bool) -> None:
+    """Under mpirun there is seldom a terminal; the table's rows then show the progress."""
+    if MPI.COMM_WORLD.rank != 0:
+        return
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+    elif text and not table_is_shown:
+        print(text, file=sys.stderr, flush=True)
+
+
+def _operation(text: str) -> str:
+    name = "broadcast" if text.lower() == "bcast" else text.lower()
+    if name not in OPERATIONS:
+        raise ArgumentTypeError(f"{text!r} is not one of {', '.join(OPERATIONS)}")
+    return name
+
+
+def _sizes(text: str) -> list[int]:
+    return [size(item) for item in text.split(",")]
+
+
+def _output(text: str) -> Path:
+    """Checked now, so that a long run does not end with nowhere to write."""
+    path = Path(text)
+    target = path if path.exists() else path.parent
+    if path != _STDOUT and (path.is_dir() or not os.access(target, os.W_OK)):
+        raise ArgumentTypeError(f"cannot write to {text}; name a file in a writable directory")
+    return path
+
+
+def _picture(text: str) -> Path:
+    if Path(text).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ArgumentTypeError(f"{text} must end in .png, .svg or .pdf")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ArgumentTypeError(f"needs matplotlib: run `{sys.executable} -m pip install matplotlib`")
+    return _output(text)

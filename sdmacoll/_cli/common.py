@@ -1,0 +1,69 @@
+"""Arguments and output that the commands share."""
+
+import os
+import platform
+from argparse import ArgumentParser, ArgumentTypeError
+from pathlib import Path
+
+from mpi4py import MPI
+
+from .._api.comm import Comm
+from .._base.sizes import parse_size
+
+
+def size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
+def positive(text: str) -> int:
+    if (number := size(text)) < 1:
+        raise ArgumentTypeError(f"{text} is too few: give 1 or more")
+    return number
+
+
+def define_transport(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--transport",
+        choices=["auto", "shm", "sdma"],
+        default="auto",
+        help="what moves the bytes (default: auto)",
+    )
+
+
+def say(text: str = "") -> None:
+    """Print on rank 0."""
+    if MPI.COMM_WORLD.rank == 0:
+        print(text, flush=True)
+
+
+def mpi_name() -> str:
+    vendor, version = MPI.get_vendor()
+    return f"{vendor} {'.'.join(map(str, version))}"
+
+
+def cpu_name() -> str:
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def describe_run(comm: Comm) -> dict[str, str]:
+    """What ran on what."""
+    connection = comm._connected()
+    facts = {
+        "transport": f"{connection.path}, {connection.describe()}",
+        "MPI": mpi_name(),
+        "machine": f"{cpu_name()}, {os.cpu_count()} CPUs",
+    }
+    if connection.machine and connection.machine.crowded:
+        facts["note"] = "ranks outnumber CPUs, so these times include waiting for the scheduler"
+    return facts
+
+
+def say_facts(facts: dict[str, str]) -> None:
+    for label, fact in facts.items():
+        say(f"{label + ':':<11}{fact}")

@@ -1,0 +1,45 @@
+"""The benchmark's results as a picture."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from .._base.sizes import format_bytes
+from .timing import Measurement
+
+_LINES = {
+    "mpi": ("mpi4py", "tab:gray", "-"),
+    "numpy": ("sdmacoll, NumPy arrays", "tab:blue", "-"),
+    "shared": ("sdmacoll, sdmacoll.empty", "tab:orange", "-"),
+    "floor": ("local copy", "black", ":"),
+}
+
+
+def draw(path: Path, facts: dict[str, str], results: list[Measurement]) -> None:
+    """A column for each operation: times above, and speed-ups below."""
+    operations = list(dict.fromkeys(result.operation for result in results))
+    figure = Figure(figsize=(max(4.5 * len(operations), 8), 7), layout="constrained")
+    transport = facts["transport"].partition(",")[0]
+    figure.suptitle(
+        f"{transport} transport against {facts['MPI']} on {facts['machine']}\n{facts['method']}",
+        fontsize=10,
+    )
+    columns = figure.subplots(2, len(operations), sharex="col", squeeze=False).T
+    for operation, (above, below) in zip(operations, columns, strict=True):
+        rows = sorted((r for r in results if r.operation == operation), key=lambda r: r.nbytes)
+        for name, (label, color, dashes) in _LINES.items():
+            having = [row for row in rows if name in row.seconds]
+            sizes = [max(row.nbytes, 1) for row in having]
+            style = {"color": color, "linestyle": dashes, "marker": ".", "label": label}
+            above.plot(sizes, [row.seconds[name] * 1e6 for row in having], **style)
+            if name != "floor":
+                below.plot(sizes, [row.ratio(name) for row in having], **style)
+        above.set(title=operation, yscale="log", ylabel="microseconds per call")
+        below.set_xscale("log", base=2)
+        below.set(xlabel="bytes per rank", ylabel="mpi4py's time over ours", ylim=(0, None))
+        ticks = [row.nbytes for row in rows[:: -(-len(rows) // 6)]]
+        below.set_xticks([max(tick, 1) for tick in ticks], map(format_bytes, ticks))
+        for axes in (above, below):
+            axes.grid(alpha=0.3)
+    columns[0][0].legend(fontsize=8)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,51 @@
+"""The benchmark's results as a table and as JSON."""
+
+import json
+
+from .._base.sizes import format_bytes
+from .timing import ARRAYS, Measurement
+
+_OURS = f"{'us':>10}{'ratio':>7}{'alg':>7}{'bus':>7} {'route':<6}"
+
+
+def heading(operation: str) -> str:
+    return (
+        f"\n{operation}: ratio is mpi4py's time over ours; alg and bus are bandwidths in GB/s\n"
+        f"{'':>9}{'mpi4py':>10}{'floor':>10} |{'NumPy arrays':^38} |{'sdmacoll.empty arrays':^38}\n"
+        f"{'per rank':>9}{'us':>10}{'us':>10} |{_OURS} |{_OURS}"
+    )
+
+
+def row(result: Measurement) -> str:
+    micros = {name: f"{seconds * 1e6:.2f}" for name, seconds in result.seconds.items()}
+    cells = [f"{format_bytes(result.nbytes):>9}{micros['mpi']:>10}{micros.get('floor', '-'):>10}"]
+    cells += [
+        f"{micros[name]:>10}{result.ratio(name):>7.2f}{result.algorithm_bandwidth(name):>7.2f}"
+        f"{result.bus_bandwidth(name):>7.2f} {result.routes[name]:<6}"
+        for name in ARRAYS
+    ]
+    return " |".join(cells).rstrip()
+
+
+def as_json(facts: dict[str, str], ranks: int, touch: bool, results: list[Measurement]) -> str:
+    records = [
+        {
+            "operation": result.operation,
+            "bytes": result.nbytes,
+            "mpi_seconds": result.seconds["mpi"],
+            "floor_seconds": result.seconds.get("floor"),
+            **{name: _record(result, name) for name in ARRAYS},
+        }
+        for result in results
+    ]
+    return json.dumps({**facts, "ranks": ranks, "touch": touch, "results": records}, indent=2) + "\n"
+
+
+def _record(result: Measurement, name: str) -> dict[str, object]:
+    return {
+        "seconds": result.seconds[name],
+        "ratio": result.ratio(name),
+        "algorithm_gb_per_s": result.algorithm_bandwidth(name),
+        "bus_gb_per_s": result.bus_bandwidth(name),
+        "route": result.routes[name],
+    }

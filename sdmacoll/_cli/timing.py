@@ -1,0 +1,112 @@
+"""Times contenders in turn, so that a noisy machine treats them alike."""
+
+import gc
+import time
+from dataclasses import dataclass
+
+import numpy as np
+from mpi4py import MPI
+
+from .._api.arrays import empty
+from .._api.comm import Comm
+from .workloads import OPERATIONS, Floor, Workload
+
+_SAMPLE_SECONDS = 0.01
+_FEWEST_CALLS = 3
+ARRAYS = {"numpy": np.empty, "shared": empty}
+
+
+class WrongResult(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Median seconds per call: of "mpi", of each of ARRAYS, and maybe of "floor"."""
+
+    operation: str
+    nbytes: int
+    output_bytes: int
+    bus_share: float
+    seconds: dict[str, float]
+    routes: dict[str, str]  # the route that each of ARRAYS took
+
+    def ratio(self, contender: str) -> float:
+        return self.seconds["mpi"] / self.seconds[contender]
+
+    def algorithm_bandwidth(self, contender: str) -> float:
+        """In GB/s."""
+        return self.output_bytes / self.seconds[contender] / 1e9
+
+    def bus_bandwidth(self, contender: str) -> float:
+        return self.algorithm_bandwidth(contender) * self.bus_share
+
+
+def measure(
+    comm: Comm, operation: str, nbytes: int, samples: int, touch: bool, floor: bool
+) -> Measurement:
+    """Collective. mpi4py runs on ordinary NumPy arrays, as it does in users' programs."""
+    make = OPERATIONS[operation]
+    contenders = {"mpi": make(MPI.COMM_WORLD, nbytes, np.empty)}
+    contenders |= {name: make(comm, nbytes, allocate) for name, allocate in ARRAYS.items()}
+    if floor and nbytes:
+        blocks = 1 if operation == "broadcast" else comm.size
+        contenders["cached"] = Floor(comm, nbytes, blocks, streaming=False)
+        contenders["streaming"] = Floor(comm, nbytes, blocks, streaming=True)
+    routes = {name: _route_of(comm, contenders[name]) for name in ARRAYS}
+
+    workloads = list(contenders.values())
+    calls = [_calls_per_sample(comm, workload, touch) for workload in workloads]
+    times = np.empty((len(workloads), samples))
+    for sample in range(samples):
+        for index in np.roll(np.arange(len(workloads)), sample):
+            times[index, sample] = _sample(comm, workloads[index], calls[index], touch)
+    MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, times, MPI.MAX)
+
+    seconds = dict(zip(contenders, np.median(times, axis=1).tolist(), strict=True))
+    if "cached" in seconds:
+        seconds["floor"] = min(seconds.pop("cached"), seconds.pop("streaming"))
+    first = workloads[0]
+    return Measurement(operation, nbytes, len(first.output), first.bus_share(), seconds, routes)
+
+
+def _route_of(comm: Comm, workload: Workload) -> str:
+    calls = comm._connected().calls
+    before = calls.routes()
+    workload.run(1)
+    return next((route for route, count in calls.routes().items() if count > before[route]), "mpi")
+
+
+def _calls_per_sample(comm: Comm, workload: Workload, touch: bool) -> int:
+    calls = _FEWEST_CALLS
+    workload.refill()
+    workload.run(1)
+    while True:
+        seconds = MPI.COMM_WORLD.allreduce(_time(comm, workload, calls, touch), MPI.MAX)
+        if seconds * calls > _SAMPLE_SECONDS / 4:
+            return max(_FEWEST_CALLS, int(_SAMPLE_SECONDS / seconds))
+        calls *= 8
+
+
+def _sample(comm: Comm, workload: Workload, calls: int, touch: bool) -> float:
+    workload.refill()
+    workload.run(2)  # so that the caches are as the contender itself leaves them
+    workload.spoil()
+    seconds = _time(comm, workload, calls, touch)
+    comm.Barrier()  # checking would compete with ranks that are still being timed
+    if error := workload.first_error():
+        raise WrongResult(f"FAIL: {type(workload).__name__} gave a wrong result: {error}")
+    return seconds
+
+
+def _time(comm: Comm, workload: Workload, calls: int, touch: bool) -> float:
+    run = workload.run_touching if touch else workload.run
+    gc.disable()
+    try:
+        comm.Barrier()
+        comm.Barrier()  # a rank may have been asleep in the first, and leave it late
+        start = time.perf_counter()
+        run(calls)
+        return (time.perf_counter() - start) / calls
+    finally:
+        gc.enable()

@@ -1,0 +1,163 @@
+"""The operations that the commands run, with data that changes and results that are checked."""
+
+from collections.abc import Callable
+from itertools import accumulate, repeat
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from .._api.arrays import empty
+from .._memory.memfile import require_memory
+from .._transport.shm.copy import LocalCopy
+
+Bytes = NDArray[np.uint8]
+Allocator = Callable[[int, type], NDArray[Any]]
+
+_SPOIL_STRIDE = 4099  # a prime, and sparse enough to leave the caches as they were
+
+
+def pattern(nbytes: int, rank: int, turn: int) -> Bytes:
+    """Bytes that depend on the index, the rank and the turn."""
+    words = np.arange(-(-nbytes // 4), dtype=np.uint32)
+    words *= np.uint32(2654435761)
+    words += np.uint32((rank * 0x01010123 + turn * 0x3B9ACA07 + 1) % 2**32)
+    return words.view(np.uint8)[:nbytes]
+
+
+class Workload:
+    """Each rank ends with the `counts[r]` bytes of every rank r, end to end, in `output`."""
+
+    def __init__(self, comm: MPI.Intracomm, counts: list[int], allocate: Allocator) -> None:
+        require_memory(3 * sum(counts))  # the buffers, and what they are checked against
+        self.comm = comm
+        self.counts = counts
+        self.input: Bytes = allocate(counts[comm.rank], np.uint8)
+        self.output: Bytes = allocate(sum(counts), np.uint8)
+        self._turn = self._touches = 0
+
+    def run(self, times: int) -> None:
+        """Make the call as a user would write it."""
+        raise NotImplementedError
+
+    def run_touching(self, times: int) -> None:
+        """Rewrite the input before each call, and read the output after it."""
+        one = np.uint8(1)
+        for _ in repeat(None, times):
+            np.add(self.input, one, out=self.input)
+            self.run(1)
+            self.output.max(initial=0)
+        self._touches += times
+
+    def refill(self) -> None:
+        self._turn += 1
+        self._touches = 0
+        self.input[:] = pattern(len(self.input), self.comm.rank, self._turn)
+
+    def spoil(self) -> None:
+        """Make a right output wrong, so that a later check shows that later calls did the work."""
+        if self.output is not self.input:
+            self.output[::_SPOIL_STRIDE] ^= 0xFF
+
+    def sources(self) -> list[int]:
+        return list(range(len(self.counts)))
+
+    def first_error(self) -> str | None:
+        starts = accumulate(self.counts, initial=0)
+        for source, count, start in zip(self.sources(), self.counts, starts, strict=False):
+            expected = pattern(count, source, self._turn)
+            expected += np.uint8(self._touches % 256)
+            got = self.output[start : start + count]
+            if not np.array_equal(got, expected):
+                at = int(np.argmax(got != expected))
+                return (
+                    f"rank {self.comm.rank}, round {self._turn}: byte {at} of rank {source}'s "
+                    f"block is {got[at]}, not {expected[at]}"
+                )
+        return None
+
+    def bus_share(self) -> float:
+        """Bus bandwidth over algorithm bandwidth, as nccl-tests define them."""
+        return (self.comm.size - 1) / self.comm.size
+
+
+def _as_int32(data: Bytes, block: int) -> NDArray[Any]:
+    return data if block % 4 else data.view(np.int32)
+
+
+class Allgather(Workload):
+    def __init__(self, comm: MPI.Intracomm, nbytes: int, allocate: Allocator) -> None:
+        super().__init__(comm, [nbytes] * comm.size, allocate)
+        self._buffers = _as_int32(self.input, nbytes), _as_int32(self.output, nbytes)
+
+    def run(self, times: int) -> None:
+        comm, (send, recv) = self.comm, self._buffers
+        for _ in repeat(None, times):
+            comm.Allgather(send, recv)
+
+
+class Allgatherv(Workload):
+    """Blocks from half of `nbytes` on the first rank to one and a half on the last."""
+
+    def __init__(self, comm: MPI.Intracomm, nbytes: int, allocate: Allocator) -> None:
+        last = comm.size - 1
+        counts = [nbytes // 2 + nbytes * rank // last for rank in range(comm.size) if last]
+        super().__init__(comm, counts or [nbytes], allocate)
+
+    def run(self, times: int) -> None:
+        comm, send, recv, counts = self.comm, self.input, self.output, self.counts
+        for _ in repeat(None, times):
+            comm.Allgatherv(send, [recv, counts])
+
+
+class Bcast(Workload):
+    def __init__(self, comm: MPI.Intracomm, nbytes: int, allocate: Allocator) -> None:
+        super().__init__(comm, [nbytes] + [0] * (comm.size - 1), allocate)
+        if comm.rank == 0:
+            self.output = self.input
+        self._buffer = _as_int32(self.output, nbytes)
+
+    def run(self, times: int) -> None:
+        comm, buffer = self.comm, self._buffer
+        for _ in repeat(None, times):
+            comm.Bcast(buffer, 0)
+
+    def bus_share(self) -> float:
+        return 1.0
+
+
+class Barrier(Workload):
+    def __init__(self, comm: MPI.Intracomm, nbytes: int, allocate: Allocator) -> None:
+        super().__init__(comm, [0] * comm.size, allocate)
+
+    def run(self, times: int) -> None:
+        comm = self.comm
+        for _ in repeat(None, times):
+            comm.Barrier()
+
+
+class Floor(Workload):
+    """No communication: each rank fills an output of `blocks` blocks from its own input."""
+
+    def __init__(self, comm: MPI.Intracomm, nbytes: int, blocks: int, streaming: bool) -> None:
+        super().__init__(comm, [nbytes] * comm.size, empty)
+        self.counts = [nbytes] * blocks
+        self.output = self.output[: nbytes * blocks]
+        self._copy = LocalCopy(self.output.reshape(blocks, nbytes), self.input, streaming)
+
+    def run(self, times: int) -> None:
+        copy = self._copy
+        for _ in repeat(None, times):
+            copy.run()
+
+    def sources(self) -> list[int]:
+        return [self.comm.rank] * len(self.counts)
+
+
+OPERATIONS: dict[str, Callable[[MPI.Intracomm, int, Allocator], Workload]] = {
+    "allgather": Allgather,
+    "allgatherv": Allgatherv,
+    "broadcast": Bcast,
+    "barrier": Barrier,
+}

@@ -1,0 +1,1 @@
+"""Buffer intake, planning, execution and waiting."""

@@ -1,0 +1,284 @@
+"""The one gateway for buffers: whatever mpi4py takes, and more, becomes a run of bytes.
+
+Contiguous memory is used where it is. Anything else is packed into a private array, so no peer
+needs to know how this rank's data is laid out.
+"""
+
+from functools import partial
+
+cimport cython
+cimport numpy as cnp
+from cpython.number cimport PyNumber_Index
+
+import numpy as np
+from mpi4py import MPI
+
+from .datatypes import PREDEFINED, Packing, element_of
+from .foreign import as_array, is_field_view
+
+cnp.import_array()
+
+
+cdef extern from "numpy/arrayobject.h":
+    bint holds_references "PyDataType_REFCHK"(cnp.PyArray_Descr* descr) noexcept
+
+cdef object BOTTOM = MPI.BOTTOM
+cdef type Datatype = MPI.Datatype
+# Bytes in each gapless predefined datatype, by the identity of mpi4py's constant.
+cdef dict dense_sizes = {
+    key: element.size for key, element in PREDEFINED.items() if element.is_dense}
+
+
+cdef u32 layout_of(cnp.ndarray array) noexcept:
+    cdef u32 digest = 0
+    cdef int axis, long_axes = 0
+    for axis in range(cnp.PyArray_NDIM(array)):
+        if cnp.PyArray_DIM(array, axis) > 1:
+            digest = (digest + <u32>cnp.PyArray_DIM(array, axis)) * 2654435761u
+            digest ^= digest >> 15
+            long_axes += 1
+    if long_axes < 2:
+        return 0
+    return digest << 2 | (C_ORDER if cnp.PyArray_IS_C_CONTIGUOUS(array) else FORTRAN_ORDER)
+
+
+cdef tuple split(message, str role, bint per_rank):
+    """Returns memory, count, displacement and datatype, as mpi4py reads a message."""
+    if not isinstance(message, (list, tuple)):
+        return message, None, None, None
+    cdef Py_ssize_t items = len(message)
+    displacement = datatype = None
+    if items == 4:
+        return tuple(message)
+    if items == 3:
+        memory, count, datatype = message
+    elif items == 2:
+        memory, count = message
+        if isinstance(count, (Datatype, str)):
+            return memory, None, None, count
+    else:
+        raise ValueError(
+            f"{role} is a list of {items} items; expected [buffer, datatype], "
+            "[buffer, count, datatype] or [buffer, count, displacement, datatype]")
+    if isinstance(count, tuple) or (isinstance(count, list) and not per_rank):
+        if len(count) != 2:
+            raise ValueError(
+                f"{role} has {count!r} where a (count, displacement) pair belongs; "
+                "pass counts for each rank as a list")
+        count, displacement = count
+    return memory, count, displacement, datatype
+
+
+cdef Py_ssize_t natural(value, str role, str what) except -1:
+    cdef Py_ssize_t number = PyNumber_Index(value)
+    if number < 0:
+        raise ValueError(f"{role} has the negative {what} {number}")
+    return number
+
+
+cdef int read_numbers(values, u64* numbers, int blocks, str role, str what) except -1:
+    cdef int i
+    if cnp.PyArray_Check(values):
+        values = values.tolist()
+    if len(values) != blocks:
+        raise ValueError(
+            f"{role} has {len(values)} {what}s, but needs one for each of the {blocks} ranks")
+    for i in range(blocks):
+        numbers[i] = natural(values[i], role, what)
+    return 0
+
+
+cdef inline bint is_number(value) except -1:
+    if isinstance(value, list):
+        return False
+    if cnp.PyArray_Check(value):
+        return cnp.PyArray_NDIM(value) == 0
+    return hasattr(value, "__index__")
+
+
+@cython.final
+cdef class Buffer:
+    """Holds one argument for the length of a call. It is reused, so that calls allocate nothing."""
+
+    def __init__(self, str role):
+        self.role = role
+
+    cdef int take(self, message, Access access, int blocks) except -1:
+        """Take a message of `blocks` equal blocks."""
+        if cnp.PyArray_Check(message):
+            return self.take_memory(message, access)
+        memory, count, displacement, datatype = split(message, self.role, False)
+        if count is None and displacement is None and datatype is None:
+            return self.take_memory(memory, access)
+        self.take_memory(memory, READ if access == READ else UPDATE)
+        cdef u64 skipped = 0, entries, size = self.itemsize
+        if displacement is not None:
+            skipped = natural(displacement, self.role, "displacement")
+        element = None
+        if datatype is not None and (size := dense_sizes.get(id(datatype), 0)) == 0:
+            element = element_of(datatype)
+            size = max(element.extent, 0)
+        if count is None:
+            entries = self.entries(size, skipped, blocks)
+        else:
+            entries = natural(count, self.role, "count")
+        if element is not None and not element.is_dense:
+            whole = [(skipped, <object>entries * blocks)]
+            return self.take_packed(element, whole, memory is not BOTTOM, access)
+
+        cdef u64 room = self.nbytes // size if size else 0
+        if skipped > room or entries > (room - skipped) // blocks:
+            raise ValueError(
+                f"{self.role} holds {room} entries of {size} bytes, but its count and displacement "
+                f"need {skipped + <object>entries * blocks}")
+        if entries * blocks != room:
+            self.layout = 0
+        self.address += skipped * size
+        self.nbytes = entries * blocks * size
+        self.itemsize = size
+        return 0
+
+    cdef int take_blocks(self, message, Access access, int blocks, u64* counts,
+                         u64* offsets) except -1:
+        """Take a message with a count and displacement for each rank, and give them in bytes."""
+        memory, sizes, displacements, datatype = split(message, self.role, True)
+        self.take_memory(memory, UPDATE)
+        cdef u64 size = self.itemsize, total, room
+        cdef int i
+        element = None
+        if datatype is not None and (size := dense_sizes.get(id(datatype), 0)) == 0:
+            element = element_of(datatype)
+            size = max(element.extent, 0)
+
+        if sizes is None:  # as evenly as possible
+            total = self.entries(size, 0, 1)
+            for i in range(blocks):
+                counts[i] = total // blocks + (<u64>i < total % blocks)
+        else:
+            if is_number(sizes):
+                sizes = [sizes] * blocks
+            read_numbers(sizes, counts, blocks, self.role, "count")
+        if displacements is None:
+            for i in range(blocks):
+                offsets[i] = offsets[i - 1] + counts[i - 1] if i else 0
+        else:
+            if is_number(displacements):
+                displacements = [displacements * i for i in range(blocks)]
+            read_numbers(displacements, offsets, blocks, self.role, "displacement")
+            refuse_overlaps(counts, offsets, blocks, self.role)
+
+        if element is not None and not element.is_dense:
+            self.take_packed(element, [(offsets[i], counts[i]) for i in range(blocks)],
+                             memory is not BOTTOM, access)
+            for i in range(blocks):
+                counts[i] *= <u64>element.size
+                offsets[i] = offsets[i - 1] + counts[i - 1] if i else 0
+            return 0
+        room = self.nbytes // size if size else 0
+        for i in range(blocks):
+            if counts[i] and (counts[i] > room or offsets[i] > room - counts[i]):
+                raise ValueError(
+                    f"{self.role} holds {room} entries of {size} bytes, but rank {i}'s block has "
+                    f"count {counts[i]} at displacement {offsets[i]}")
+            counts[i] *= size
+            offsets[i] *= size
+        return 0
+
+    cdef u64 entries(self, u64 extent, u64 skipped, int blocks) except? 0:
+        """The count that a message without one implies."""
+        if self.nbytes == 0:
+            return 0
+        if extent == 0 or self.nbytes % extent:
+            raise ValueError(
+                f"{self.role} has {self.nbytes} bytes, which is no multiple of its datatype's "
+                f"extent, {extent}; give a count")
+        cdef u64 entries = self.nbytes // extent - min(skipped, self.nbytes // extent)
+        if entries % blocks:
+            raise ValueError(
+                f"{self.role} has {entries} entries, which do not divide among {blocks} ranks")
+        return entries // blocks
+
+    cdef int take_memory(self, memory, Access access) except -1:
+        """Take the whole of an array, or of anything that can be viewed as one."""
+        if not cnp.PyArray_Check(memory):
+            memory = as_array(memory, self.role)
+        if holds_references(cnp.PyArray_DESCR(memory)):
+            raise TypeError(
+                f"{self.role} has dtype {memory.dtype}, whose items are references; convert it to "
+                "a fixed-size dtype, or use the lower-case methods, which pickle")
+        if access != READ and not cnp.PyArray_ISWRITEABLE(memory):
+            raise BufferError(f"{self.role} is read-only, but the call writes to it; pass a copy")
+        if not cnp.PyArray_ISONESEGMENT(memory) or (
+                cnp.PyArray_TYPE(memory) == cnp.NPY_VOID and is_field_view(memory)):
+            view = np.asarray(memory)
+            memory = np.zeros(view.shape, view.dtype)
+            if access != WRITE:
+                np.copyto(memory, view)
+            if access != READ:
+                self.add_copy(partial(np.copyto, view, memory))
+        self.point_at(memory)
+        self.layout = layout_of(memory) if cnp.PyArray_NDIM(memory) > 1 else 0
+        return 0
+
+    cdef int take_packed(self, element, list blocks, bint bounded, Access access) except -1:
+        packing = Packing(self.role, self.owner, bounded, element, blocks)
+        if access != WRITE:
+            packing.pack()
+        if access != READ:
+            self.add_copy(packing.unpack)
+        self.point_at(packing.packed)
+        self.itemsize = element.size
+        self.layout = 0
+        return 0
+
+    cdef inline int point_at(self, array) except -1:
+        cdef int axis
+        self.owner = array
+        self.address = <u64>cnp.PyArray_DATA(array)
+        self.nbytes = self.itemsize = cnp.PyArray_ITEMSIZE(array)
+        for axis in range(cnp.PyArray_NDIM(array)):
+            self.nbytes *= cnp.PyArray_DIM(array, axis)
+        return 0
+
+    cdef int add_copy(self, copy) except -1:
+        self.copies = [copy, *(self.copies or ())]
+        return 0
+
+    cdef object as_bytes(self):
+        """The bytes as a flat array, which keeps them alive."""
+        cdef cnp.npy_intp length = self.nbytes
+        array = cnp.PyArray_SimpleNewFromData(1, &length, cnp.NPY_UINT8, <void*>self.address)
+        if self.owner is not None:
+            cnp.set_array_base(array, self.owner)
+        return array
+
+    cdef int make_private(self) except -1:
+        """Replace a source by a copy, because the call will write over it."""
+        return self.point_at(self.as_bytes().copy())
+
+    cdef int deliver(self) except -1:
+        """Finish a receive."""
+        if self.copies is not None:
+            for copy in self.copies:
+                copy()
+        return 0
+
+    cdef void drop(self) noexcept:
+        self.owner = self.copies = None
+        self.address = self.nbytes = self.layout = 0
+
+
+cdef int refuse_overlaps(const u64* counts, const u64* offsets, int blocks, str role) except -1:
+    cdef int i
+    for i in range(1, blocks):
+        if offsets[i] < offsets[i - 1] + counts[i - 1]:
+            break
+    else:
+        return 0
+    ordered = sorted([(offsets[i], counts[i], i) for i in range(blocks) if counts[i]])
+    for (start, count, rank), (following, _, other) in zip(ordered, ordered[1:]):
+        if following < start + count:
+            raise ValueError(
+                f"{role} has overlapping blocks: rank {rank}'s has count {count} at displacement "
+                f"{start}, and rank {other}'s starts at {following}")
+    return 0

@@ -1,0 +1,125 @@
+"""MPI datatypes: which are plain runs of bytes, and packing for the rest."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from .loopback import loopback
+
+LARGEST_COUNT = 1 << 30  # MPI 3 counts in ints
+_loopback_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Element:
+    datatype: MPI.Datatype
+    size: int
+    extent: int
+    is_dense: bool  # n of them are n * size bytes, in memory order
+
+
+def element_of(datatype: MPI.Datatype | str) -> Element:
+    if isinstance(datatype, str):
+        datatype = MPI.Datatype.fromcode(datatype)
+    if not isinstance(datatype, MPI.Datatype):
+        raise TypeError(f"expected an MPI.Datatype or a type code, not {datatype!r}")
+    if not datatype:
+        raise ValueError("the datatype is MPI.DATATYPE_NULL; was it freed?")
+    return Element(datatype, datatype.size, datatype.extent, _is_dense(datatype))
+
+
+def _is_dense(datatype: MPI.Datatype) -> bool:
+    if not 0 < datatype.size == datatype.extent:
+        return False
+    if datatype.is_predefined:
+        return True
+    # Other combiners can reorder the bytes even when they leave no gap.
+    if datatype.combiner not in (MPI.COMBINER_CONTIGUOUS, MPI.COMBINER_DUP):
+        return False
+    inner = datatype.decode()[0]
+    try:
+        return _is_dense(inner)
+    finally:
+        inner.free()
+
+
+PREDEFINED = {
+    id(constant): element_of(constant)
+    for constant in vars(MPI).values()
+    if isinstance(constant, MPI.Datatype) and constant
+}
+
+
+class Packing:
+    """A packed copy of the (displacement, count) `blocks` of elements in `memory`."""
+
+    def __init__(
+        self,
+        role: str,
+        memory: NDArray[Any],
+        bounded: bool,
+        element: Element,
+        blocks: list[tuple[int, int]],
+    ) -> None:
+        self._memory = memory
+        self._base = memory.ctypes.data if bounded else 0  # MPI.BOTTOM has absolute addresses
+        self._element = element
+        self._blocks = [block for block in blocks if block[1] and element.size]
+        if bounded:
+            for displacement, count in self._blocks:
+                self._check_bounds(role, displacement, count)
+        self.packed = np.empty(element.size * sum(count for _, count in self._blocks), np.uint8)
+
+    def pack(self) -> None:
+        for typed, packed in self._pairs():
+            _local_copy(typed, packed)
+
+    def unpack(self) -> None:
+        for typed, packed in self._pairs():
+            _local_copy(packed, typed)
+
+    def _check_bounds(self, role: str, displacement: int, count: int) -> None:
+        lower, length = self._element.datatype.Get_true_extent()
+        starts = [self._element.extent * index for index in (displacement, displacement + count - 1)]
+        first, end = min(starts) + lower, max(starts) + lower + length
+        if first < 0 or end > self._memory.nbytes:
+            raise ValueError(
+                f"{role} has {self._memory.nbytes} bytes, but count {count} of its datatype at "
+                f"displacement {displacement} spans bytes {first} to {end}"
+            )
+
+    def _pairs(self) -> Iterator[tuple[list[Any], list[Any]]]:
+        position = 0
+        for displacement, count in self._blocks:
+            start = MPI.buffer.fromaddress(self._base + displacement * self._element.extent, 0)
+            nbytes = count * self._element.size
+            with byte_message(self.packed[position : position + nbytes], MPI.PACKED) as packed:
+                yield [start, count, self._element.datatype], packed
+            position += nbytes
+
+
+def _local_copy(source: list[Any], target: list[Any]) -> None:
+    # Unlike Datatype.Pack, this takes a count, and so types whose extent is not their span.
+    with _loopback_lock:
+        loopback().Sendrecv(source, 0, recvbuf=target, source=0)
+
+
+@contextmanager
+def byte_message(memory: Any, byte: MPI.Datatype = MPI.BYTE) -> Iterator[list[Any]]:
+    """An mpi4py message for all of `memory`, even if its length does not fit an int."""
+    if memory.nbytes <= LARGEST_COUNT:
+        yield [memory, memory.nbytes, byte]
+        return
+    runs, rest = divmod(memory.nbytes, LARGEST_COUNT)
+    with ExitStack() as stack:
+        run = byte.Create_contiguous(LARGEST_COUNT)
+        stack.callback(run.Free)
+        whole = MPI.Datatype.Create_struct([runs, rest], [0, runs * LARGEST_COUNT], [run, byte])
+        stack.callback(whole.Commit().Free)
+        yield [memory, 1, whole]

@@ -1,0 +1,66 @@
+"""Views other libraries' memory as NumPy arrays."""
+
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from .dlpack import view_capsule
+
+_HOST_DEVICES = (1, 3, 11)  # DLPack's CPU, and its pinned CUDA and ROCm host memory
+_NOTHING = np.empty(0, np.uint8)
+
+
+class DeviceArrayError(TypeError):
+    """The memory is on a GPU."""
+
+
+def as_array(memory: Any, role: str) -> NDArray[Any]:
+    """A view with the same shape, strides and item size. The dtype may be an opaque one."""
+    if isinstance(memory, np.ndarray):
+        return memory
+    if memory is None or memory is MPI.BOTTOM:
+        return _NOTHING
+    try:
+        view = memoryview(memory)
+    except (TypeError, BufferError):
+        pass
+    else:
+        return _from_buffer(view)
+    if hasattr(memory, "__dlpack__"):
+        if memory.__dlpack_device__()[0] in _HOST_DEVICES:
+            return _from_dlpack(memory)
+    elif not hasattr(memory, "__cuda_array_interface__"):
+        raise TypeError(
+            f"{role} is of type {type(memory).__name__}; expected an array, an object with the "
+            "buffer or DLPack protocol, or a list such as [buffer, count, datatype]"
+        )
+    raise DeviceArrayError(f"{role} is in GPU memory, which this call cannot reach; copy it first")
+
+
+def _from_buffer(view: memoryview) -> NDArray[Any]:
+    if not view.nbytes:
+        return _NOTHING
+    # NumPy cannot parse every format, and only needs to for strides and to refuse objects.
+    if view.c_contiguous and "O" not in view.format:
+        return np.frombuffer(view, f"V{view.itemsize}").reshape(view.shape or ())
+    return np.asarray(view)
+
+
+def _from_dlpack(tensor: Any) -> NDArray[Any]:
+    if getattr(tensor, "requires_grad", False):  # torch exports no Parameter
+        tensor = tensor.detach()
+    try:
+        capsule = tensor.__dlpack__(max_version=(1, 0), copy=False)
+    except TypeError:
+        capsule = tensor.__dlpack__()
+    return view_capsule(capsule)
+
+
+def is_field_view(array: NDArray[Any]) -> bool:
+    """Whether it shows only some fields of a structured array: the rest lie in its padding."""
+    fields, base = array.dtype.fields, array.base
+    if not fields or not isinstance(base, np.ndarray) or not base.dtype.fields:
+        return False
+    return fields.keys() < base.dtype.fields.keys()

@@ -1,0 +1,9 @@
+from .._base.native cimport u8, u64
+from .executor cimport Executor
+
+
+cdef class WindowExecutor(Executor):
+    cdef int copy(self, u8 kind, u64 address, u64 nbytes, int peer, u64 offset,
+                  int signal) except -1
+    cdef int quiet(self) except -1
+    cdef int wait_signal(self, int peer, u64 count, int signal, double timeout) except -1

@@ -1,0 +1,8 @@
+import numpy as np
+from numpy.typing import NDArray
+
+from .team import Team
+
+class WindowExecutor:
+    def __init__(self, team: Team) -> None: ...
+    def local_bytes(self, nbytes: int) -> NDArray[np.uint8]: ...

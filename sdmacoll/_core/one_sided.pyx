@@ -1,0 +1,82 @@
+"""Carries out a window's operations on one machine. Each is a plan of a step or so."""
+
+cimport cython
+
+from .._base.native cimport (
+    Condition, Link, Step, holds, kNoSignal, kPut, kQuiet, kRecv, kSend, kSignal, kWindow,
+    load_system)
+from .executor cimport TeamStall
+from .steps cimport add, add_copy, begin
+from .team cimport Team
+from .wait cimport wait
+
+import numpy as np
+
+
+@cython.final
+cdef class SignalStall(TeamStall):
+    cdef Condition need
+    cdef int peer, signal
+
+    cdef str doing(self):
+        return (f"wait_signal for count {self.need.value} of signal {self.signal} on rank "
+                f"{self.team.rank}")
+
+    cdef list lacking(self):
+        return [] if holds(self.need) else [self.peer]
+
+    cdef str whereabouts(self, int peer):
+        return f", whose count is {load_system(self.need.word)}"
+
+
+@cython.final
+cdef class WindowExecutor(Executor):
+    def __init__(self, Team team):
+        self.team = team
+        self.reserve(team.size)
+        for peer in range(team.size):
+            team.links[peer].base[kWindow] = team.payload_of(peer)
+
+    def local_bytes(self, u64 nbytes):
+        """This rank's memory, which stays mapped for as long as the array lives."""
+        mapping = self.team.segment.mapping
+        start = self.team.payload_of(self.team.rank) - mapping.address
+        return np.frombuffer(mapping, np.uint8, nbytes, start)
+
+    cdef int copy(self, u8 kind, u64 address, u64 nbytes, int peer, u64 offset,
+                  int signal) except -1:
+        cdef Link* own = &self.team.links[self.team.rank]
+        cdef Step* step
+        own.base[kSend] = own.base[kRecv] = address
+        begin(&self.plan, nbytes)
+        if nbytes == 0:
+            step = add(&self.plan, kSignal, peer, kNoSignal)
+        elif kind == kPut:
+            step = add_copy(&self.plan, kind, peer, kSend, 0, kWindow, offset, nbytes)
+        else:
+            step = add_copy(&self.plan, kind, peer, kWindow, offset, kRecv, 0, nbytes)
+        step.signal = signal
+        self.team.transport.register(address, nbytes)
+        return self.execute()
+
+    cdef int quiet(self) except -1:
+        if not self.team.transport.abilities.queued:
+            return 0
+        begin(&self.plan, 0)
+        for peer in range(self.team.size):
+            add(&self.plan, kQuiet, peer, kNoSignal)
+        self.execute()
+        self.team.transport.unregister()
+        return 0
+
+    cdef int wait_signal(self, int peer, u64 count, int signal, double timeout) except -1:
+        """It leaves the plan alone, so one thread may wait while another puts."""
+        cdef Condition need = Condition(self.team.links[peer].inbox + signal, count)
+        if holds(need):
+            return 0
+        cdef SignalStall stall = SignalStall.__new__(SignalStall)
+        stall.team, stall.need, stall.peer, stall.signal = self.team, need, peer, signal
+        return wait(need, &self.team.presences[peer].bell, stall, timeout, self.team.spins)
+
+    cdef str doing(self):
+        return f"a window operation on rank {self.team.rank}"

@@ -1,0 +1,73 @@
+from .._base.native cimport Plan, u32, u64
+from .._transport.contract cimport Abilities
+
+
+cpdef enum Operation:
+    BARRIER
+    BCAST
+    ALLGATHER
+    ALLGATHERV
+    # These move nothing. They check that all ranks are about to do the same thing through MPI.
+    NEW_WINDOW
+    NEW_COMMUNICATOR
+    DEVICE_CALL
+
+
+# What a rank's header offers its peers.
+cpdef enum Offer:
+    INLINE = 1       # its block travels with the header
+    SEND_MAPPED = 2  # peers can map what it sends, if it sends anything
+    RECV_MAPPED = 4  # peers can map where it receives, if it receives anything
+
+
+cpdef enum Route:
+    EAGER   # blocks are read from the headers
+    PUSH    # senders write into receive buffers
+    PULL    # receivers read from send buffers
+    SPLIT   # the root pushes a share while the receivers pull the rest
+    STAGED  # blocks pass through staging slots, in a pipeline
+
+
+cpdef enum:
+    HEADER_SLOTS = 16
+
+
+# Every operation here gives each rank one block from every rank. Blocks may be empty.
+cdef struct Call:
+    Operation operation
+    int rank
+    int size
+    int root
+    u64 total           # bytes in all blocks
+    u64 largest         # bytes in the largest block
+    const u64* counts   # Allgatherv: bytes in each block
+    const u64* offsets  # Allgatherv: where each goes in this rank's receive buffer
+    bint packed         # the blocks are received end to end, in rank order
+    bint in_place       # this rank's own block is where it belongs already
+
+
+cdef inline u64 block_bytes(const Call* call, int rank) noexcept nogil:
+    if call.operation == ALLGATHERV:
+        return call.counts[rank]
+    return 0 if call.operation == BCAST and rank != call.root else call.largest
+
+
+cdef inline u64 block_offset(const Call* call, int rank) noexcept nogil:
+    if call.operation == ALLGATHERV:
+        return call.offsets[rank]
+    return 0 if call.operation == BCAST else rank * call.largest
+
+
+cdef inline size_t most_steps(int size) noexcept nogil:
+    return 6 * size + 2
+
+
+cdef inline u64 staging_bytes(const Abilities* can, int size) noexcept nogil:
+    return can.chunk * can.depth * (1 if can.pull else size)
+
+
+cdef u32 make_offer(
+    const Call* call, const Abilities* can, bint send_mapped, bint recv_mapped) noexcept nogil
+cdef u32 plan_opening(Plan* plan, const Call* call, u32 offer, u32 unchecked) noexcept nogil
+cdef Route choose_route(const Call* call, const Abilities* can, u32 common) noexcept nogil
+cdef void plan_body(Plan* plan, const Call* call, const Abilities* can, Route route) noexcept nogil

@@ -1,0 +1,176 @@
+"""The ranks of one communicator or window on a machine, and how each learns that another is gone."""
+
+import atexit
+import os
+import sys
+import weakref
+
+cimport cython
+from libc.math cimport INFINITY
+from libc.string cimport memcpy
+
+from .._base.native cimport load_system, ring_bell, store_system
+
+from mpi4py import MPI
+
+from .._base.errors import Error, MismatchError, PeerLostError
+from .._memory.processes import HOST
+from .._memory.segment import create_segment
+
+
+cdef enum:
+    LINE_PAIR = 128  # what the adjacent-line prefetcher shares between cores
+    SPINS = 256      # a few microseconds
+
+cdef object teams = weakref.WeakSet()
+cdef str farewell = None  # set once the process is on its way out
+
+
+cdef inline u64 whole_lines(u64 nbytes) noexcept:
+    return (nbytes + LINE_PAIR - 1) // LINE_PAIR * LINE_PAIR
+
+
+@cython.final
+cdef class Team:
+    """Each rank's part of the segment holds its Presence, a row of counters for each rank to
+    write, and a payload that belongs to the team's user."""
+
+    def __init__(self, str noun, boot, list processes, Transport transport, int signals,
+                 list payload_bytes, timeout, bint crowded, bint user_visible=False):
+        cdef u64 rows = whole_lines(sizeof(Presence)), row = whole_lines(signals * sizeof(u64))
+        cdef u64 ours, theirs
+        cdef int peer
+        self.closed = True  # until there is something to close
+        self.noun, self.rank, self.size = noun, boot.rank, boot.size
+        self.processes, self.transport = processes, transport
+        self.timeout = INFINITY if timeout is None else timeout
+        # Spinning only delays a peer, or an engine thread, that needs this CPU.
+        self.spins = 0 if crowded or transport.abilities.queued else SPINS
+        self.payload_offset = rows + self.size * row
+        self.segment = create_segment(
+            boot, [self.payload_offset + nbytes for nbytes in payload_bytes], user_visible)
+        self.links.resize(self.size)
+        ours = self.segment.address(self.rank)
+        for peer in range(self.size):
+            theirs = self.segment.address(peer)
+            self.presences.push_back(<Presence*>theirs)
+            self.links[peer].inbox = <u64*>(ours + rows + peer * row)
+            self.links[peer].outbox = <u64*>(theirs + rows + self.rank * row)
+        transport.attach(self.links.data(), &self.presences[self.rank].bell,
+                         self.segment.mapping.address, self.segment.mapping.nbytes)
+        self.closed = False
+        teams.add(self)
+
+    def __del__(self):
+        self.close(farewell or f"dropped its last reference to the {self.noun}")
+
+    def close(self, str reason):
+        """Leave the team. This needs nothing from peers, and is no error if we did our part."""
+        if self.closed:
+            return
+        self.closed = True
+        self.transport.settle()  # our last signals arrive before the news that we left
+        if self.refusal is None:
+            self.announce(LEFT, reason)
+        self.refusal = Error, f"the {self.noun} is closed: this rank {reason}"
+        if self.users == 0:
+            self.release()
+
+    cdef void release(self) noexcept:
+        self.transport.detach()
+        self.segment = None
+
+    cdef u64 payload_of(self, int rank) noexcept:
+        return <u64>self.presences[rank] + self.payload_offset
+
+    cdef int enter(self) except -1:
+        if self.refusal is not None:
+            self.refuse()
+        self.users += 1
+        return 0
+
+    cdef void leave(self) noexcept:
+        self.users -= 1
+        if self.closed and self.users == 0:
+            self.release()
+
+    cdef int refuse(self) except -1:
+        raise self.refusal[0](self.refusal[1])
+
+    cdef int fail(self, error, u64 sequence) except -1:
+        """A call was cut short, so this rank is out of step for good. Tell the peers why."""
+        if self.refusal is not None:
+            return 0
+        cause = f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+        self.refusal = (
+            type(error) if isinstance(error, Error) else Error,
+            f"the {self.noun} failed earlier and can only be freed; the failure was {cause}")
+        self.transport.settle()
+        self.presences[self.rank].failed_in = sequence
+        if isinstance(error, MismatchError):
+            self.announce(MISMATCHED, str(error))
+        else:
+            self.announce(FAILED, f"gave up with {cause}")
+        return 0
+
+    cdef void announce(self, State state, str reason) noexcept:
+        cdef Presence* presence = self.presences[self.rank]
+        cdef bytes text = reason.encode(errors="replace")[:REASON_BYTES - 1]
+        memcpy(presence.reason, <char*>text, len(text) + 1)
+        store_system(&presence.state, state)
+        ring_bell(&presence.bell)
+
+    cdef object loss_of(self, int peer, str doing):
+        """The exception to raise if `peer` will do no more in this team, or else None."""
+        cdef Presence* presence = self.presences[peer]
+        running = self.processes[peer].is_running()
+        cdef u64 state = load_system(&presence.state)
+        if running and state == PRESENT:
+            return None
+        reason = presence.reason.decode(errors="replace") or "was killed or crashed"
+        if state == MISMATCHED:
+            return MismatchError(f"{doing} cannot finish, because rank {peer} found that {reason}")
+        return PeerLostError(f"{doing} needs {self.name(peer)}, which {reason}")
+
+    cdef str name(self, int peer):
+        return f"rank {peer} (pid {self.processes[peer].pid} on {HOST})"
+
+
+def _note_exit():
+    """Leave word of why we are going. Later exit handlers may still communicate."""
+    global farewell
+    cdef Team team
+    error = getattr(sys, "last_value", None)
+    farewell = "exited" if error is None else f"exited with {type(error).__name__}: {error}"
+    for team in list(teams):
+        if team.refusal is None:
+            team.transport.settle()
+            team.announce(PRESENT, farewell)
+
+
+def _close_all(*_):
+    for team in list(teams):
+        team.close("called MPI.Finalize")
+
+
+def _disown():
+    cdef Team team
+    for team in teams:
+        team.closed = True
+        team.refusal = Error, (
+            f"this {team.noun} belongs to the parent process: a forked child cannot use it")
+
+
+cdef bint watching_finalize = False
+
+
+def watch_finalize():
+    """MPI.Finalize waits for all ranks, so peers must hear first that this one is done."""
+    global watching_finalize
+    if not watching_finalize:
+        watching_finalize = True
+        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_close_all), True)
+
+
+atexit.register(_note_exit)
+os.register_at_fork(after_in_child=_disown)

@@ -1,0 +1,132 @@
+"""The one wait routine: spin, then yield, then sleep.
+
+Between rests it runs Python's signal handlers, lets MPI progress, asks whether the wait can still
+end, and keeps the deadline.
+"""
+
+import warnings
+
+from cpython.exc cimport PyErr_CheckSignals
+from libc.math cimport INFINITY
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, nanosleep, timespec
+
+from .._base.native cimport nap
+
+from .._base.errors import TimeoutError
+from .loopback import poke_mpi
+
+
+cdef extern from "<sched.h>" nogil:
+    int sched_yield() noexcept
+
+WARN_AFTER_SECONDS = 60.0
+
+cdef double YIELD_SECONDS = 500e-6  # ten times what it costs to sleep and be woken
+cdef double FIRST_REST = 100e-6
+cdef double LONGEST_REST = 2e-3     # which also bounds the cost of a missed bell
+cdef double MPI_REST = 50e-6        # MPI moves nothing while we rest
+
+# MPI may still write to the buffers of a request that was given up on.
+cdef list abandoned_requests = []
+
+
+cdef class Stall:
+    """The reason for a wait."""
+
+    cdef bint is_over(self) except -1:
+        """For a wait that has no counter to watch."""
+        return False
+
+    cdef int check(self) except -1:
+        """Raise if the wait can never end."""
+        return 0
+
+    cdef str explain(self):
+        """What is waiting, and for whom."""
+        raise NotImplementedError
+
+
+cdef inline double now() noexcept nogil:
+    cdef timespec time
+    clock_gettime(CLOCK_MONOTONIC, &time)
+    return time.tv_sec + time.tv_nsec * 1e-9
+
+
+cdef bint rest(Condition need, Bell* bell, double sleep_from, double until) noexcept nogil:
+    """Give up the CPU until the condition holds, which it returns, or the time comes."""
+    cdef double time = now()
+    cdef timespec length
+    if need.word == NULL:
+        length.tv_sec, length.tv_nsec = 0, <long>(MPI_REST * 1e9)
+        if time < sleep_from:
+            sched_yield()
+        else:
+            nanosleep(&length, NULL)
+        return False
+    while time < until:
+        if time < sleep_from:
+            sched_yield()
+        else:
+            nap(bell, need, until - time)
+        if holds(need):
+            return True
+        time = now()
+    return holds(need)
+
+
+cdef int wait_patiently(Condition need, Bell* bell, Stall stall, double timeout) except -1:
+    cdef double time = now(), length = FIRST_REST, sleep_from = time + YIELD_SECONDS, until
+    cdef bint over
+    if stall.began == 0:
+        stall.began = time
+    cdef bint warned = time - stall.began >= 1 and time - stall.began >= WARN_AFTER_SECONDS
+    while True:
+        until = min(time + length, stall.began + timeout)
+        with nogil:
+            over = rest(need, bell, sleep_from, until)
+        if over or stall.is_over():
+            return 0
+        PyErr_CheckSignals()
+        poke_mpi()
+        stall.check()
+        time = now()
+        if need.word != NULL and holds(need):  # a handler, or the wait for the GIL, took a while
+            return 0
+        if time - stall.began >= timeout:
+            raise TimeoutError(
+                f"timed out after {timeout:g} s: {stall.explain()}. Check that every rank makes "
+                "the matching call through sdmacoll, or raise the timeout.")
+        if timeout == INFINITY and not warned and time - stall.began >= WARN_AFTER_SECONDS:
+            warned = True
+            warnings.warn(
+                f"sdmacoll: after {WARN_AFTER_SECONDS:g} s, {stall.explain()}. It will go on "
+                "waiting; set timeout= or SDMACOLL_TIMEOUT to get an error instead.",
+                RuntimeWarning)
+        length = min(2 * length, LONGEST_REST)
+
+
+cdef class Polled(Stall):
+    cdef object test
+    cdef str what
+
+    cdef bint is_over(self) except -1:
+        return self.test()
+
+    cdef str explain(self):
+        return self.what
+
+
+def wait_until(test, str what, timeout):
+    """Wait for something that only MPI can see: `test` is polled."""
+    cdef Polled stall = Polled()
+    stall.test, stall.what = test, what
+    if not test():
+        wait_patiently(Condition(NULL, 0), NULL, stall, INFINITY if timeout is None else timeout)
+
+
+def wait_request(request, str what, timeout):
+    try:
+        wait_until(request.Test, what, timeout)
+    except BaseException:
+        abandoned_requests.append(request)
+        raise

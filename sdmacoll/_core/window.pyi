@@ -1,0 +1,41 @@
+from types import TracebackType
+from typing import Any
+
+from numpy.typing import NDArray
+
+from .fallback import MpiWindow
+from .one_sided import WindowExecutor
+
+class Tally:
+    @property
+    def count(self) -> int: ...
+
+class Window:
+    def __init__(
+        self,
+        local: NDArray[Any],
+        rank: int,
+        lengths: list[int],
+        signals: int,
+        timeout: float | None,
+        tally: Tally,
+        executor: WindowExecutor | None,
+        fallback: MpiWindow | None,
+    ) -> None: ...
+    def __enter__(self) -> Window: ...
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None: ...
+    @property
+    def local(self) -> NDArray[Any]: ...
+    def put(self, src: Any, peer: int, offset: int = 0) -> None: ...
+    def put_signal(self, src: Any, peer: int, offset: int = 0, signal: int = 0) -> None: ...
+    def get(self, dst: Any, peer: int, offset: int = 0) -> None: ...
+    def wait_signal(
+        self, peer: int, count: int, signal: int = 0, timeout: float | None = None
+    ) -> None: ...
+    def quiet(self) -> None: ...
+    def close(self) -> None: ...

@@ -1,0 +1,230 @@
+"""The window's methods: from users' arguments to checked one-sided operations."""
+
+cimport cython
+cimport numpy as cnp
+from libc.math cimport INFINITY
+from libc.string cimport memmove
+from libcpp.vector cimport vector
+
+from .._base.native cimport kGet, kNoSignal, kPut, u8, u64
+from .buffers cimport READ, WRITE, Buffer, overlap
+from .one_sided cimport WindowExecutor
+
+from .._base.errors import Error
+from .._base.settings import check_timeout
+
+cnp.import_array()
+
+
+cdef enum:
+    MOST_PENDING = 256  # beyond this we call quiet ourselves, so that held buffers are bounded
+
+
+@cython.final
+cdef class Tally:
+    """Counts the transfers of all the windows of a communicator."""
+
+    cdef readonly u64 count
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class Window:
+    """An array on each rank, which any rank can write and read. Make one with Comm.window.
+
+    Offsets count elements of the flattened array. A transfer may use its buffer until `quiet`.
+    """
+
+    cdef readonly object local
+    cdef WindowExecutor executor
+    cdef object fallback  # used if there is no executor
+    cdef vector[u64] lengths
+    cdef int rank, signals
+    cdef object timeout
+    cdef Tally tally
+    cdef Buffer buffer
+    cdef list pending  # the owner and final copies of each buffer that may still be in use
+    cdef bint busy, closed
+
+    def __init__(self, local, int rank, lengths, int signals, timeout, Tally tally not None,
+                 WindowExecutor executor, fallback):
+        self.local, self.rank, self.lengths, self.signals = local, rank, lengths, signals
+        self.timeout, self.tally = timeout, tally
+        self.executor, self.fallback = executor, fallback
+        self.buffer = Buffer("src")
+        self.pending = []
+
+    def __del__(self):
+        if self.executor is not None and self.pending and not self.executor.team.closed:
+            self.executor.team.transport.settle()  # before the buffers go
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        if error is None:
+            self.close()
+        elif self.executor is not None:
+            self.shut(f"left the window with {kind.__name__}: {error}")
+        else:
+            self.closed = True  # freeing an MPI window would wait for peers that may never come
+
+    def put(self, src, int peer, long long offset=0):
+        """Write `src` into the peer's array."""
+        self.transfer(kPut, src, peer, offset, kNoSignal)
+
+    def put_signal(self, src, int peer, long long offset=0, int signal=0):
+        """Put, then count one signal at the peer, after this and all earlier puts to it."""
+        self.check_signal(signal)
+        self.transfer(kPut, src, peer, offset, signal)
+
+    def get(self, dst, int peer, long long offset=0):
+        """Read from the peer's array into `dst`."""
+        self.transfer(kGet, dst, peer, offset, kNoSignal)
+
+    def wait_signal(self, int peer, long long count, int signal=0, timeout=None):
+        """Wait until `peer` has signalled this rank `count` times in all."""
+        self.check_peer(peer)
+        self.check_signal(signal)
+        if count < 0:
+            raise ValueError(f"count is {count}, but signals are counted from 0")
+        timeout = self.timeout if timeout is None else check_timeout(timeout)
+        self.enter()
+        try:
+            if self.executor is None:
+                self.fallback.wait_signal(peer, count, signal, timeout)
+            else:
+                self.executor.wait_signal(
+                    peer, count, signal, INFINITY if timeout is None else timeout)
+        finally:
+            self.leave()
+
+    def quiet(self):
+        """Wait until all of this rank's puts and gets are complete."""
+        self.begin()
+        try:
+            self.complete()
+        finally:
+            self.end()
+
+    def close(self):
+        """Complete this rank's transfers and leave the window. `local` stays valid."""
+        self.shut("closed the window")
+
+    cdef int shut(self, str reason) except -1:
+        if self.closed:
+            return 0
+        if self.executor is None:
+            self.quiet()
+            self.fallback.close()
+        else:
+            self.executor.team.close(reason)
+            self.deliver()
+        self.closed = True
+        return 0
+
+    cdef int transfer(self, u8 kind, memory, int peer, long long offset, int signal) except -1:
+        self.check_peer(peer)
+        self.begin()
+        try:
+            self.buffer.role = "src" if kind == kPut else "dst"
+            self.buffer.take(memory, READ if kind == kPut else WRITE, 1)
+            self.check_fit(memory, peer, offset)
+            self.move(kind, peer, offset * cnp.PyArray_ITEMSIZE(self.local), signal)
+            self.tally.count += 1
+        finally:
+            self.end()
+        return 0
+
+    cdef int move(self, u8 kind, int peer, u64 offset, int signal) except -1:
+        cdef Buffer buffer = self.buffer
+        cdef u64 own = <u64>cnp.PyArray_DATA(self.local) + offset
+        if peer == self.rank and overlap(buffer.address, buffer.nbytes, own, buffer.nbytes):
+            self.complete()  # no engine defines an overlapping copy
+            if kind == kPut:
+                memmove(<void*>own, <void*>buffer.address, buffer.nbytes)
+            else:
+                memmove(<void*>buffer.address, <void*>own, buffer.nbytes)
+            buffer.nbytes = 0
+        if self.executor is not None and not self.executor.team.transport.abilities.queued:
+            self.executor.copy(kind, buffer.address, buffer.nbytes, peer, offset, signal)
+            return buffer.deliver()
+        if len(self.pending) >= MOST_PENDING:
+            self.complete()
+        self.pending.append((buffer.owner, buffer.copies or ()))
+        if self.executor is not None:
+            self.executor.copy(kind, buffer.address, buffer.nbytes, peer, offset, signal)
+        elif kind == kPut:
+            self.fallback.put(buffer.as_bytes(), peer, offset, signal)
+        else:
+            self.fallback.get(buffer.as_bytes(), peer, offset)
+        return 0
+
+    cdef int complete(self) except -1:
+        if self.executor is None:
+            self.fallback.quiet()
+        else:
+            self.executor.quiet()
+        return self.deliver()
+
+    cdef int deliver(self) except -1:
+        for _, copies in self.pending:
+            for copy in copies:
+                copy()
+        self.pending.clear()
+        return 0
+
+    cdef int check_peer(self, int peer) except -1:
+        if not 0 <= peer < <int>self.lengths.size():
+            raise ValueError(
+                f"peer is {peer}, but the window has ranks 0 to {self.lengths.size() - 1}")
+        return 0
+
+    cdef int check_signal(self, int signal) except -1:
+        if not 0 <= signal < self.signals:
+            raise ValueError(
+                f"signal is {signal}, but the window was made with signals={self.signals}, and "
+                "they are numbered from 0")
+        return 0
+
+    cdef int check_fit(self, memory, int peer, long long offset) except -1:
+        cdef Buffer buffer = self.buffer
+        cdef u64 itemsize = cnp.PyArray_ITEMSIZE(self.local), count = buffer.nbytes // itemsize
+        is_typed = cnp.PyArray_Check(memory) or not (
+            isinstance(memory, (list, tuple)) or cnp.PyArray_TYPE(buffer.owner) == cnp.NPY_VOID)
+        if is_typed and count and not cnp.PyArray_EquivArrTypes(buffer.owner, self.local):
+            raise TypeError(
+                f"{buffer.role} has dtype {buffer.owner.dtype}, but the window has "
+                f"{self.local.dtype}; convert it with astype(), or reinterpret it with view()")
+        if buffer.nbytes % itemsize:
+            raise ValueError(
+                f"{buffer.role} has {buffer.nbytes} bytes, which is no whole number of the "
+                f"window's {itemsize}-byte elements")
+        if offset < 0 or offset + count > self.lengths[peer]:
+            raise ValueError(
+                f"{count} elements at offset {offset} do not fit rank {peer}'s window of "
+                f"{self.lengths[peer]} elements")
+        return 0
+
+    cdef inline int enter(self) except -1:
+        if self.closed:
+            raise Error("the window is closed")
+        return 0 if self.executor is None else self.executor.team.enter()
+
+    cdef inline void leave(self) noexcept:
+        if self.executor is not None:
+            self.executor.team.leave()
+
+    cdef inline int begin(self) except -1:
+        if self.busy:
+            raise Error(
+                "another thread is in a transfer on this window; guard them with a lock, or give "
+                "each thread its own window")
+        self.enter()
+        self.busy = True
+        return 0
+
+    cdef inline void end(self) noexcept:
+        self.buffer.drop()
+        self.busy = False
+        self.leave()

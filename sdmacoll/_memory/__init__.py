@@ -1,0 +1,1 @@
+"""Nameless shared memory, and the processes that share it."""

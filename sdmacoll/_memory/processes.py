@@ -1,0 +1,40 @@
+"""The other processes of this machine. Communicators share them, and their mapped heaps."""
+
+import os
+import secrets
+import socket
+from dataclasses import dataclass
+
+from .._base.bootstrap import Bootstrap
+from .arenas import Arenas, own_heap
+from .handover import hand_over
+
+_OWN_NAME = secrets.token_hex(8)  # pids repeat across namespaces
+HOST = socket.gethostname()
+
+
+@dataclass(frozen=True)
+class Process:
+    name: str
+    pid: int  # in our namespace, or 0 if it has none there
+    heap: Arenas
+
+    def is_running(self) -> bool:
+        return self.name == _OWN_NAME or self.heap.file.is_held()
+
+
+_known: dict[str, Process] = {}
+
+
+def meet_processes(boot: Bootstrap) -> list[Process]:
+    """Collective: the process of each rank."""
+
+    def introduce() -> str:
+        _known.setdefault(_OWN_NAME, Process(_OWN_NAME, os.getpid(), own_heap()))
+        return _OWN_NAME
+
+    names = boot.attempt("create a memory file", introduce)
+    if any(boot.share(not _known.keys() >= set(names))):
+        for rank, (file, pid) in hand_over(boot, own_heap().file).items():
+            _known.setdefault(names[rank], Process(names[rank], pid, Arenas(file)))
+    return [_known[name] for name in names]

@@ -1,0 +1,43 @@
+"""Memory that all ranks of a communicator or window map, with one part for each."""
+
+import mmap
+from dataclasses import dataclass
+from itertools import accumulate
+
+from .._base.bootstrap import Bootstrap
+from .handover import hand_over
+from .mapping import Mapping
+from .memfile import MemoryFile, require_memory
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The kernel frees it when the last rank lets go, so leaving needs no agreement."""
+
+    mapping: Mapping
+    offsets: list[int]  # of each rank's part
+
+    def address(self, rank: int) -> int:
+        return self.mapping.address + self.offsets[rank]
+
+
+def create_segment(boot: Bootstrap, part_bytes: list[int], user_visible: bool = False) -> Segment:
+    """Collective: zero-filled memory. Each rank reserves its own part, on its own NUMA node."""
+    sizes = [-(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE for nbytes in part_bytes]
+    *offsets, total = accumulate(sizes, initial=0)
+    files: list[MemoryFile] = []
+    mappings: list[Mapping] = []
+
+    def create() -> None:
+        if boot.rank == 0:
+            require_memory(total)
+            files.append(MemoryFile.create("segment"))
+
+    def attach() -> None:
+        files[0].reserve(offsets[boot.rank], sizes[boot.rank])
+        mappings.append(Mapping(files[0], 0, total, user_visible))
+
+    boot.attempt("create shared memory", create)
+    files += [file for file, _ in hand_over(boot, files[0] if files else None).values()]
+    boot.attempt("reserve shared memory", attach)
+    return Segment(mappings[0], offsets)

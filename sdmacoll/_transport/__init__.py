@@ -1,0 +1,1 @@
+"""The ways to move bytes, behind one contract."""

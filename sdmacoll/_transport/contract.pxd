@@ -1,0 +1,36 @@
+from .._base.native cimport Bell, Cursor, Link, Plan, u32, u64
+
+
+# All that a planner may know of a transport. Every rank of a communicator has the same.
+cdef struct Abilities:
+    u64 inline_bytes  # the largest block that travels with a header; 0 for none
+    u64 direct_bytes  # from here up, a receive buffer that peers can map is offered instead
+    u64 chunk         # size of one staging slot; 0 if there is no staging
+    u32 depth         # staging slots for each sender
+    bint pull         # receivers can read peers' memory, so one staged copy serves them all
+    bint any_memory   # it reaches peers' ordinary memory too, not only what they have mapped
+    bint queued       # steps take effect later, in order only as ring.h describes
+
+
+cdef enum Progress:
+    FINISHED
+    BLOCKED  # the cursor says on what
+    FAULTED  # fault() says why
+
+
+cdef class Transport:
+    cdef readonly str name
+    cdef readonly Abilities abilities
+    cdef int rank
+    cdef int size
+    cdef Link* links
+    cdef Bell* bell
+    cdef Bell* engine_bell
+
+    cdef int attach(self, Link* links, Bell* bell, u64 segment, u64 nbytes) except -1
+    cdef Progress advance(self, const Plan* plan, Cursor* cursor) noexcept nogil
+    cdef int register(self, u64 address, u64 nbytes) except -1
+    cdef void unregister(self) noexcept
+    cdef void settle(self) noexcept
+    cdef void detach(self) noexcept
+    cdef str fault(self)

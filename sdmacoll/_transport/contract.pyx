@@ -1,0 +1,43 @@
+"""What a transport does. It never waits: it says what it lacks, and the caller waits for that."""
+
+
+cdef class Transport:
+    """Runs the plans of one communicator or window."""
+
+    cdef int attach(self, Link* links, Bell* bell, u64 segment, u64 nbytes) except -1:
+        """Take on the links to all ranks, whose counters and staging lie in the given segment.
+
+        `bell` must be rung after each signal to a peer.
+        """
+        self.links = links
+        self.bell = bell
+        return 0
+
+    cdef Progress advance(self, const Plan* plan, Cursor* cursor) noexcept nogil:
+        """Run the plan as far as it goes without waiting."""
+        return FAULTED
+
+    cdef int register(self, u64 address, u64 nbytes) except -1:
+        """Allow plans to touch memory outside the segment. Only queued transports need it."""
+        return 0
+
+    cdef void unregister(self) noexcept:
+        """Withdraw all registered memory, which no step in flight may still use."""
+
+    cdef void settle(self) noexcept:
+        """Let every step in flight take effect. This needs nothing from peers."""
+
+    cdef void detach(self) noexcept:
+        """Settle, and let go of the segment."""
+
+    cdef str fault(self):
+        """Why the transport cannot go on, or None."""
+        return None
+
+    def describe(self):
+        """The engine, and the choices made at set-up."""
+        raise NotImplementedError
+
+    def sibling(self):
+        """An unattached transport to the same ranks."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""SDMA packets in rings, executed by an engine."""

@@ -1,0 +1,6 @@
+from ..contract import Transport
+
+def packets_executed() -> dict[str, int]: ...
+
+class SdmaTransport(Transport):
+    def __init__(self, rank: int, destinations: list[str]) -> None: ...

@@ -1,0 +1,1 @@
+"""CPU copies between the processes of one machine."""

@@ -1,0 +1,6 @@
+from ..contract import Transport
+
+def try_cross_memory(pid: int, address: int, expected: int) -> str | None: ...
+
+class ShmTransport(Transport):
+    def __init__(self, rank: int, pids: list[int], no_cross_memory: str | None) -> None: ...

@@ -1,0 +1,164 @@
+"""Runs plans with CPU copies: into mapped memory, or through the kernel's cross-memory attach."""
+
+import os
+
+cimport cython
+from libc.errno cimport EIO, errno
+from libc.string cimport memcpy
+from libcpp.vector cimport vector
+from posix.uio cimport iovec
+
+from ..._base.native cimport (
+    Cursor, Link, Plan, Step, Transfer, kGet, kNoSignal, kPut, kStage, kWait, load_system,
+    ring_bell, runs_in, store_system, transfer_of, try_wait, u64)
+from ..contract cimport BLOCKED, FAULTED, FINISHED, Progress, Transport
+from .copy cimport fan_out
+
+from .copy import STREAMING_BYTES, kernels
+
+
+cdef extern from "<sys/uio.h>" nogil:
+    ssize_t process_vm_readv(int pid, iovec* ours, long n, iovec* theirs, long m, long flags)
+    ssize_t process_vm_writev(int pid, iovec* ours, long n, iovec* theirs, long m, long flags)
+
+cdef enum:
+    INLINE_BYTES = 8 << 10
+    DIRECT_BYTES = 1 << 10
+    STAGING_CHUNK = 64 << 10
+    STAGING_DEPTH = 4
+    SHORT_COPY = 4 << 10  # up to here, looking for puts to merge costs more than it saves
+    MOST_MERGED = 16
+
+cdef u64 streaming_bytes = STREAMING_BYTES
+
+
+cdef int cross_copy(int pid, Transfer transfer, bint write) noexcept nogil:
+    """Copy to or from another process's ordinary memory. Returns 0 or an errno."""
+    cdef iovec source, target
+    cdef ssize_t moved
+    cdef u64 done = 0
+    while done < transfer.bytes:  # one call moves 2 GiB at most
+        source.iov_base = <void*>(transfer.source + done)
+        target.iov_base = <void*>(transfer.target + done)
+        source.iov_len = target.iov_len = transfer.bytes - done
+        if write:
+            moved = process_vm_writev(pid, &source, 1, &target, 1, 0)
+        else:
+            moved = process_vm_readv(pid, &target, 1, &source, 1, 0)
+        if moved <= 0:
+            return errno if moved < 0 else EIO
+        done += moved
+    return 0
+
+
+def try_cross_memory(int pid, u64 address, u64 expected):
+    """Read a known word of another process and write it back. Returns what went wrong, or None."""
+    cdef u64 word = 0
+    cdef int code = cross_copy(pid, Transfer(address, <u64>&word, sizeof(word)), False)
+    if code:
+        return f"process_vm_readv: {os.strerror(code)}"
+    if word != expected:
+        return "process_vm_readv reached another process"
+    code = cross_copy(pid, Transfer(<u64>&word, address, sizeof(word)), True)
+    return f"process_vm_writev: {os.strerror(code)}" if code else None
+
+
+@cython.final
+cdef class ShmTransport(Transport):
+    cdef vector[int] pids
+    cdef str no_cross_memory  # the reason, or None if it works
+    cdef int error_code
+    cdef int error_peer
+
+    def __init__(self, int rank, pids, str no_cross_memory):
+        self.name = "shm"
+        self.rank, self.size, self.pids = rank, len(pids), pids
+        self.no_cross_memory = no_cross_memory
+        self.abilities.inline_bytes = INLINE_BYTES
+        self.abilities.direct_bytes = DIRECT_BYTES
+        self.abilities.pull = True
+        self.abilities.any_memory = no_cross_memory is None
+        self.abilities.chunk = 0 if self.abilities.any_memory else STAGING_CHUNK
+        self.abilities.depth = STAGING_DEPTH
+
+    def sibling(self):
+        return ShmTransport(self.rank, self.pids, self.no_cross_memory)
+
+    def describe(self):
+        ordinary = "in one copy (process_vm_readv)"
+        if self.no_cross_memory is not None:
+            ordinary = f"through staging ({self.no_cross_memory})"
+        return f"CPU copies ({kernels()[0]}); large ordinary arrays move {ordinary}"
+
+    cdef str fault(self):
+        if self.error_code == 0:
+            return None
+        return (
+            f"the kernel refused a copy with rank {self.error_peer}'s memory "
+            f"({os.strerror(self.error_code)}). If that rank is alive, set SDMACOLL_CMA=0 to stage "
+            "such arrays instead")
+
+    cdef Progress advance(self, const Plan* plan, Cursor* cursor) noexcept nogil:
+        cdef const Step* step
+        cdef int done
+        while cursor.round < plan.rounds:
+            while cursor.index < plan.count:
+                step = &plan.steps[cursor.index]
+                done = 1
+                if not runs_in(step[0], cursor.round):
+                    pass
+                elif step.kind == kWait:
+                    if not try_wait(step[0], self.links[step.peer], cursor[0]):
+                        return BLOCKED
+                elif step.kind == kPut or step.kind == kGet:
+                    done = self.copy(plan, step, cursor.round)
+                    if done == 0:
+                        return FAULTED
+                else:
+                    self.signal(step)
+                cursor.index += done
+            cursor.round += 1
+            cursor.index = 0
+        return FINISHED
+
+    cdef inline void signal(self, const Step* step) noexcept nogil:
+        cdef u64* counter
+        if step.signal != kNoSignal:
+            counter = self.links[step.peer].outbox + step.signal
+            # Only we write it. The release publishes the copies before it.
+            store_system(counter, load_system(counter) + 1)
+            ring_bell(self.bell)
+
+    cdef inline bint is_mapped(self, const Step* step) noexcept nogil:
+        cdef const Link* link = &self.links[step.peer]
+        return not link.unmapped >> (step.target if step.kind == kPut else step.source) & 1
+
+    cdef int copy(self, const Plan* plan, const Step* step, unsigned round) noexcept nogil:
+        """Run this step, with any puts of the same bytes that follow. Returns how many, or 0."""
+        cdef Transfer transfer = transfer_of(plan[0], step[0], round, self.links, self.rank)
+        cdef char* targets[MOST_MERGED]
+        cdef int count = 1, i
+        if not self.is_mapped(step):
+            self.error_peer = step.peer
+            self.error_code = cross_copy(self.pids[step.peer], transfer, step.kind == kPut)
+            if self.error_code:
+                return 0
+        elif transfer.bytes <= SHORT_COPY:
+            memcpy(<char*>transfer.target, <char*>transfer.source, transfer.bytes)
+        else:
+            targets[0] = <char*>transfer.target
+            while (count < MOST_MERGED and step + count < plan.steps + plan.count
+                   and self.can_merge(step, step + count)):
+                targets[count] = <char*>transfer_of(
+                    plan[0], step[count], round, self.links, self.rank).target
+                count += 1
+            fan_out(targets, count, <char*>transfer.source, transfer.bytes,
+                    plan.footprint >= streaming_bytes and step.target != kStage)
+        for i in range(count):
+            self.signal(step + i)
+        return count
+
+    cdef inline bint can_merge(self, const Step* a, const Step* b) noexcept nogil:
+        return (a.kind == kPut and b.kind == kPut and a.source == b.source and a.target == b.target
+                and a.source_offset == b.source_offset and a.bytes == b.bytes
+                and a.first == b.first and self.is_mapped(b))
