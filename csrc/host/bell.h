@@ -35,6 +35,15 @@ inline void nap(Bell* bell, const Condition& condition, double seconds) {
   syscall(SYS_futex, &bell->sleepers, FUTEX_WAIT, 1, &length, nullptr, 0);
 }
 
+// Fetches a line for writing, so that a store to it later need not wait for other cores.
+inline void claim_line(const void* address) {
+#if defined(__x86_64__)
+  __asm__ volatile("prefetchw %0" ::"m"(*static_cast<const char*>(address)));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 inline void pause_cpu() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();

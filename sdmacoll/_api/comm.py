@@ -64,6 +64,7 @@ class Comm(Collectives, MPI.Intracomm):
     """
 
     __module__ = "sdmacoll"
+    __slots__ = ("__dict__", "_calls")
 
     _calls: Calls | None  # what the compiled methods read
     _connection: Connection | None

@@ -80,4 +80,5 @@ cdef extern from "bell.h" namespace "sdmacoll" nogil:
 
     void ring_bell(Bell* bell) noexcept
     void nap(Bell* bell, const Condition& condition, double seconds) noexcept
+    void claim_line(const void* address) noexcept
     void pause_cpu() noexcept

@@ -5,10 +5,8 @@ The latter is its grant: no peer touches a user's buffer before seeing the heade
 """
 
 cimport cython
-from libc.string cimport memcpy
 
-from .._base.native cimport ring_bell, store_system
-from .planner cimport ALLGATHERV, INLINE, block_bytes
+from .team cimport Team
 
 
 cdef enum:
@@ -27,40 +25,11 @@ cdef u64 board_bytes(u64 inline_bytes) noexcept:
 @cython.final
 cdef class Board:
     def __init__(self, Team team):
-        self.team = team
+        self.rank = team.rank
+        self.bell = &team.presences[team.rank].bell
         self.slot_bytes = slot_size(team.transport.abilities.inline_bytes)
-
-    cdef Header* header_of(self, int rank) noexcept:
-        """Where a rank's header for the current call is, or will be."""
-        return <Header*>(
-            self.team.payload_of(rank) + self.sequence % HEADER_SLOTS * self.slot_bytes)
-
-    cdef void post(self, const Call* call, u32 offer, u32 layout, Places places,
-                   const char* block, u64 nbytes) noexcept:
-        """Begin a call."""
-        cdef u64 counts_digest = 0
-        cdef int rank
-        if call.operation == ALLGATHERV:
-            for rank in range(call.size):
-                counts_digest = mix(counts_digest, call.counts[rank])
-        self.sequence += 1
-        self.digest = mix(mix(self.digest, call.total ^ counts_digest),
-                          <u64>call.operation << 32 | <u32>call.root)
-        log_entry(self, call.rank, self.sequence)[0] = Fingerprint(
-            sequence=self.sequence, operation=call.operation, root=call.root, total=call.total,
-            counts_digest=counts_digest, own_bytes=block_bytes(call, call.rank))
-
-        # Peers may be polling the header's line, so it is written last and all at once.
-        cdef Header* header = self.header_of(call.rank)
-        if not offer & INLINE:
-            header.attachment.places = places
-        elif nbytes:
-            memcpy(inline_block(header, nbytes), block, nbytes)
-        header.digest = self.digest
-        header.offer = offer
-        header.layout = layout
-        store_system(&header.sequence, self.sequence)  # the release publishes all of the above
-        ring_bell(&self.team.presences[call.rank].bell)
+        for rank in range(team.size):
+            self.slots.push_back(<char*>team.payload_of(rank))
 
     cdef dict fingerprint_of(self, int rank, u64 sequence):
         cdef Fingerprint entry = log_entry(self, rank, sequence)[0]
@@ -75,13 +44,8 @@ cdef class Board:
         """Our fingerprint and the peer's, for the call at which the digests parted."""
         cdef u64 sequence
         for sequence in range(self.sequence - min(self.sequence, <u64>HEADER_SLOTS), self.sequence):
-            ours = self.fingerprint_of(self.team.rank, sequence + 1)
+            ours = self.fingerprint_of(self.rank, sequence + 1)
             theirs = self.fingerprint_of(peer, sequence + 1)
             if {**ours, "own_bytes": 0} != {**theirs, "own_bytes": 0}:
                 break
         return ours, theirs
-
-
-cdef inline Fingerprint* log_entry(Board board, int rank, u64 sequence) noexcept:
-    cdef u64 log = board.team.payload_of(rank) + HEADER_SLOTS * board.slot_bytes
-    return <Fingerprint*>log + sequence % LOG_ENTRIES

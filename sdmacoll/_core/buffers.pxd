@@ -1,4 +1,11 @@
+cimport cython
+cimport numpy as cnp
+
 from .._base.native cimport u32, u64
+
+
+cdef extern from "numpy/arrayobject.h":
+    bint holds_references "PyDataType_REFCHK"(cnp.PyArray_Descr* descr) noexcept
 
 
 cdef enum Access:
@@ -17,6 +24,7 @@ cdef inline bint layouts_conflict(u32 a, u32 b) noexcept nogil:
     return a ^ b == C_ORDER | FORTRAN_ORDER
 
 
+@cython.final
 cdef class Buffer:
     cdef str role      # its name in messages
     cdef u64 address
@@ -26,18 +34,51 @@ cdef class Buffer:
     cdef object owner  # keeps the bytes alive
     cdef list copies   # functions that copy received bytes out to the user's memory, or None
 
-    cdef int take(self, message, Access access, int blocks) except -1
+    cdef int take_message(self, message, Access access, int blocks) except -1
     cdef int take_blocks(self, message, Access access, int blocks, u64* counts,
                          u64* offsets) except -1
     cdef int take_memory(self, memory, Access access) except -1
     cdef int take_packed(self, element, list blocks, bint bounded, Access access) except -1
     cdef u64 entries(self, u64 extent, u64 skipped, int blocks) except? 0
-    cdef int point_at(self, array) except -1
     cdef int add_copy(self, copy) except -1
     cdef object as_bytes(self)
     cdef int make_private(self) except -1
     cdef int deliver(self) except -1
-    cdef void drop(self) noexcept
+
+
+cdef inline void point_at(Buffer buffer, cnp.ndarray array) noexcept:
+    cdef u64 nbytes = cnp.PyArray_ITEMSIZE(array)
+    cdef int axis
+    buffer.itemsize = nbytes
+    for axis in range(cnp.PyArray_NDIM(array)):
+        nbytes *= cnp.PyArray_DIM(array, axis)
+    buffer.nbytes = nbytes
+    buffer.address = <u64>cnp.PyArray_DATA(array)
+    buffer.owner = array
+
+
+cdef inline bint is_plain(cnp.ndarray array, Access access, bint with_layout) noexcept:
+    """Whether an array needs nothing but its address and length."""
+    return (cnp.PyArray_ISONESEGMENT(array) and cnp.PyArray_TYPE(array) != cnp.NPY_VOID
+            and not holds_references(cnp.PyArray_DESCR(array))
+            and (access == READ or cnp.PyArray_ISWRITEABLE(array))
+            and not (with_layout and cnp.PyArray_NDIM(array) > 1))
+
+
+cdef inline int take(Buffer buffer, message, Access access, int blocks,
+                     bint with_layout) except -1:
+    """Take a message of `blocks` equal blocks. The usual case is inline."""
+    if cnp.PyArray_CheckExact(message) and is_plain(<cnp.ndarray>message, access, with_layout):
+        point_at(buffer, <cnp.ndarray>message)
+        return 0
+    return buffer.take_message(message, access, blocks)
+
+
+cdef inline void drop(Buffer buffer) noexcept:
+    buffer.address = buffer.nbytes = buffer.layout = 0
+    buffer.owner = None
+    if buffer.copies is not None:
+        buffer.copies = None
 
 
 cdef inline bint overlap(u64 a, u64 a_bytes, u64 b, u64 b_bytes) noexcept nogil:

@@ -18,10 +18,6 @@ from .foreign import as_array, is_field_view
 
 cnp.import_array()
 
-
-cdef extern from "numpy/arrayobject.h":
-    bint holds_references "PyDataType_REFCHK"(cnp.PyArray_Descr* descr) noexcept
-
 cdef object BOTTOM = MPI.BOTTOM
 cdef type Datatype = MPI.Datatype
 # Bytes in each gapless predefined datatype, by the identity of mpi4py's constant.
@@ -103,10 +99,7 @@ cdef class Buffer:
     def __init__(self, str role):
         self.role = role
 
-    cdef int take(self, message, Access access, int blocks) except -1:
-        """Take a message of `blocks` equal blocks."""
-        if cnp.PyArray_Check(message):
-            return self.take_memory(message, access)
+    cdef int take_message(self, message, Access access, int blocks) except -1:
         memory, count, displacement, datatype = split(message, self.role, False)
         if count is None and displacement is None and datatype is None:
             return self.take_memory(memory, access)
@@ -200,24 +193,24 @@ cdef class Buffer:
 
     cdef int take_memory(self, memory, Access access) except -1:
         """Take the whole of an array, or of anything that can be viewed as one."""
-        if not cnp.PyArray_Check(memory):
-            memory = as_array(memory, self.role)
-        if holds_references(cnp.PyArray_DESCR(memory)):
+        cdef cnp.ndarray array = <cnp.ndarray>(
+            memory if cnp.PyArray_Check(memory) else as_array(memory, self.role))
+        if holds_references(cnp.PyArray_DESCR(array)):
             raise TypeError(
-                f"{self.role} has dtype {memory.dtype}, whose items are references; convert it to "
+                f"{self.role} has dtype {array.dtype}, whose items are references; convert it to "
                 "a fixed-size dtype, or use the lower-case methods, which pickle")
-        if access != READ and not cnp.PyArray_ISWRITEABLE(memory):
+        if access != READ and not cnp.PyArray_ISWRITEABLE(array):
             raise BufferError(f"{self.role} is read-only, but the call writes to it; pass a copy")
-        if not cnp.PyArray_ISONESEGMENT(memory) or (
-                cnp.PyArray_TYPE(memory) == cnp.NPY_VOID and is_field_view(memory)):
-            view = np.asarray(memory)
-            memory = np.zeros(view.shape, view.dtype)
+        if not cnp.PyArray_ISONESEGMENT(array) or (
+                cnp.PyArray_TYPE(array) == cnp.NPY_VOID and is_field_view(array)):
+            view = np.asarray(array)
+            array = np.empty(view.shape, view.dtype)
             if access != WRITE:
-                np.copyto(memory, view)
+                np.copyto(array, view)
             if access != READ:
-                self.add_copy(partial(np.copyto, view, memory))
-        self.point_at(memory)
-        self.layout = layout_of(memory) if cnp.PyArray_NDIM(memory) > 1 else 0
+                self.add_copy(partial(np.copyto, view, array))
+        point_at(self, array)
+        self.layout = layout_of(array) if cnp.PyArray_NDIM(array) > 1 else 0
         return 0
 
     cdef int take_packed(self, element, list blocks, bint bounded, Access access) except -1:
@@ -226,18 +219,9 @@ cdef class Buffer:
             packing.pack()
         if access != READ:
             self.add_copy(packing.unpack)
-        self.point_at(packing.packed)
+        point_at(self, packing.packed)
         self.itemsize = element.size
         self.layout = 0
-        return 0
-
-    cdef inline int point_at(self, array) except -1:
-        cdef int axis
-        self.owner = array
-        self.address = <u64>cnp.PyArray_DATA(array)
-        self.nbytes = self.itemsize = cnp.PyArray_ITEMSIZE(array)
-        for axis in range(cnp.PyArray_NDIM(array)):
-            self.nbytes *= cnp.PyArray_DIM(array, axis)
         return 0
 
     cdef int add_copy(self, copy) except -1:
@@ -254,7 +238,8 @@ cdef class Buffer:
 
     cdef int make_private(self) except -1:
         """Replace a source by a copy, because the call will write over it."""
-        return self.point_at(self.as_bytes().copy())
+        point_at(self, self.as_bytes().copy())
+        return 0
 
     cdef int deliver(self) except -1:
         """Finish a receive."""
@@ -262,10 +247,6 @@ cdef class Buffer:
             for copy in self.copies:
                 copy()
         return 0
-
-    cdef void drop(self) noexcept:
-        self.owner = self.copies = None
-        self.address = self.nbytes = self.layout = 0
 
 
 cdef int refuse_overlaps(const u64* counts, const u64* offsets, int blocks, str role) except -1:

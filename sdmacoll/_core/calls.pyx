@@ -1,19 +1,32 @@
 """The collective methods: from mpi4py's arguments to a checked Call."""
 
 cimport cython
+cimport numpy as cnp
 from libcpp.vector cimport vector
 
 from .._base.native cimport u64
-from .buffers cimport READ, UPDATE, WRITE, Buffer, overlap
+from .buffers cimport READ, UPDATE, WRITE, Buffer, drop, overlap, take
 from .collective cimport CollectiveExecutor
 from .planner cimport (
     ALLGATHER, ALLGATHERV, BARRIER, BCAST, DEVICE_CALL, Call, Operation, block_bytes, block_offset)
+from .team cimport enter, leave
 
 from mpi4py import MPI
 
 from .._base.errors import Error
 from .foreign import DeviceArrayError
 from .planner import Route
+
+
+cdef extern from *:
+    """
+    static inline PyObject* read_slot(PyObject* slot, PyObject* instance) {
+        return Py_TYPE(slot)->tp_descr_get(slot, instance, NULL);
+    }
+    """
+    object read_slot(object slot, object instance)
+
+cnp.import_array()
 
 cdef object IN_PLACE = MPI.IN_PLACE
 
@@ -49,6 +62,9 @@ cdef class Calls:
         try:
             if self.executor is not None:
                 self.executor.run(&self.call, self.send, self.recv)
+        except BaseException as error:
+            self.executor.abandon(error, self.send, self.recv)
+            raise
         finally:
             self.end()
 
@@ -65,10 +81,13 @@ cdef class Calls:
                 self.by_route[self.executor.run(&self.call, self.send, self.recv)] += 1
             else:
                 self.run_fallback()
-            self.recv.deliver()
-            return 0
+            return 0 if self.recv.copies is None else self.recv.deliver()
         except DeviceArrayError:
             pass
+        except BaseException as error:
+            if self.executor is not None:
+                self.executor.abandon(error, self.send, self.recv)
+            raise
         finally:
             self.end()
         return self.pass_to_mpi(comm, operation, sendbuf, recvbuf, root)
@@ -79,28 +98,29 @@ cdef class Calls:
                 "this communicator is already in a collective call, on another thread or under a "
                 "signal handler; give each thread its own, from Dup()")
         if self.executor is not None:
-            self.executor.team.enter()
+            enter(self.executor.team)
         else:
             self.fallback.check_open()
         self.busy = True
-        self.recv.role = "buf" if operation == BCAST else "recvbuf"
+        if operation != self.call.operation:
+            self.recv.role = "buf" if operation == BCAST else "recvbuf"
         self.call.operation = operation
         self.call.root = self.call.total = self.call.largest = 0
         self.call.packed = self.call.in_place = True
         return 0
 
     cdef inline void end(self) noexcept:
-        self.send.drop()
-        self.recv.drop()
+        drop(self.send)
+        drop(self.recv)
         self.busy = False
         if self.executor is not None:
-            self.executor.team.leave()
+            leave(self.executor.team)
 
     cdef inline int take_bcast(self, buf, int root) except -1:
         if not 0 <= root < self.call.size:
             raise ValueError(
                 f"root is {root}, but the communicator has ranks 0 to {self.call.size - 1}")
-        self.recv.take(buf, READ if root == self.call.rank else WRITE, 1)
+        take(self.recv, buf, READ if root == self.call.rank else WRITE, 1, True)
         self.call.root = root
         self.call.total = self.call.largest = self.recv.nbytes
         return self.take_own_block(IN_PLACE)
@@ -108,11 +128,11 @@ cdef class Calls:
     cdef inline int take_allgather(self, sendbuf, recvbuf) except -1:
         cdef int size = self.call.size
         if sendbuf is IN_PLACE or sendbuf is None:
-            self.recv.take(recvbuf, UPDATE, size)
+            take(self.recv, recvbuf, UPDATE, size, False)
             self.call.largest = self.recv.entries(self.recv.itemsize, 0, size) * self.recv.itemsize
         else:
-            self.send.take(sendbuf, READ, 1)
-            self.recv.take(recvbuf, WRITE, size)
+            take(self.send, sendbuf, READ, 1, False)
+            take(self.recv, recvbuf, WRITE, size, False)
             self.call.largest = self.send.nbytes
             if self.recv.nbytes != size * self.send.nbytes:
                 raise ValueError(
@@ -133,7 +153,7 @@ cdef class Calls:
             self.call.total += self.counts[rank]
             self.call.largest = max(self.call.largest, self.counts[rank])
         if not in_place:
-            self.send.take(sendbuf, READ, 1)
+            take(self.send, sendbuf, READ, 1, False)
             if self.send.nbytes != self.counts[self.call.rank]:
                 raise ValueError(
                     f"sendbuf has {self.send.nbytes} bytes, but recvbuf's count for this rank, "
@@ -177,9 +197,18 @@ cdef class Calls:
         return 0
 
 
+cdef object calls_slot = None  # the descriptor of Comm._calls, which is faster than a look-up
+
+
+cdef Calls connect(comm):
+    global calls_slot
+    calls_slot = type(comm)._calls
+    return comm._connected().calls
+
+
 cdef inline Calls calls_of(comm):
-    calls = comm._calls
-    return <Calls?>(comm._connected().calls if calls is None else calls)
+    calls = None if calls_slot is None else read_slot(calls_slot, comm)
+    return <Calls>calls if type(calls) is Calls else connect(comm)
 
 
 cdef class Collectives:

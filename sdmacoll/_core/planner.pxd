@@ -66,8 +66,32 @@ cdef inline u64 staging_bytes(const Abilities* can, int size) noexcept nogil:
     return can.chunk * can.depth * (1 if can.pull else size)
 
 
-cdef u32 make_offer(
-    const Call* call, const Abilities* can, bint send_mapped, bint recv_mapped) noexcept nogil
+cdef inline u32 make_offer(
+        const Call* call, const Abilities* can, bint send_mapped, bint recv_mapped) noexcept nogil:
+    cdef u64 own = block_bytes(call, call.rank)
+    if call.operation == BARRIER and can.inline_bytes == 0:
+        return SEND_MAPPED | RECV_MAPPED
+    # A sender aims at the place that its block has in its own buffer, so layouts must agree.
+    recv_mapped = call.packed and (recv_mapped or own == call.total)
+    if call.largest <= can.inline_bytes:
+        # A root decides before it has seen any header, so Bcast goes by size alone.
+        if call.operation == BCAST or call.largest < can.direct_bytes or not recv_mapped:
+            return INLINE | SEND_MAPPED
+    return (SEND_MAPPED if send_mapped or own == 0 else 0) | (RECV_MAPPED if recv_mapped else 0)
+
+
+cdef inline Route choose_route(
+        const Call* call, const Abilities* can, u32 common) noexcept nogil:
+    """`common` is what all awaited headers offer, ours too. So every rank chooses alike."""
+    if common & INLINE:
+        return EAGER
+    cdef bint can_pull = can.pull and (common & SEND_MAPPED or can.any_memory)
+    if call.operation == BCAST and can_pull and (common & RECV_MAPPED or can.any_memory):
+        return SPLIT
+    if common & RECV_MAPPED:
+        return PUSH
+    return PULL if can_pull else STAGED
+
+
 cdef u32 plan_opening(Plan* plan, const Call* call, u32 offer, u32 unchecked) noexcept nogil
-cdef Route choose_route(const Call* call, const Abilities* can, u32 common) noexcept nogil
 cdef void plan_body(Plan* plan, const Call* call, const Abilities* can, Route route) noexcept nogil

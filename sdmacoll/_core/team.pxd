@@ -42,11 +42,22 @@ cdef class Team:
     cdef object __weakref__
 
     cdef u64 payload_of(self, int rank) noexcept
-    cdef int enter(self) except -1
-    cdef void leave(self) noexcept
     cdef int refuse(self) except -1
     cdef int fail(self, error, u64 sequence) except -1
     cdef void announce(self, State state, str reason) noexcept
     cdef void release(self) noexcept
     cdef object loss_of(self, int peer, str doing)
     cdef str name(self, int peer)
+
+
+cdef inline int enter(Team team) except -1:
+    if team.refusal is not None:
+        team.refuse()
+    team.users += 1
+    return 0
+
+
+cdef inline void leave(Team team) noexcept:
+    team.users -= 1
+    if team.closed and team.users == 0:
+        team.release()

@@ -83,17 +83,6 @@ cdef class Team:
     cdef u64 payload_of(self, int rank) noexcept:
         return <u64>self.presences[rank] + self.payload_offset
 
-    cdef int enter(self) except -1:
-        if self.refusal is not None:
-            self.refuse()
-        self.users += 1
-        return 0
-
-    cdef void leave(self) noexcept:
-        self.users -= 1
-        if self.closed and self.users == 0:
-            self.release()
-
     cdef int refuse(self) except -1:
         raise self.refusal[0](self.refusal[1])
 

@@ -7,8 +7,9 @@ from libc.string cimport memmove
 from libcpp.vector cimport vector
 
 from .._base.native cimport kGet, kNoSignal, kPut, u8, u64
-from .buffers cimport READ, WRITE, Buffer, overlap
+from .buffers cimport READ, WRITE, Buffer, drop, overlap, take
 from .one_sided cimport WindowExecutor
+from .team cimport enter, leave
 
 from .._base.errors import Error
 from .._base.settings import check_timeout
@@ -128,7 +129,7 @@ cdef class Window:
         self.begin()
         try:
             self.buffer.role = "src" if kind == kPut else "dst"
-            self.buffer.take(memory, READ if kind == kPut else WRITE, 1)
+            take(self.buffer, memory, READ if kind == kPut else WRITE, 1, False)
             self.check_fit(memory, peer, offset)
             self.move(kind, peer, offset * cnp.PyArray_ITEMSIZE(self.local), signal)
             self.tally.count += 1
@@ -209,11 +210,11 @@ cdef class Window:
     cdef inline int enter(self) except -1:
         if self.closed:
             raise Error("the window is closed")
-        return 0 if self.executor is None else self.executor.team.enter()
+        return 0 if self.executor is None else enter(self.executor.team)
 
     cdef inline void leave(self) noexcept:
         if self.executor is not None:
-            self.executor.team.leave()
+            leave(self.executor.team)
 
     cdef inline int begin(self) except -1:
         if self.busy:
@@ -225,6 +226,6 @@ cdef class Window:
         return 0
 
     cdef inline void end(self) noexcept:
-        self.buffer.drop()
+        drop(self.buffer)
         self.busy = False
         self.leave()
