@@ -15,22 +15,23 @@ namespace sdmacoll {
 namespace {
 
 constexpr size_t kLine = 64;
-constexpr size_t kPrefetchDistance = 2048;
+constexpr size_t kPrefetchDistance = 1536;
 // Below this, source and targets fit L1 together and the C library's copy is the fastest.
 constexpr size_t kMinVectorBytes = 24 << 10;
 // With several passes over the source, this much of it stays in cache from one to the next.
 constexpr size_t kBlockBytes = 128 << 10;
 
-// Copies whole lines to line-aligned targets. `second` may be null.
-using LineCopy = void (*)(char* first, char* second, const char* source, size_t bytes,
-                          bool streaming);
+// Copies whole lines to line-aligned targets, of which the first `streamed` are streamed.
+// `second` may be null if `first` is streamed.
+using LineCopy = void (*)(char* first, char* second, int streamed, const char* source,
+                          size_t bytes);
 
 struct Kernel {
   const char* name;
   LineCopy copy;
 };
 
-void copy_portable(char* first, char* second, const char* source, size_t bytes, bool) {
+void copy_portable(char* first, char* second, int, const char* source, size_t bytes) {
   if (!second) {
     std::memcpy(first, source, bytes);
     return;
@@ -76,34 +77,33 @@ struct Sse2 {
   }
 };
 
-template <class Isa, bool kStreaming, bool kBoth>
+template <class Isa, int kTargets, int kStreamed>
 void copy_loop(char* first, char* second, const char* source, size_t bytes) {
   for (size_t at = 0; at < bytes; at += kLine) {
     // The hardware prefetcher stops at each page boundary.
-    if (kStreaming) _mm_prefetch(source + at + kPrefetchDistance, _MM_HINT_T1);
-    Isa::template line<kStreaming>(first + at, source + at);
-    if (kBoth) Isa::template line<kStreaming>(second + at, source + at);
+    if (kStreamed == kTargets) _mm_prefetch(source + at + kPrefetchDistance, _MM_HINT_T1);
+    if (kStreamed == 0) _mm_prefetch(first + at + kPrefetchDistance, _MM_HINT_T0);
+    if (kStreamed == 0) _mm_prefetch(second + at + kPrefetchDistance, _MM_HINT_T0);
+    Isa::template line<kStreamed >= 1>(first + at, source + at);
+    if (kTargets == 2) Isa::template line<kStreamed == 2>(second + at, source + at);
   }
-  if (kStreaming) _mm_sfence();  // streaming stores are not ordered before a later release store
+  if (kStreamed) _mm_sfence();  // streaming stores are not ordered before a later release store
 }
 
 template <class Isa>
-void copy_lines(char* first, char* second, const char* source, size_t bytes, bool streaming) {
-  if (!second) return copy_loop<Isa, true, false>(first, second, source, bytes);
-  if (streaming) return copy_loop<Isa, true, true>(first, second, source, bytes);
-  copy_loop<Isa, false, true>(first, second, source, bytes);
+void copy_lines(char* first, char* second, int streamed, const char* source, size_t bytes) {
+  if (!second) return copy_loop<Isa, 1, 1>(first, second, source, bytes);
+  if (streamed == 2) return copy_loop<Isa, 2, 2>(first, second, source, bytes);
+  if (streamed == 1) return copy_loop<Isa, 2, 1>(first, second, source, bytes);
+  copy_loop<Isa, 2, 0>(first, second, source, bytes);
 }
 
-__attribute__((target("avx512f"), flatten)) void copy_avx512(char* first, char* second,
-                                                             const char* source, size_t bytes,
-                                                             bool streaming) {
-  copy_lines<Avx512>(first, second, source, bytes, streaming);
+__attribute__((target("avx512f"), flatten)) void copy_avx512(char* first, char* second, int streamed, const char* source, size_t bytes) {
+  copy_lines<Avx512>(first, second, streamed, source, bytes);
 }
 
-__attribute__((target("avx2"), flatten)) void copy_avx2(char* first, char* second,
-                                                        const char* source, size_t bytes,
-                                                        bool streaming) {
-  copy_lines<Avx2>(first, second, source, bytes, streaming);
+__attribute__((target("avx2"), flatten)) void copy_avx2(char* first, char* second, int streamed, const char* source, size_t bytes) {
+  copy_lines<Avx2>(first, second, streamed, source, bytes);
 }
 
 #endif
@@ -126,14 +126,14 @@ LineCopy selected = kernels.front().copy;
 size_t misalignment(const char* address) { return reinterpret_cast<uintptr_t>(address) % kLine; }
 
 // `second` is null, or as far from a line boundary as `first` is.
-void copy_pass(char* first, char* second, const char* source, size_t bytes, bool streaming) {
-  if (!second && !streaming) {
+void copy_pass(char* first, char* second, int streamed, const char* source, size_t bytes) {
+  if (!second && !streamed) {
     std::memcpy(first, source, bytes);
     return;
   }
   const size_t head = std::min(bytes, (kLine - misalignment(first)) % kLine);
   const size_t tail = head + (bytes - head) / kLine * kLine;
-  selected(first + head, second ? second + head : nullptr, source + head, tail - head, streaming);
+  selected(first + head, second ? second + head : nullptr, streamed, source + head, tail - head);
   for (char* target : {first, second}) {
     if (!target) continue;
     std::memcpy(target, source, head);
@@ -143,28 +143,27 @@ void copy_pass(char* first, char* second, const char* source, size_t bytes, bool
 
 }  // namespace
 
-void fan_out(char* const* targets, int count, const char* source, size_t bytes, bool streaming) {
+void fan_out(char* const* targets, int count, int streamed, const char* source, size_t bytes) {
   if (bytes < kMinVectorBytes) {
     for (int i = 0; i < count; ++i) std::memcpy(targets[i], source, bytes);
     return;
   }
   const size_t block = count == 1 ? bytes : kBlockBytes;
   for (size_t at = 0; at < bytes; at += block) {
-    for (int i = 0; i < count;) {
-      char* first = targets[i++] + at;
-      const bool paired = i < count && misalignment(targets[i]) == misalignment(first);
-      char* second = paired ? targets[i++] + at : nullptr;
-      copy_pass(first, second, source + at, std::min(block, bytes - at), streaming);
+    for (int i = 0, width; i < count; i += width) {
+      width = i + 1 < count && misalignment(targets[i + 1]) == misalignment(targets[i]) ? 2 : 1;
+      copy_pass(targets[i] + at, width == 2 ? targets[i + 1] + at : nullptr,
+                std::clamp(streamed - i, 0, width), source + at, std::min(block, bytes - at));
     }
   }
 }
 
-size_t streaming_threshold() {
-  long private_cache = 0;
+size_t private_cache_bytes() {
+  long bytes = 0;
 #ifdef _SC_LEVEL2_CACHE_SIZE
-  private_cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
 #endif
-  return (private_cache > 0 ? private_cache : 1 << 20) * 3 / 2;
+  return bytes > 0 ? bytes : 1 << 20;
 }
 
 const char* copy_kernel_name(int index) {

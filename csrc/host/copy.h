@@ -5,12 +5,13 @@
 
 namespace sdmacoll {
 
-// Copies `source` to each target, reading it from memory once. Streaming stores bypass the cache;
-// they are fenced before the return, so a release store afterwards publishes them as usual.
-void fan_out(char* const* targets, int count, const char* source, size_t bytes, bool streaming);
+// Copies `source` to each target, reading it from memory once. The first `streamed` targets get
+// streaming stores, which bypass the cache. Those are fenced before the return, so a release store
+// afterwards publishes them as usual.
+void fan_out(char* const* targets, int count, int streamed, const char* source, size_t bytes);
 
-// The output size from which streaming pays: what is written would leave this core's cache anyway.
-size_t streaming_threshold();
+// The size of the largest cache that a core has to itself.
+size_t private_cache_bytes();
 
 // The kernels that this CPU can run, best first; null past the last. The first is the default.
 const char* copy_kernel_name(int index);

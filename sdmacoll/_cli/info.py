@@ -16,7 +16,7 @@ from .._api.context import check_launcher
 from .._base import settings
 from .._base.errors import Error
 from .._base.sizes import format_bytes
-from .._transport.shm.copy import STREAMING_BYTES, kernels
+from .._transport.shm.copy import STREAM_TO_PEERS, kernels
 from .common import cpu_name, mpi_name, say, say_facts
 
 _THREAD_LEVELS = ("SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE")
@@ -43,7 +43,7 @@ def main(options: Namespace) -> int:
             "MPI": f"{mpi_name()}, THREAD_{level}, {_mpi_library()}",
             "job": f"{world.size} rank(s) on {machines} machine(s)",
             "CPU": f"{cpu_name()}; copy kernels {', '.join(kernels())}; "
-            f"streaming stores from {format_bytes(STREAMING_BYTES)} of output",
+            f"streaming stores from {format_bytes(STREAM_TO_PEERS)} of output",
         }
     )
     with Comm(world) as comm:

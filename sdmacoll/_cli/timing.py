@@ -51,8 +51,8 @@ def measure(
     contenders |= {name: make(comm, nbytes, allocate) for name, allocate in ARRAYS.items()}
     if floor and nbytes:
         blocks = 1 if operation == "broadcast" else comm.size
-        contenders["cached"] = Floor(comm, nbytes, blocks, streaming=False)
-        contenders["streaming"] = Floor(comm, nbytes, blocks, streaming=True)
+        for streamed in sorted({0, blocks - 1, blocks}):  # the floor is the fastest of these
+            contenders[f"floor {streamed}"] = Floor(comm, nbytes, blocks, streamed)
     routes = {name: _route_of(comm, contenders[name]) for name in ARRAYS}
 
     workloads = list(contenders.values())
@@ -64,8 +64,8 @@ def measure(
     MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, times, MPI.MAX)
 
     seconds = dict(zip(contenders, np.median(times, axis=1).tolist(), strict=True))
-    if "cached" in seconds:
-        seconds["floor"] = min(seconds.pop("cached"), seconds.pop("streaming"))
+    if floors := [seconds.pop(name) for name in contenders if name.startswith("floor")]:
+        seconds["floor"] = min(floors)
     first = workloads[0]
     return Measurement(operation, nbytes, len(first.output), first.bus_share(), seconds, routes)
 

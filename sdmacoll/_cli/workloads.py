@@ -1,6 +1,6 @@
 """The operations that the commands run, with data that changes and results that are checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import accumulate, repeat
 from typing import Any
 
@@ -15,22 +15,30 @@ from .._transport.shm.copy import LocalCopy
 Bytes = NDArray[np.uint8]
 Allocator = Callable[[int, type], NDArray[Any]]
 
+_PIECE_BYTES = 128 << 10  # data is made and checked in pieces that stay in cache
 _SPOIL_STRIDE = 4099  # a prime, and sparse enough to leave the caches as they were
 
 
-def pattern(nbytes: int, rank: int, turn: int) -> Bytes:
+def _pattern(start: int, end: int, rank: int, turn: int) -> Bytes:
     """Bytes that depend on the index, the rank and the turn."""
-    words = np.arange(-(-nbytes // 4), dtype=np.uint32)
+    words = np.arange(start // 4, -(-end // 4), dtype=np.int64).astype(np.uint32)
     words *= np.uint32(2654435761)
     words += np.uint32((rank * 0x01010123 + turn * 0x3B9ACA07 + 1) % 2**32)
-    return words.view(np.uint8)[:nbytes]
+    return words.view(np.uint8)[: end - start]
+
+
+def _pieces(data: Bytes, rank: int, turn: int) -> Iterator[tuple[int, Bytes, Bytes]]:
+    """The start of each piece of `data`, the piece, and what it should hold."""
+    for start in range(0, len(data), _PIECE_BYTES):
+        piece = data[start : start + _PIECE_BYTES]
+        yield start, piece, _pattern(start, start + len(piece), rank, turn)
 
 
 class Workload:
     """Each rank ends with the `counts[r]` bytes of every rank r, end to end, in `output`."""
 
     def __init__(self, comm: MPI.Intracomm, counts: list[int], allocate: Allocator) -> None:
-        require_memory(3 * sum(counts))  # the buffers, and what they are checked against
+        require_memory(counts[comm.rank] + sum(counts))
         self.comm = comm
         self.counts = counts
         self.input: Bytes = allocate(counts[comm.rank], np.uint8)
@@ -53,7 +61,8 @@ class Workload:
     def refill(self) -> None:
         self._turn += 1
         self._touches = 0
-        self.input[:] = pattern(len(self.input), self.comm.rank, self._turn)
+        for _, piece, values in _pieces(self.input, self.comm.rank, self._turn):
+            piece[:] = values
 
     def spoil(self) -> None:
         """Make a right output wrong, so that a later check shows that later calls did the work."""
@@ -66,15 +75,15 @@ class Workload:
     def first_error(self) -> str | None:
         starts = accumulate(self.counts, initial=0)
         for source, count, start in zip(self.sources(), self.counts, starts, strict=False):
-            expected = pattern(count, source, self._turn)
-            expected += np.uint8(self._touches % 256)
-            got = self.output[start : start + count]
-            if not np.array_equal(got, expected):
-                at = int(np.argmax(got != expected))
-                return (
-                    f"rank {self.comm.rank}, round {self._turn}: byte {at} of rank {source}'s "
-                    f"block is {got[at]}, not {expected[at]}"
-                )
+            block = self.output[start : start + count]
+            for offset, got, expected in _pieces(block, source, self._turn):
+                expected += np.uint8(self._touches % 256)
+                if not np.array_equal(got, expected):
+                    at = int(np.argmax(got != expected))
+                    return (
+                        f"rank {self.comm.rank}, round {self._turn}: byte {offset + at} of rank "
+                        f"{source}'s block is {got[at]}, not {expected[at]}"
+                    )
         return None
 
     def bus_share(self) -> float:
@@ -140,11 +149,11 @@ class Barrier(Workload):
 class Floor(Workload):
     """No communication: each rank fills an output of `blocks` blocks from its own input."""
 
-    def __init__(self, comm: MPI.Intracomm, nbytes: int, blocks: int, streaming: bool) -> None:
+    def __init__(self, comm: MPI.Intracomm, nbytes: int, blocks: int, streamed: int) -> None:
         super().__init__(comm, [nbytes] * comm.size, empty)
         self.counts = [nbytes] * blocks
         self.output = self.output[: nbytes * blocks]
-        self._copy = LocalCopy(self.output.reshape(blocks, nbytes), self.input, streaming)
+        self._copy = LocalCopy(self.output.reshape(blocks, nbytes), self.input, streamed)
 
     def run(self, times: int) -> None:
         copy = self._copy

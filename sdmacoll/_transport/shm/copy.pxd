@@ -1,2 +1,2 @@
 cdef void fan_out(
-    char** targets, int count, const char* source, size_t nbytes, bint streaming) noexcept nogil
+    char** targets, int count, int streamed, const char* source, size_t nbytes) noexcept nogil

@@ -1,22 +1,24 @@
 """The CPU copy kernels."""
 
-from libcpp cimport bool
 from libcpp.vector cimport vector
 
 
 cdef extern from "copy.h" namespace "sdmacoll" nogil:
     void native_fan_out "sdmacoll::fan_out"(
-        char** targets, int count, const char* source, size_t nbytes, bool streaming) noexcept
-    size_t streaming_threshold() noexcept
+        char** targets, int count, int streamed, const char* source, size_t nbytes) noexcept
+    size_t private_cache_bytes() noexcept
     const char* copy_kernel_name(int index) noexcept
     void select_copy_kernel(int index) noexcept
 
-STREAMING_BYTES = streaming_threshold()
+# The output sizes from which stores are streamed. A peer gains nothing from lines in our cache once
+# they overflow it. Our own output is worth caching for longer, as the caller will read it next.
+STREAM_TO_PEERS = private_cache_bytes() * 3 // 2
+STREAM_TO_SELF = private_cache_bytes() * 6
 
 
 cdef void fan_out(
-        char** targets, int count, const char* source, size_t nbytes, bint streaming) noexcept nogil:
-    native_fan_out(targets, count, source, nbytes, streaming)
+        char** targets, int count, int streamed, const char* source, size_t nbytes) noexcept nogil:
+    native_fan_out(targets, count, streamed, source, nbytes)
 
 
 def kernels():
@@ -32,16 +34,16 @@ def select_kernel(name):
 
 
 cdef class LocalCopy:
-    """`run` copies `source` to each of `targets`, as the transport would."""
+    """`run` copies `source` to each of `targets`, streaming to the first `streamed`."""
 
     cdef const unsigned char[::1] source
     cdef vector[char*] addresses
     cdef list targets
-    cdef bint streaming
+    cdef int streamed
 
-    def __init__(self, targets, source, bint streaming):
+    def __init__(self, targets, source, int streamed):
         cdef unsigned char[::1] target
-        self.source, self.targets, self.streaming = source, list(targets), streaming
+        self.source, self.targets, self.streamed = source, list(targets), streamed
         for target in self.targets:
             if len(target) != len(source):
                 raise ValueError(f"cannot copy {len(source)} bytes to {len(target)}")
@@ -50,5 +52,5 @@ cdef class LocalCopy:
 
     def run(self):
         if not self.addresses.empty():
-            fan_out(self.addresses.data(), self.addresses.size(), <const char*>&self.source[0],
-                    self.source.shape[0], self.streaming)
+            fan_out(self.addresses.data(), self.addresses.size(), self.streamed,
+                    <const char*>&self.source[0], self.source.shape[0])

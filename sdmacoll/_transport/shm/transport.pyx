@@ -14,7 +14,7 @@ from ..._base.native cimport (
 from ..contract cimport BLOCKED, FAULTED, FINISHED, Progress, Transport
 from .copy cimport fan_out
 
-from .copy import STREAMING_BYTES, kernels
+from .copy import STREAM_TO_PEERS, STREAM_TO_SELF, kernels
 
 
 cdef extern from "<sys/uio.h>" nogil:
@@ -29,7 +29,7 @@ cdef enum:
     SHORT_COPY = 4 << 10  # up to here, looking for puts to merge costs more than it saves
     MOST_MERGED = 16
 
-cdef u64 streaming_bytes = STREAMING_BYTES
+cdef u64 stream_to_peers = STREAM_TO_PEERS, stream_to_self = STREAM_TO_SELF
 
 
 cdef int cross_copy(int pid, Transfer transfer, bint write) noexcept nogil:
@@ -137,7 +137,7 @@ cdef class ShmTransport(Transport):
         """Run this step, with any puts of the same bytes that follow. Returns how many, or 0."""
         cdef Transfer transfer = transfer_of(plan[0], step[0], round, self.links, self.rank)
         cdef char* targets[MOST_MERGED]
-        cdef int count = 1, i
+        cdef int count = 1, streamed = 0, i
         if not self.is_mapped(step):
             self.error_peer = step.peer
             self.error_code = cross_copy(self.pids[step.peer], transfer, step.kind == kPut)
@@ -152,11 +152,17 @@ cdef class ShmTransport(Transport):
                 targets[count] = <char*>transfer_of(
                     plan[0], step[count], round, self.links, self.rank).target
                 count += 1
-            fan_out(targets, count, <char*>transfer.source, transfer.bytes,
-                    plan.footprint >= streaming_bytes and step.target != kStage)
+            while streamed < count and self.streams(plan, step + streamed):
+                streamed += 1
+            fan_out(targets, count, streamed, <char*>transfer.source, transfer.bytes)
         for i in range(count):
             self.signal(step + i)
         return count
+
+    cdef inline bint streams(self, const Plan* plan, const Step* step) noexcept nogil:
+        if step.kind == kPut and step.peer != self.rank:
+            return plan.footprint >= stream_to_peers
+        return plan.footprint >= stream_to_self and step.target != kStage
 
     cdef inline bint can_merge(self, const Step* a, const Step* b) noexcept nogil:
         return (a.kind == kPut and b.kind == kPut and a.source == b.source and a.target == b.target
