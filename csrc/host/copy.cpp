@@ -47,45 +47,57 @@ void copy_portable(char* first, char* second, int, const char* source, size_t by
 #if defined(__x86_64__)
 
 struct Avx512 {
-  template <bool kStreaming>
-  __attribute__((target("avx512f"))) static void line(char* target, const char* source) {
-    const __m512i value = _mm512_loadu_si512(source);
-    auto* to = reinterpret_cast<__m512i*>(target);
-    kStreaming ? _mm512_stream_si512(to, value) : _mm512_store_si512(to, value);
+  using Vector = __m512i;
+  __attribute__((target("avx512f"))) static void load(Vector& to, const Vector* from) {
+    to = _mm512_loadu_si512(from);
+  }
+  __attribute__((target("avx512f"))) static void store(Vector* to, const Vector& value,
+                                                       bool streaming) {
+    streaming ? _mm512_stream_si512(to, value) : _mm512_store_si512(to, value);
   }
 };
 
 struct Avx2 {
-  template <bool kStreaming>
-  __attribute__((target("avx2"))) static void line(char* target, const char* source) {
-    for (int i = 0; i < 2; ++i) {
-      const __m256i value = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source) + i);
-      auto* to = reinterpret_cast<__m256i*>(target) + i;
-      kStreaming ? _mm256_stream_si256(to, value) : _mm256_store_si256(to, value);
-    }
+  using Vector = __m256i;
+  __attribute__((target("avx2"))) static void load(Vector& to, const Vector* from) {
+    to = _mm256_loadu_si256(from);
+  }
+  __attribute__((target("avx2"))) static void store(Vector* to, const Vector& value,
+                                                    bool streaming) {
+    streaming ? _mm256_stream_si256(to, value) : _mm256_store_si256(to, value);
   }
 };
 
 struct Sse2 {
-  template <bool kStreaming>
-  static void line(char* target, const char* source) {
-    for (int i = 0; i < 4; ++i) {
-      const __m128i value = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source) + i);
-      auto* to = reinterpret_cast<__m128i*>(target) + i;
-      kStreaming ? _mm_stream_si128(to, value) : _mm_store_si128(to, value);
-    }
+  using Vector = __m128i;
+  static void load(Vector& to, const Vector* from) { to = _mm_loadu_si128(from); }
+  static void store(Vector* to, const Vector& value, bool streaming) {
+    streaming ? _mm_stream_si128(to, value) : _mm_store_si128(to, value);
   }
 };
 
 template <class Isa, int kTargets, int kStreamed>
 void copy_loop(char* first, char* second, const char* source, size_t bytes) {
+  using Vector = typename Isa::Vector;
+  constexpr int kWidth = kLine / sizeof(Vector);
   for (size_t at = 0; at < bytes; at += kLine) {
-    // The hardware prefetcher stops at each page boundary.
-    if (kStreamed == kTargets) _mm_prefetch(source + at + kPrefetchDistance, _MM_HINT_T1);
-    if (kStreamed == 0) _mm_prefetch(first + at + kPrefetchDistance, _MM_HINT_T0);
-    if (kStreamed == 0) _mm_prefetch(second + at + kPrefetchDistance, _MM_HINT_T0);
-    Isa::template line<kStreamed >= 1>(first + at, source + at);
-    if (kTargets == 2) Isa::template line<kStreamed == 2>(second + at, source + at);
+    // The hardware prefetcher stops at each page boundary. What lies past the end is another rank's
+    // to write, and must stay in its cache.
+    if (const size_t ahead = at + kPrefetchDistance; ahead < bytes) {
+      if (kStreamed == kTargets) _mm_prefetch(source + ahead, _MM_HINT_T1);
+      if (kStreamed == 0) _mm_prefetch(first + ahead, _MM_HINT_T0);
+      if (kStreamed == 0) _mm_prefetch(second + ahead, _MM_HINT_T0);
+    }
+    // Loads come first: one that follows a store to the same page offset would stall.
+    Vector line[kWidth];
+#pragma GCC unroll 4
+    for (int i = 0; i < kWidth; ++i)
+      Isa::load(line[i], reinterpret_cast<const Vector*>(source + at) + i);
+#pragma GCC unroll 8
+    for (int i = 0; i < kTargets * kWidth; ++i) {
+      Vector* target = reinterpret_cast<Vector*>((i < kWidth ? first : second) + at);
+      Isa::store(target + i % kWidth, line[i % kWidth], i < kStreamed * kWidth);
+    }
   }
   if (kStreamed) _mm_sfence();  // streaming stores are not ordered before a later release store
 }
@@ -98,11 +110,14 @@ void copy_lines(char* first, char* second, int streamed, const char* source, siz
   copy_loop<Isa, 2, 0>(first, second, source, bytes);
 }
 
-__attribute__((target("avx512f"), flatten)) void copy_avx512(char* first, char* second, int streamed, const char* source, size_t bytes) {
+__attribute__((target("avx512f"), flatten)) void copy_avx512(char* first, char* second,
+                                                             int streamed, const char* source,
+                                                             size_t bytes) {
   copy_lines<Avx512>(first, second, streamed, source, bytes);
 }
 
-__attribute__((target("avx2"), flatten)) void copy_avx2(char* first, char* second, int streamed, const char* source, size_t bytes) {
+__attribute__((target("avx2"), flatten)) void copy_avx2(char* first, char* second, int streamed,
+                                                        const char* source, size_t bytes) {
   copy_lines<Avx2>(first, second, streamed, source, bytes);
 }
 

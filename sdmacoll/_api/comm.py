@@ -75,7 +75,7 @@ class Comm(Collectives, MPI.Intracomm):
     def __new__(cls, comm: MPI.Intracomm | None = None, *args: Any, **kwargs: Any) -> "Comm":
         if MPI.Is_finalized() or not MPI.Is_initialized():
             raise Error("MPI is not running: make a Comm between MPI.Init() and MPI.Finalize()")
-        if comm is not None and not isinstance(comm, MPI.Intracomm):
+        if comm is not None and comm is not MPI.COMM_NULL and not isinstance(comm, MPI.Intracomm):
             raise TypeError(
                 f"expected an MPI.Intracomm, such as MPI.COMM_WORLD, not {type(comm).__name__}"
             )
@@ -114,7 +114,7 @@ class Comm(Collectives, MPI.Intracomm):
         return self
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        return MPI.Intracomm(self).__reduce__()
+        return MPI.Intracomm, (MPI.Intracomm(self),)
 
     def stats(self) -> dict[str, int]:
         """This rank's finished collectives and window transfers, by the path that they took."""

@@ -8,7 +8,6 @@ from mpi4py import MPI
 from .._base.bootstrap import Bootstrap
 from .._base.errors import Error
 from .._base.installation import launcher_mismatch
-from .._core.loopback import loopback
 from .._core.team import watch_finalize
 from .._core.wait import wait_request
 
@@ -45,7 +44,6 @@ def check_launcher() -> None:
 def _key() -> int:
     """Also does what the process needs once, before its first communicator."""
     check_launcher()
-    loopback()
     watch_finalize()
     return MPI.Comm.Create_keyval(delete_fn=lambda comm, key, context: context.private.Free())
 

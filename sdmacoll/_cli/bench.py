@@ -128,5 +128,7 @@ def _picture(text: str) -> Path:
     if Path(text).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ArgumentTypeError(f"{text} must end in .png, .svg or .pdf")
     if importlib.util.find_spec("matplotlib") is None:
-        raise ArgumentTypeError(f"needs matplotlib: run `{sys.executable} -m pip install matplotlib`")
+        raise ArgumentTypeError(
+            f"needs matplotlib: run `{sys.executable} -m pip install matplotlib`"
+        )
     return _output(text)

@@ -38,7 +38,9 @@ def as_json(facts: dict[str, str], ranks: int, touch: bool, results: list[Measur
         }
         for result in results
     ]
-    return json.dumps({**facts, "ranks": ranks, "touch": touch, "results": records}, indent=2) + "\n"
+    return (
+        json.dumps({**facts, "ranks": ranks, "touch": touch, "results": records}, indent=2) + "\n"
+    )
 
 
 def _record(result: Measurement, name: str) -> dict[str, object]:

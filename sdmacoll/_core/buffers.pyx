@@ -14,7 +14,7 @@ import numpy as np
 from mpi4py import MPI
 
 from .datatypes import PREDEFINED, Packing, element_of
-from .foreign import as_array, is_field_view
+from .foreign import as_array, may_hide_fields
 
 cnp.import_array()
 
@@ -202,9 +202,11 @@ cdef class Buffer:
         if access != READ and not cnp.PyArray_ISWRITEABLE(array):
             raise BufferError(f"{self.role} is read-only, but the call writes to it; pass a copy")
         if not cnp.PyArray_ISONESEGMENT(array) or (
-                cnp.PyArray_TYPE(array) == cnp.NPY_VOID and is_field_view(array)):
+                access != READ and cnp.PyArray_TYPE(array) == cnp.NPY_VOID
+                and may_hide_fields(array)):
             view = np.asarray(array)
-            array = np.empty(view.shape, view.dtype)
+            allocate = np.zeros if view.dtype.names else np.empty  # copies leave padding unset
+            array = allocate(view.shape, view.dtype, "F" if view.flags.f_contiguous else "C")
             if access != WRITE:
                 np.copyto(array, view)
             if access != READ:

@@ -1,5 +1,6 @@
 """MPI datatypes: which are plain runs of bytes, and packing for the rest."""
 
+import functools
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,8 +10,6 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
-
-from .loopback import loopback
 
 LARGEST_COUNT = 1 << 30  # MPI 3 counts in ints
 _loopback_lock = threading.Lock()
@@ -86,7 +85,9 @@ class Packing:
 
     def _check_bounds(self, role: str, displacement: int, count: int) -> None:
         lower, length = self._element.datatype.Get_true_extent()
-        starts = [self._element.extent * index for index in (displacement, displacement + count - 1)]
+        starts = [
+            self._element.extent * index for index in (displacement, displacement + count - 1)
+        ]
         first, end = min(starts) + lower, max(starts) + lower + length
         if first < 0 or end > self._memory.nbytes:
             raise ValueError(
@@ -104,10 +105,15 @@ class Packing:
             position += nbytes
 
 
+@functools.cache
+def _loopback() -> MPI.Intracomm:
+    return MPI.COMM_SELF.Dup()
+
+
 def _local_copy(source: list[Any], target: list[Any]) -> None:
     # Unlike Datatype.Pack, this takes a count, and so types whose extent is not their span.
     with _loopback_lock:
-        loopback().Sendrecv(source, 0, recvbuf=target, source=0)
+        _loopback().Sendrecv(source, 0, recvbuf=target, source=0)
 
 
 @contextmanager

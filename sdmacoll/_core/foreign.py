@@ -58,9 +58,8 @@ def _from_dlpack(tensor: Any) -> NDArray[Any]:
     return view_capsule(capsule)
 
 
-def is_field_view(array: NDArray[Any]) -> bool:
-    """Whether it shows only some fields of a structured array: the rest lie in its padding."""
-    fields, base = array.dtype.fields, array.base
-    if not fields or not isinstance(base, np.ndarray) or not base.dtype.fields:
+def may_hide_fields(array: NDArray[Any]) -> bool:
+    """Whether it is a view with gaps in its items, which may hold fields that it does not show."""
+    if array.base is None or not array.dtype.fields:
         return False
-    return fields.keys() < base.dtype.fields.keys()
+    return sum(field[0].itemsize for field in array.dtype.fields.values()) < array.itemsize

@@ -3,6 +3,7 @@ from .._base.native cimport Bell, Condition, holds, pause_cpu
 
 cdef class Stall:
     cdef double began  # when the wait stopped spinning; 0 restarts the clock
+    cdef bint warned   # since it began
 
     cdef bint is_over(self) except -1
     cdef int check(self) except -1

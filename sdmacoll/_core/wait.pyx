@@ -12,8 +12,9 @@ from posix.time cimport CLOCK_MONOTONIC, clock_gettime, nanosleep, timespec
 
 from .._base.native cimport nap
 
+from mpi4py import MPI
+
 from .._base.errors import TimeoutError
-from .loopback import poke_mpi
 
 
 cdef extern from "<sched.h>" nogil:
@@ -74,12 +75,22 @@ cdef bint rest(Condition need, Bell* bell, double sleep_from, double until) noex
     return holds(need)
 
 
+cdef int poke_mpi() except -1:
+    """Let MPI progress: a peer may be stuck in an MPI call that needs us, before it joins ours.
+
+    A probe consumes nothing. It progresses only if it finds nothing, hence the unlikely envelope,
+    and under MPICH only on a communicator that has other ranks.
+    """
+    if not MPI.Is_finalized():
+        MPI.COMM_WORLD.Iprobe(MPI.COMM_WORLD.rank, 32749)
+    return 0
+
+
 cdef int wait_patiently(Condition need, Bell* bell, Stall stall, double timeout) except -1:
     cdef double time = now(), length = FIRST_REST, sleep_from = time + YIELD_SECONDS, until
     cdef bint over
     if stall.began == 0:
-        stall.began = time
-    cdef bint warned = time - stall.began >= 1 and time - stall.began >= WARN_AFTER_SECONDS
+        stall.began, stall.warned = time, False
     while True:
         until = min(time + length, stall.began + timeout)
         with nogil:
@@ -96,8 +107,8 @@ cdef int wait_patiently(Condition need, Bell* bell, Stall stall, double timeout)
             raise TimeoutError(
                 f"timed out after {timeout:g} s: {stall.explain()}. Check that every rank makes "
                 "the matching call through sdmacoll, or raise the timeout.")
-        if timeout == INFINITY and not warned and time - stall.began >= WARN_AFTER_SECONDS:
-            warned = True
+        if timeout == INFINITY and not stall.warned and time - stall.began >= WARN_AFTER_SECONDS:
+            stall.warned = True
             warnings.warn(
                 f"sdmacoll: after {WARN_AFTER_SECONDS:g} s, {stall.explain()}. It will go on "
                 "waiting; set timeout= or SDMACOLL_TIMEOUT to get an error instead.",

@@ -15,7 +15,8 @@ enum Opcode : u32 {
   kOpTimestamp = 13,
 };
 
-// The count field is 22 bits wide in the narrowest account of it, and an overflow copies too little.
+// The count field is 22 bits wide in the narrowest account of it, and an overflow copies too
+// little.
 constexpr u64 kMaxCopyBytes = 1ull << 22;
 
 constexpr u32 kAtomicAdd64Header = kOpAtomic | 47u << 25;

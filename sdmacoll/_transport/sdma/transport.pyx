@@ -71,6 +71,7 @@ cdef class SdmaTransport(Transport):
         self.rank, self.size, self.destinations = rank, len(destinations), destinations
         self.engine_bell = engine.progress_bell()
         self.abilities.queued = True
+        self.abilities.direct_bytes = 1
         self.abilities.depth = STAGING_DEPTH
         self.abilities.chunk = max(STAGING_BYTES // (STAGING_DEPTH * self.size * PAGE), 1) * PAGE
         for name in destinations:

@@ -1,0 +1,201 @@
+"""Programs for tests that need a whole job: `scenarios.py NAME [ARGUMENT...]` under mpirun."""
+
+import atexit
+import ctypes
+import errno
+import os
+import platform
+import resource
+import signal
+import struct
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+from mpi4py import MPI
+
+import sdmacoll
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from support.data import block, gathered
+
+WORLD = MPI.COMM_WORLD
+
+
+def report(text):
+    os.write(1, f"rank {RANK}: {text}\n".encode())
+
+
+def gather(comm, nbytes=100_000, allocate=np.empty):
+    recv = allocate(nbytes * comm.size, np.uint8)
+    comm.Allgather(block(nbytes, comm.rank), recv)
+    assert np.array_equal(recv, gathered(block, nbytes, comm.size))
+
+
+def one_rank_goes(transport, how):
+    comm = sdmacoll.Comm(WORLD, transport=transport)
+    gather(comm)
+    if comm.rank != 1:
+        try:
+            gather(comm)
+        except sdmacoll.PeerLostError as error:
+            report(f"PeerLostError: {error}")
+            if how == "kill":
+                os._exit(1)  # MPI_Finalize would wait for the dead
+            raise
+    elif how == "raise":
+        raise KeyError("no such sample")
+    elif how == "bad argument":
+        comm.Bcast(b"", root=99)
+    elif how == "finalize":
+        MPI.Finalize()
+    elif how == "kill":
+        if os.fork() == 0:  # a worker that outlives the rank must not hide its death
+            time.sleep(2)
+            os._exit(0)
+        os.kill(os.getpid(), signal.SIGKILL)
+    sys.exit(0)
+
+
+def untidy_exit(transport, how):
+    global kept
+    atexit.register(lambda: how == "handler" and (gather(kept[0]), report("handler ran")))
+    comm = sdmacoll.Comm(WORLD, transport=transport)
+    win = comm.window(10, "int8")
+    kept = comm, comm.Dup(), win, sdmacoll.empty(10)
+    gather(comm)
+    win.put_signal(np.ones(10, "int8"), (comm.rank + 1) % comm.size)
+    win.wait_signal((comm.rank - 1) % comm.size, 1)
+    if how == "finalize":
+        MPI.Finalize()
+        try:
+            comm.Barrier()
+        except sdmacoll.Error as error:
+            assert "called MPI.Finalize" in str(error)
+        for _ in range(2):
+            win.close()
+            kept[1].Free()
+    report(f"sum {win.local.sum()}")
+
+
+def forks(transport):
+    comm = sdmacoll.Comm(WORLD, transport=transport)
+    win, array = comm.window(5000, "uint8"), sdmacoll.empty(5000, "uint8")
+    array[:] = win.local[:] = block(5000, comm.rank)
+    warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads
+    if (child := os.fork()) == 0:
+        sees = np.array_equal(array, block(5000, RANK)) and np.array_equal(win.local, array)
+        array[:] = win.local[:] = 0
+        del array
+        sdmacoll.zeros(5000, "uint8")[:] = 1
+        refusals = 0
+        for call in (comm.Barrier, win.quiet):
+            try:
+                call()
+            except sdmacoll.Error as error:
+                refusals += "forked child" in str(error)
+        win.close()
+        comm.Free()
+        os._exit(0 if sees and refusals == 2 else 1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert np.array_equal(array, block(5000, comm.rank))
+    assert np.array_equal(win.local, array)
+    gather(comm, allocate=sdmacoll.empty)
+    report("unharmed")
+
+
+def deny_system_call(name):
+    """Install a seccomp filter, as a container would."""
+    numbers = {"process_vm_readv": (310, 270), "memfd_create": (319, 279)}[name]
+    number = numbers[platform.machine() == "aarch64"]
+    load_number, jump_if_equal, answer = 0x20, 0x15, 0x06
+    program = ctypes.create_string_buffer(
+        struct.pack("HBBI", load_number, 0, 0, 0)
+        + struct.pack("HBBI", jump_if_equal, 0, 1, number)
+        + struct.pack("HBBI", answer, 0, 0, 0x00050000 | errno.EPERM)
+        + struct.pack("HBBI", answer, 0, 0, 0x7FFF0000)
+    )
+    prctl, word = ctypes.CDLL(None).prctl, ctypes.c_ulong
+    assert prctl(38, word(1), word(0), word(0), word(0)) == 0  # PR_SET_NO_NEW_PRIVS
+    assert prctl(22, word(2), struct.pack("HP", 4, ctypes.addressof(program))) == 0
+
+
+def denied(name):
+    if WORLD.rank == 1:
+        deny_system_call(name)
+    comm = sdmacoll.Comm(WORLD)
+    gather(comm)
+    routes = [route for route, calls in comm._connected().calls.routes().items() if calls]
+    report(f"{routes} {comm.stats()} {comm._connected().describe()}")
+
+
+def tight_limits():
+    comm = sdmacoll.Comm(WORLD)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+    arrays = [sdmacoll.empty(2000 * comm.size, "uint8") for _ in range(10_000)]
+    for array in arrays:
+        comm.Allgather(arrays[0][:2000].copy(), array)
+    assert comm._connected().calls.routes()["push"] == 10_000
+    if comm.rank == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+    try:
+        comm.window(3 << 20, "uint8")
+    except MemoryError as error:
+        report(error)
+    comm.Barrier()
+
+
+def spans_machines():
+    with sdmacoll.Comm(WORLD, timeout=30) as comm, comm.Split_type(MPI.COMM_TYPE_SHARED) as near:
+        gather(comm)
+        gather(near)
+        with comm.window(4, "int64") as win:
+            win.put_signal(np.arange(4) + comm.rank, (comm.rank + 1) % comm.size)
+            win.wait_signal((comm.rank - 1) % comm.size, 1)
+            assert np.array_equal(win.local, np.arange(4) + (comm.rank - 1) % comm.size)
+        # Our waits keep MPI's network moving too.
+        large = block(8 << 20, 0)
+        request = WORLD.Irecv(large, 1) if comm.rank == 0 else MPI.REQUEST_NULL
+        if comm.rank == 1:
+            WORLD.Send(large, 0)
+            WORLD.send("sent", 2)
+        if comm.rank == 2:
+            WORLD.recv(source=1)
+        near.Barrier()
+        request.Wait()
+        report(f"all {comm.stats()['mpi']} by MPI, {near.size} near {near.stats()['shm']} by shm")
+    try:
+        sdmacoll.Comm(WORLD, transport="shm")
+    except sdmacoll.Error as error:
+        report(error)
+
+
+def alone_in_set_up():
+    if WORLD.rank == 0:
+        try:
+            sdmacoll.Comm(WORLD, timeout=0.2)
+        except sdmacoll.TimeoutError as error:
+            report(error)
+            time.sleep(0.2)
+            WORLD.Abort(3)
+    time.sleep(30)
+
+
+def corrupt_command(command):
+    """Runs a command over a communicator that delivers one wrong byte to one rank."""
+    from sdmacoll._cli.launch import launch
+
+    def allgather(self, sendbuf, recvbuf, real=sdmacoll.Comm.Allgather):
+        real(self, sendbuf, recvbuf)
+        if self.rank == 1 and self.stats()["shm"] > 2:
+            recvbuf[-1] ^= 1
+
+    sdmacoll.Comm.Allgather = allgather
+    del sys.argv[1:]
+    launch(command, "bench" if command == "bench" else "rounds")
+
+
+RANK = WORLD.rank
+globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,222 @@
+"""Every kind of argument that mpi4py takes, and those that only we do."""
+
+import array
+import ctypes
+import mmap
+
+import ml_dtypes
+import numpy as np
+import pytest
+from mpi4py import MPI
+from support.data import block, gathered, values
+from support.paths import connect
+
+pytestmark = pytest.mark.mpi
+
+
+class Tensor:
+    """Exports its memory through DLPack alone."""
+
+    def __init__(self, data):
+        self.data = data
+
+    def __dlpack_device__(self):
+        return self.data.__dlpack_device__()
+
+    def __dlpack__(self, **options):
+        return self.data.__dlpack__(**options)
+
+
+class OldTensor(Tensor):
+    def __dlpack__(self, stream=None):
+        return self.data.__dlpack__()
+
+
+class DeviceArray:
+    """Claims to be on a GPU, over host memory that any MPI can move."""
+
+    def __init__(self, data):
+        self.data = data
+        self.__cuda_array_interface__ = data.__array_interface__
+
+
+@pytest.fixture
+def committed():
+    made = []
+    yield lambda datatype: made.append(datatype.Commit()) or datatype
+    for datatype in made:
+        datatype.Free()
+
+
+MESSAGES = {
+    "memoryview": lambda a, n: memoryview(a),
+    "ctypes": lambda a, n: (ctypes.c_int32 * len(a)).from_buffer(a),
+    "MPI.buffer": lambda a, n: MPI.buffer(a),
+    "DLPack": lambda a, n: Tensor(a),
+    "old DLPack": lambda a, n: OldTensor(a),
+    "subclass": lambda a, n: a.view(np.recarray),
+    "type": lambda a, n: [a, MPI.INT],
+    "tuple": lambda a, n: (a, MPI.BYTE),
+    "type code": lambda a, n: [a, "i"],
+    "count": lambda a, n: [a, n - 1],
+    "count, type": lambda a, n: [a, np.int64(n - 1), MPI.INT32_T],
+    "no count": lambda a, n: [a, None, MPI.SHORT],
+    "pair": lambda a, n: [a, (n - 2, 1)],
+    "pair, type": lambda a, n: [Tensor(a), [n - 2, 2], MPI.INT],
+    "four items": lambda a, n: [a, 3, 5, MPI.BYTE],
+}
+
+
+@pytest.mark.parametrize("count", [6, 30_000])
+def test_messages_mean_what_they_mean_to_mpi4py(comm, count):
+    for name, message in MESSAGES.items():
+        results = []
+        for communicator in (MPI.COMM_WORLD, comm):
+            send, recv = values(count, comm.rank), -values(count * comm.size, comm.rank)
+            communicator.Allgather(message(send, count), message(recv, count))
+            communicator.Bcast(buf=message(send, count), root=comm.size - 1)
+            results.append(np.r_[send, recv])
+        assert np.array_equal(*results), name
+
+
+def test_allgatherv_messages_mean_what_they_mean_to_mpi4py(comm):
+    size = comm.size
+    counts, places = [rank + 1 for rank in range(size)], [9 * rank for rank in range(size)][::-1]
+    for name, own, message in [
+        ("bare and uneven", 9 + (comm.rank == 0), lambda a: a),
+        ("type", 9 + (comm.rank == 0), lambda a: [a, MPI.INT]),
+        ("one count", 4, lambda a: [a, 4]),
+        ("counts", comm.rank + 1, lambda a: [a, counts]),
+        ("count array", comm.rank + 1, lambda a: [a, np.array(counts), "i"]),
+        ("stride", 2, lambda a: [a, (2, 5)]),
+        ("pair", comm.rank + 1, lambda a: [a, (counts, None), MPI.INT]),
+        ("four items", comm.rank + 1, lambda a: [a, tuple(counts), np.array(places), MPI.INT]),
+    ]:
+        results = [-values(9 * size + 1, comm.rank) for _ in range(2)]
+        for communicator, recv in zip((MPI.COMM_WORLD, comm), results, strict=True):
+            communicator.Allgatherv(sendbuf=values(own, comm.rank), recvbuf=message(recv))
+        assert np.array_equal(*results), name
+
+
+def test_python_buffers(comm, tmp_path):
+    (tmp_path / "data").write_bytes(block(20_000, comm.rank).tobytes())
+    with open(tmp_path / "data", "rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with mapped:
+        for send in (mapped, mapped[:], array.array("i", mapped[:])):
+            recv = bytearray(20_000 * comm.size)
+            comm.Allgather(send, recv)
+            assert recv == gathered(block, 20_000, comm.size).tobytes()
+    text = b"from the root" if comm.rank == 0 else bytearray(13)
+    comm.Bcast(text)
+    assert text == b"from the root"
+    ranks = np.zeros(comm.size)
+    comm.Allgather(np.float64(comm.rank + 0.5), ranks)
+    assert ranks.tolist() == [rank + 0.5 for rank in range(comm.size)]
+    comm.Allgather(b"", bytearray())
+    comm.Bcast([None, 0, MPI.INT])
+
+
+@pytest.mark.parametrize("step", [1, -2])
+def test_every_fixed_size_dtype(comm, step):
+    record = np.dtype([("a", "u1"), ("b", ">f8"), ("c", "S3", (2,))])
+    for dtype in map(
+        np.dtype,
+        [
+            "f2",
+            "?",
+            "c16",
+            ">i4",
+            "M8[ns]",
+            "m8[s]",
+            "U3",
+            "V5",
+            record,
+            ml_dtypes.bfloat16,
+            ml_dtypes.float8_e4m3fn,
+        ],
+    ):
+        nbytes = 11 * dtype.itemsize
+        mask = 1 if dtype.kind == "b" else 0xFF
+        send = np.zeros(11 * abs(step), dtype)[::step]
+        send[:] = (block(nbytes, comm.rank) & mask).view(dtype)
+        recv = np.zeros(11 * comm.size * abs(step), dtype)[::step]
+        comm.Allgather(send, recv)
+        assert recv.tobytes() == (gathered(block, nbytes, comm.size) & mask).tobytes(), dtype
+
+
+@pytest.mark.parametrize("rows", [4, 20_000])
+@pytest.mark.parametrize("wrap", [lambda a: a, memoryview, Tensor], ids=["array", "view", "DLPack"])
+def test_columns_move_in_logical_order_and_nothing_else_changes(comm, rows, wrap):
+    source = values(rows * 3, comm.rank).reshape(rows, 3)
+    target = -values(rows * comm.size * 4, comm.rank).reshape(-1, 4)
+    expected = target.copy()
+    expected[:, 2] = np.concatenate([values(rows * 3, r)[1::3][::-1] for r in range(comm.size)])
+    comm.Allgather(wrap(source[::-1, 1]), wrap(target[:, 2]))
+    assert np.array_equal(target, expected)
+
+
+def test_some_fields_of_a_structured_array(comm):
+    table = values(15, comm.rank).view([(name, "i4") for name in "xyz"])
+    comm.Bcast(table[["x", "z"]])
+    assert np.array_equal(table["x"], values(15, 0)[::3])
+    assert np.array_equal(table["y"], values(15, comm.rank)[1::3])
+
+
+def test_fortran_order_moves_as_it_lies_in_memory(comm):
+    data = np.asfortranarray(values(6, 0).reshape(2, 3))
+    for target in (np.zeros((2, 3), "i4", "F"), np.zeros(6, "i4"), np.zeros((3, 2), "i4")):
+        comm.Bcast(data if comm.rank == 0 else target)
+        assert comm.rank == 0 or target.tobytes("A") == data.tobytes("F")
+
+
+@pytest.mark.parametrize("count", [2, 4000])
+def test_derived_datatypes_that_differ_between_ranks(comm, committed, count):
+    types = [  # each is three ints, in an extent of eight at most
+        committed(MPI.INT.Create_vector(3, 1, 3)),
+        committed(MPI.INT.Create_contiguous(3)),
+        committed(MPI.INT.Create_indexed([1, 1, 1], [2, 0, 1])),  # no gap, yet reordered
+        committed(MPI.INT.Create_indexed([2, 1], [1, 5]).Create_resized(0, 32)),
+    ]
+    counts, places = [count] * comm.size, [count * rank for rank in range(comm.size)][::-1]
+    for turn in range(len(types)):
+        ours, theirs = (types[(comm.rank + turn + k) % len(types)] for k in (0, 1))
+        results = []
+        for communicator in (MPI.COMM_WORLD, comm):
+            send = values(8 * count, comm.rank, turn)
+            recvs = [-values(8 * count * comm.size, comm.rank, k) for k in range(4)]
+            communicator.Allgather([send, count, ours], [recvs[0], count, theirs])
+            communicator.Allgather(MPI.IN_PLACE, [recvs[1], count, theirs])
+            communicator.Allgatherv([send, count, ours], [recvs[2], counts, places, theirs])
+            communicator.Allgatherv(MPI.IN_PLACE, [recvs[3], counts, places, theirs])
+            communicator.Bcast([send, count, ours], turn % comm.size)
+            results.append(np.concatenate([send, *recvs]))
+        assert np.array_equal(*results)
+
+
+def test_a_resized_column_type_interleaves_blocks(comm, committed):
+    column = committed(MPI.INT.Create_vector(5, 1, comm.size).Create_resized(0, 4))
+    matrix = np.zeros((5, comm.size), "int32")
+    comm.Allgather(values(5, comm.rank), [matrix, 1, column])
+    assert np.array_equal(matrix.T.ravel(), gathered(values, 5, comm.size))
+
+
+def test_absolute_addresses_and_predefined_types_with_gaps(comm, committed):
+    first, second = values(3, comm.rank), values(2, comm.rank, dtype="f8")
+    addresses = [MPI.Get_address(first), MPI.Get_address(second)]
+    both = committed(MPI.Datatype.Create_struct([3, 2], addresses, [MPI.INT, MPI.DOUBLE]))
+    comm.Bcast([MPI.BOTTOM, 1, both])
+    assert [*first, *second] == [*values(3, 0), *values(2, 0)]
+    pairs = values(8, comm.rank)
+    comm.Bcast([pairs, MPI.DOUBLE_INT])
+    assert np.array_equal(
+        pairs, np.where(np.arange(8) % 4 == 3, values(8, comm.rank), values(8, 0))
+    )
+
+
+def test_gpu_arrays_are_left_to_mpi(own_path):
+    with connect(own_path) as comm:
+        send, recv = values(5, comm.rank), np.zeros(5 * comm.size, "int32")
+        comm.Allgather(DeviceArray(send), DeviceArray(recv))
+        assert np.array_equal(recv, gathered(values, 5, comm.size))
+        assert comm.stats() == {"shm": 0, "sdma": 0, "ucx": 0, "mpi": 1}

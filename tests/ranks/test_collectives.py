@@ -1,0 +1,153 @@
+"""Exact bytes at every threshold, on every route."""
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from support.data import FILLER, Guarded, block, gathered, values
+from support.paths import effective, only, takes_route
+
+import sdmacoll
+from sdmacoll._core.planner import HEADER_SLOTS
+from sdmacoll._transport.shm.copy import STREAM_TO_PEERS, STREAM_TO_SELF
+
+pytestmark = pytest.mark.mpi
+
+INLINE, DIRECT = 8 << 10, 1 << 10
+# The header's own line, offers, merged puts, slots, vector kernels, staging chunks and blocks.
+EDGES = [40, DIRECT, 4 << 10, INLINE, 24 << 10, 64 << 10, 128 << 10, 256 << 10]
+SIZES = [0, 1, 3, 127, *(edge + step for edge in EDGES for step in (-1, 0, 1)), (1 << 20) + 77]
+SHARING = {
+    "none": lambda rank: (False, False),
+    "all": lambda rank: (True, True),
+    "send": lambda rank: (True, False),
+    "first rank": lambda rank: (rank == 0, rank == 0),
+}
+
+
+def allgather_route(path, nbytes, sharing, size):
+    sends, recvs = zip(*map(SHARING[sharing], range(size)), strict=True)
+    if path == "mpi":
+        return None
+    if nbytes == 0:
+        return "eager"
+    if size == 1:
+        recvs = [True]
+    if path == "sdma":
+        return "push" if all(recvs) else "staged"
+    if nbytes < DIRECT or (nbytes <= INLINE and not any(recvs)):
+        return "eager"
+    if all(recvs):
+        return "push"
+    readable = [
+        send or (nbytes <= INLINE and not recv) for send, recv in zip(sends, recvs, strict=True)
+    ]
+    return "pull" if path == "shm" or all(readable) else "staged"
+
+
+@pytest.mark.parametrize("sharing", SHARING)
+def test_allgather_at_every_threshold(comm, path, sharing):
+    shared_send, shared_recv = SHARING[sharing](comm.rank)
+    for turn, nbytes in enumerate(SIZES):
+        send = Guarded(nbytes, shared_send, shift=turn % 5)
+        recv = Guarded(nbytes * comm.size, shared_recv, shift=(turn + comm.rank * (turn % 2)) % 3)
+        send.bytes[:] = block(nbytes, comm.rank, turn)
+        with takes_route(comm, allgather_route(effective(path, comm), nbytes, sharing, comm.size)):
+            comm.Allgather(send.bytes, recv.bytes)
+        assert recv.holds(gathered(block, nbytes, comm.size, turn)), nbytes
+        assert send.holds(block(nbytes, comm.rank, turn)), nbytes
+    assert comm.stats() == only(path, len(SIZES))
+
+
+def bcast_route(path, nbytes, root, shared):
+    readable = shared[root] or path == "shm"
+    writable = all(shared[:root] + shared[root + 1 :]) or path == "shm"
+    if path == "mpi":
+        return None
+    if nbytes <= (0 if path == "sdma" else INLINE):
+        return "eager"
+    if path != "sdma" and readable:
+        return "split" if writable else "pull"
+    return "push" if writable else "staged"
+
+
+@pytest.mark.parametrize("sharing", ["none", "all", "first rank"])
+def test_bcast_at_every_threshold(comm, path, sharing):
+    shared = [SHARING[sharing](rank)[1] for rank in range(comm.size)]
+    for turn, nbytes in enumerate(SIZES):
+        root = turn % comm.size
+        buffer = Guarded(nbytes, shared[comm.rank], shift=(turn + comm.rank) % 4)
+        if comm.rank == root:
+            buffer.bytes[:] = block(nbytes, root, turn)
+        with takes_route(comm, bcast_route(effective(path, comm), nbytes, root, shared)):
+            comm.Bcast(buffer.bytes, root=root)
+        assert buffer.holds(block(nbytes, root, turn)), nbytes
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("output_bytes", [STREAM_TO_PEERS, STREAM_TO_SELF])
+def test_around_the_streaming_thresholds(comm, shared, output_bytes):
+    for turn, step in enumerate((-1, 1)):
+        nbytes = output_bytes // comm.size + step
+        send, recv = Guarded(nbytes, shared, shift=1), Guarded(nbytes * comm.size, shared)
+        send.bytes[:] = block(nbytes, comm.rank, turn)
+        comm.Allgather(send.bytes, recv.bytes)
+        assert recv.holds(gathered(block, nbytes, comm.size, turn))
+
+
+@pytest.mark.parametrize("count", [3, 700, 100_000])
+@pytest.mark.parametrize("allocate", [np.zeros, sdmacoll.zeros], ids=["numpy", "shared"])
+@pytest.mark.parametrize("how", ["IN_PLACE", "None", "alias", "shifted"])
+def test_allgather_from_inside_the_receive_buffer(comm, count, allocate, how):
+    recv = allocate(count * comm.size + 1, "int32")
+    start = count * comm.rank + (how == "shifted")
+    own = recv[start : start + count]
+    own[:] = values(count, comm.rank)
+    comm.Allgather({"IN_PLACE": MPI.IN_PLACE, "None": None}.get(how, own), recv[:-1])
+    assert np.array_equal(recv[:-1], gathered(values, count, comm.size))
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("unit", [5, 3000, 200_000])
+def test_allgatherv_where_only_one_rank_sends_and_layouts_differ(comm, shared, unit):
+    for sender in range(comm.size):
+        counts = [unit * (rank == sender) for rank in range(comm.size)]
+        gap = 16 * (comm.rank == sender)
+        recv = Guarded(gap + unit, shared)
+        comm.Allgatherv(
+            block(counts[comm.rank], comm.rank), [recv.bytes, (counts, [gap] * comm.size)]
+        )
+        assert recv.holds(np.r_[np.full(gap, FILLER, np.uint8), block(unit, sender)])
+
+
+def test_a_root_that_runs_ahead_overwrites_nothing(comm):
+    buffer = np.empty(30, "int32")
+    for turn in range(20 * HEADER_SLOTS):
+        root = turn // (3 * HEADER_SLOTS + 1) % comm.size
+        buffer[:] = values(30, comm.rank, turn)
+        comm.Bcast(buffer, root)
+        if comm.rank != root and turn % 7 == 0:
+            block(50_000, 0)  # falls behind
+        assert np.array_equal(buffer, values(30, root, turn))
+
+
+def test_barrier_holds_every_rank_and_mixes_with_lower_case(comm, path):
+    with sdmacoll.Comm(MPI.COMM_WORLD) as side, side.window(comm.size, "int64") as board:
+        for turn in range(1, 30):
+            if turn % comm.size == comm.rank:
+                block(200_000, 0)  # arrives late
+            for peer in range(comm.size):
+                board.put(np.array([turn]), peer, offset=comm.rank)
+            (comm.barrier if (turn + comm.rank) % 2 else comm.Barrier)()
+            assert board.local.min() >= turn
+    assert comm.stats() == only(path, 29)
+
+
+def test_memory_that_is_freed_and_allocated_again_carries_new_values(comm):
+    addresses = set()
+    for turn in range(20):
+        recv = sdmacoll.empty(9000 * comm.size, "int32")
+        comm.Allgather(values(9000, comm.rank, turn), recv)
+        assert np.array_equal(recv, gathered(values, 9000, comm.size, turn))
+        addresses.add(recv.ctypes.data)
+        del recv
+    assert len(addresses) == 1

@@ -1,0 +1,169 @@
+"""Comm as a drop-in MPI.Intracomm."""
+
+import copy
+import gc
+import os
+import pickle
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from support.data import gathered, values
+from support.paths import connect, only
+
+import sdmacoll
+
+pytestmark = pytest.mark.mpi
+
+
+def gathers(comm, count=5, turn=0):
+    recv = np.zeros(count * comm.size, "int32")
+    comm.Allgather(values(count, comm.rank, turn), recv)
+    return np.array_equal(recv, gathered(values, count, comm.size, turn))
+
+
+def test_shares_the_handle_and_inherits_the_rest(comm, path):
+    assert isinstance(comm, MPI.Intracomm)
+    assert comm.handle == MPI.COMM_WORLD.handle
+    assert comm.allreduce(comm.rank) == sum(range(comm.size))
+    request = MPI.COMM_WORLD.isend(comm.rank, (comm.rank + 1) % comm.size)
+    assert comm.recv() == (comm.rank - 1) % comm.size
+    request.wait()
+    assert comm.stats() == only(path, 0)
+
+
+def idup(comm):
+    made, request = comm.Idup()
+    request.Wait()
+    return made
+
+
+DERIVED = {
+    "Dup": lambda c: c.Dup(),
+    "Clone": lambda c: c.Clone(),
+    "Dup_with_info": lambda c: c.Dup_with_info(MPI.INFO_NULL),
+    "Idup": idup,
+    "Split": lambda c: c.Split(c.rank % 2, key=-c.rank),
+    "Split_type": lambda c: c.Split_type(MPI.COMM_TYPE_SHARED),
+    "Create": lambda c: c.Create(c.group),
+    "Create_group": lambda c: c.Create_group(c.group),
+    "Create_cart": lambda c: c.Create_cart([c.size], periods=[True]),
+    "Create_graph": lambda c: c.Create_graph(range(1, c.size + 1), range(c.size)),
+    "Create_dist_graph": lambda c: c.Create_dist_graph([c.rank], [1], [0]),
+    "Create_dist_graph_adjacent": lambda c: c.Create_dist_graph_adjacent([c.rank], [c.rank]),
+}
+
+
+@pytest.mark.parametrize("name", DERIVED)
+def test_derived_communicators_are_accelerated_and_owned(comm, path, name):
+    made, plain = DERIVED[name](comm), DERIVED[name](MPI.COMM_WORLD)
+    assert isinstance(made, sdmacoll.Comm)
+    assert isinstance(made, type(plain))
+    assert MPI.Comm.Compare(made, plain) == MPI.CONGRUENT
+    assert gathers(made)
+    assert made.stats() == only(path, 1)
+    plain.Free()
+    made.Free()
+    assert made == MPI.COMM_NULL
+    made.Free()
+
+
+def test_topologies_keep_their_methods(comm, path):
+    plain = MPI.COMM_WORLD.Create_cart([comm.size, 1], periods=[True, False])
+    with sdmacoll.Comm(plain) as wrapped:
+        assert wrapped.Shift(0, 1) == plain.Shift(0, 1)
+    plain.Free()
+    with (
+        comm.Create_cart([comm.size, 1]) as grid,
+        grid.Sub([True, False]) as row,
+        row.Dup() as twin,
+    ):
+        assert twin.coords == [comm.rank]
+        assert gathers(twin)
+        assert twin.stats() == only(path, 1)
+
+
+def test_ranks_left_out_of_a_split_get_the_null_communicator(comm):
+    made = comm.Split(0 if comm.rank == 0 else MPI.UNDEFINED)
+    assert (made == MPI.COMM_NULL) == (comm.rank != 0)
+    if made:
+        assert gathers(made)
+        made.Free()
+
+
+def test_free_spares_what_was_wrapped(path):
+    plain = MPI.COMM_WORLD.Dup()
+    for wrapper in (connect(path), sdmacoll.Comm(plain)):
+        wrapper.Free()
+        wrapper.free()
+        with pytest.raises(sdmacoll.Error, match="closed: this rank freed the communicator"):
+            wrapper.Barrier()
+    assert gathers(plain)
+    assert gathers(MPI.COMM_WORLD)
+    plain.Free()
+
+
+def test_a_root_may_leave_before_its_message_is_read(own_path):
+    comm, buffer = connect(own_path), values(5, MPI.COMM_WORLD.rank)
+    if comm.rank != 0 and own_path != "sdma":
+        MPI.COMM_WORLD.recv(source=0)
+    comm.Bcast(buffer)
+    comm.Free()
+    if comm.rank == 0 and own_path != "sdma":
+        for peer in range(1, comm.size):
+            MPI.COMM_WORLD.send("gone", peer)
+    assert np.array_equal(buffer, values(5, 0))
+
+
+def test_subclasses_can_override_and_copies_are_local():
+    class Counting(sdmacoll.Comm):
+        def Allgather(self, sendbuf, recvbuf):
+            self.seen = len(sendbuf)
+            super().Allgather(sendbuf, recvbuf)
+
+    with Counting(MPI.COMM_WORLD) as comm, comm.Dup() as twin:
+        assert gathers(twin, 7)
+        assert (twin.seen, twin.stats()["shm"]) == (7, 1)
+        assert copy.deepcopy({"comm": comm})["comm"] is comm
+        assert pickle.loads(pickle.dumps(comm)) == MPI.COMM_WORLD
+
+
+def test_threads_use_different_communicators_at_once(comm, path):
+    twins, results = [comm.Dup() for _ in range(3)], {}
+
+    def work(index):
+        results[index] = all([gathers(twins[index], 9**index * 300, turn) for turn in range(20)])
+
+    threads = [threading.Thread(target=work, args=(index,)) for index in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == {0: True, 1: True, 2: True}
+    for twin in twins:
+        assert twin.stats() == only(path, 20)
+        twin.Free()
+
+
+def test_communicators_and_windows_leave_nothing_behind(own_path):
+    def usage():
+        gc.collect()
+        segments = Path("/proc/self/maps").read_text().count("sdmacoll-segment")
+        return segments, len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+
+    def churn(turn):
+        comm = connect(own_path)
+        window = comm.window(10)
+        with comm.Dup() as twin:
+            assert gathers(twin, turn=turn)
+        if turn % 2:  # the others are just dropped
+            window.close()
+            comm.Free()
+
+    churn(0)
+    before = usage()
+    for turn in range(10):
+        churn(turn)
+    assert usage() == before

@@ -1,0 +1,92 @@
+"""Ranks that disagree get a MismatchError with both sides' values, never a hang or wrong data."""
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from support.data import values
+from support.paths import connect
+
+import sdmacoll
+
+pytestmark = pytest.mark.mpi(min_size=2)
+
+
+@pytest.fixture
+def comm(own_path):
+    with connect(own_path) as comm:
+        yield comm
+
+
+@pytest.mark.parametrize("sizes", [(8, 16), (8, 100_000), (100_000, 100_004), (0, 4)])
+def test_allgather_sizes(comm, sizes):
+    nbytes = sizes[comm.rank == 1]
+    recv = np.zeros(nbytes * comm.size, np.uint8)
+    with pytest.raises(sdmacoll.MismatchError) as caught:
+        comm.Allgather(np.ones(nbytes, np.uint8), recv)
+    assert all(f"Allgather of {size} bytes" in str(caught.value) for size in sizes)
+    assert not recv.any()
+    with pytest.raises(sdmacoll.MismatchError, match="failed earlier"):
+        comm.Barrier()
+
+
+def bcast_then_barrier(comm, buffer, root):
+    comm.Bcast(buffer, root)
+    comm.Barrier()
+
+
+@pytest.mark.parametrize("sizes", [(8, 16), (8, 100_000), (100_000, 8)])
+def test_bcast_sizes(comm, sizes):
+    buffer = np.full(sizes[comm.rank != 0], comm.rank, np.uint8)
+    with pytest.raises(sdmacoll.MismatchError) as caught:
+        bcast_then_barrier(comm, buffer, 0)
+    assert all(f"Bcast of {size} bytes" in str(caught.value) for size in sizes)
+    assert (buffer == comm.rank).all()
+
+
+@pytest.mark.parametrize("count", [2, 50_000])
+@pytest.mark.parametrize("shift", [0, 1], ids=["all send", "all receive"])
+def test_roots(comm, count, shift):
+    buffer = values(count, comm.rank)
+    with pytest.raises(
+        sdmacoll.MismatchError, match=r"call 1: .* from root \d, but .* from root \d"
+    ):
+        bcast_then_barrier(comm, buffer, (comm.rank + shift) % comm.size)
+    assert np.array_equal(buffer, values(count, comm.rank))
+
+
+def test_ranks_that_only_ever_send_still_find_out(comm):
+    def broadcast_for_ever():
+        while True:
+            comm.Bcast(values(1, comm.rank), comm.rank)
+
+    with pytest.raises(sdmacoll.MismatchError, match="disagree on call 1:"):
+        broadcast_for_ever()
+
+
+@pytest.mark.parametrize("other", ["Allgather", "window", "Dup"])
+def test_operations(comm, other):
+    arguments = {"Allgather": (b"", bytearray()), "window": (4,), "Dup": ()}[other]
+    comm.Barrier()
+    with pytest.raises(sdmacoll.MismatchError, match="call 2") as caught:
+        comm.Barrier() if comm.rank else getattr(comm, other)(*arguments)
+    assert "Barrier" in str(caught.value)
+    assert other in str(caught.value)
+
+
+def test_allgatherv_counts_with_the_same_sum(comm):
+    counts = ([1, 3] if comm.rank else [3, 1]) + [2] * (comm.size - 2)
+    with pytest.raises(sdmacoll.MismatchError, match="same receive counts"):
+        comm.Allgatherv(values(counts[comm.rank], 0), [np.zeros(sum(counts), "int32"), counts])
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (200, 300)])
+def test_fortran_order_into_c_order(comm, shape):
+    buffer = np.full(shape, comm.rank, order="C" if comm.rank else "F")
+    with pytest.raises(sdmacoll.MismatchError, match="rank 0's is in Fortran order"):
+        bcast_then_barrier(comm, buffer, 0)
+    assert (buffer == comm.rank).all()
+
+
+def test_transports():
+    with pytest.raises(sdmacoll.MismatchError, match="'shm' and rank 1 for 'sdma'"):
+        sdmacoll.Comm(MPI.COMM_WORLD, transport="sdma" if MPI.COMM_WORLD.rank else "shm")

@@ -1,0 +1,74 @@
+"""Seeded random programs, with plain mpi4py as the oracle."""
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from support.data import block
+from support.paths import only
+
+import sdmacoll
+
+pytestmark = pytest.mark.mpi
+
+CALLS = 60
+
+
+class Arrays:
+    """Makes each array twice: plain for mpi4py, and in this rank's own random form for us."""
+
+    def __init__(self, random, dtype, all_shared):
+        self.random, self.dtype, self.all_shared = random, np.dtype(dtype), all_shared
+
+    def pair(self, count):
+        plain = block(count * self.dtype.itemsize, *self.random.integers(1 << 30, size=2))
+        plain = plain.view(self.dtype)
+        shared = self.all_shared or self.random.random() < 0.5
+        step = 1 if self.all_shared else self.random.choice([1, 1, 1, 2, -1])
+        ours = (sdmacoll.empty if shared else np.empty)(count * abs(step), self.dtype)[::step]
+        ours[:] = plain
+        return plain, ours
+
+
+def random_count(common):
+    return int(2 ** common.uniform(0, 16)) * (common.random() > 0.1)
+
+
+def allgather(comm, common, own, arrays):
+    count = random_count(common)
+    sends = (MPI.IN_PLACE,) * 2 if common.random() < 0.3 else arrays.pair(count)
+    recvs = arrays.pair(count * comm.size)
+    MPI.COMM_WORLD.Allgather(sends[0], recvs[0])
+    comm.Allgather(sends[1], recvs[1])
+    return recvs
+
+
+def allgatherv(comm, common, own, arrays):
+    counts = [random_count(common) for _ in range(comm.size)]
+    scattered = common.random() < 0.5 and own.random() < 0.7 and comm.size > 1
+    displacements, end = [0] * comm.size, 0
+    for rank in own.permutation(comm.size) if scattered else range(comm.size):
+        displacements[rank] = end + scattered * int(own.integers(9))
+        end = displacements[rank] + counts[rank]
+    sends = (MPI.IN_PLACE,) * 2 if common.random() < 0.3 else arrays.pair(counts[comm.rank])
+    recvs = arrays.pair(end)
+    MPI.COMM_WORLD.Allgatherv(sends[0], [recvs[0], (counts, displacements)])
+    comm.Allgatherv(sends[1], [recvs[1], (counts, displacements)])
+    return recvs
+
+
+def bcast(comm, common, own, arrays):
+    root, buffers = int(common.integers(comm.size)), arrays.pair(random_count(common))
+    MPI.COMM_WORLD.Bcast(buffers[0], root)
+    comm.Bcast(buffers[1], root)
+    return buffers
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_same_results_as_mpi4py(comm, path, seed):
+    common, own = np.random.default_rng(seed), np.random.default_rng([seed, comm.rank, 1])
+    for turn in range(CALLS):
+        call = common.choice([allgather, allgatherv, bcast])
+        arrays = Arrays(own, common.choice(["u1", "i2", "i4", "i8"]), common.random() < 0.3)
+        expected, got = call(comm, common, own, arrays)
+        assert np.array_equal(got, expected), (turn, call.__name__)
+    assert comm.stats() == only(path, CALLS)

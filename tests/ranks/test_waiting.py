@@ -1,0 +1,158 @@
+"""The wait routine: deadlines, warnings, signals, lost peers and MPI's progress."""
+
+import signal
+import threading
+import time
+import warnings
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from support.data import block
+from support.paths import connect
+
+import sdmacoll
+from sdmacoll._core import wait
+
+pytestmark = pytest.mark.mpi(min_size=2)
+
+WORLD = MPI.COMM_WORLD
+
+
+def release(ranks):
+    for rank in ranks:
+        WORLD.send("go", rank)
+
+
+@contextmanager
+def alarm(handler):
+    previous = signal.signal(signal.SIGALRM, lambda *_: handler())
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+def test_a_timeout_names_the_missing_ranks_and_reaches_them(own_path):
+    WORLD.Barrier()
+    with connect(own_path, timeout=1 if WORLD.rank == 0 else None) as comm:
+        comm.Barrier()
+        recv = sdmacoll.zeros(20_000 * comm.size, "uint8")
+        if comm.rank == 0:
+            with pytest.raises(sdmacoll.TimeoutError, match=r"call 2 \(Allgather") as caught:
+                comm.Allgather(block(20_000, 0), recv)
+            for peer in range(1, comm.size):
+                assert f"rank {peer} (pid" in str(caught.value)
+            assert "last entered call 1 (Barrier)" in str(caught.value)
+            assert isinstance(caught.value, MPI.Exception)
+            release(range(1, comm.size))
+        else:
+            WORLD.recv(source=0)
+            with pytest.raises(
+                sdmacoll.PeerLostError, match=r"rank 0 .* gave up with TimeoutError"
+            ):
+                comm.Allgather(block(20_000, comm.rank), recv)
+        WORLD.Barrier()
+        assert not recv.any()  # latecomers did not use the grant that rank 0 took back
+
+
+def test_with_no_timeout_a_long_wait_warns_once(own_path, monkeypatch):
+    def on_warning(message, *_):
+        messages.append(str(message))
+        release([1])
+
+    messages = []
+    with connect(own_path) as comm, warnings.catch_warnings():
+        if comm.rank == 0:
+            monkeypatch.setattr(wait, "WARN_AFTER_SECONDS", 0.3)
+            warnings.simplefilter("always")
+            warnings.showwarning = on_warning
+            comm.Barrier()
+            assert len(messages) == 1
+            assert all(f"rank {peer} (pid" in messages[0] for peer in range(1, comm.size))
+        else:  # they come one by one, so that rank 0 goes on waiting after the warning
+            WORLD.recv(source=comm.rank - 1)
+            time.sleep(0.02)
+            release(range(comm.rank + 1, comm.size)[:1])
+            comm.Barrier()
+
+
+def test_ctrl_c_ends_a_wait_and_peers_hear_of_it(own_path):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with connect(own_path) as comm:
+        if comm.rank == 0:
+            with alarm(interrupt), pytest.raises(KeyboardInterrupt):
+                comm.Barrier()
+            release(range(1, comm.size))
+        else:
+            WORLD.recv(source=0)
+            with pytest.raises(sdmacoll.PeerLostError, match="gave up with KeyboardInterrupt"):
+                list(map(sdmacoll.Comm.Barrier, [comm] * 2))  # rank 0 did its part of the first
+
+
+def test_a_handler_or_thread_cannot_enter_a_call_in_progress(own_path):
+    refusals = []
+
+    def intrude():
+        try:
+            comm.Barrier()
+        except sdmacoll.Error as error:
+            refusals.append(str(error))
+
+    def intrude_both_ways():
+        intrude()
+        thread = threading.Thread(target=intrude)
+        thread.start()
+        thread.join()
+        release(range(1, comm.size))
+
+    with connect(own_path) as comm:
+        if comm.rank == 0:
+            with alarm(intrude_both_ways):
+                comm.Barrier()
+            assert ["already in a collective call" in text for text in refusals] == [True, True]
+        else:
+            WORLD.recv(source=0)
+            comm.Barrier()
+
+
+def test_a_peer_that_leaves_is_named(own_path):
+    comm = connect(own_path)
+    win = comm.window(1)
+    if comm.rank == 1:
+        with pytest.raises(KeyError), comm, win:
+            raise KeyError("oops")
+    else:
+        with pytest.raises(sdmacoll.PeerLostError, match=r"rank 1 .* left the window .*oops"):
+            win.wait_signal(1, 1)
+        with pytest.raises(sdmacoll.PeerLostError, match=r"rank 1 .* left the communicator .*oops"):
+            comm.Barrier()
+
+
+def test_waiting_keeps_mpi_moving(comm):
+    data = block(8 << 20, 1)
+    if comm.rank == 0:
+        received = np.empty_like(data)
+        request = WORLD.Irecv(received, 1)
+        comm.Barrier()
+        request.Wait()
+        assert np.array_equal(received, data)
+    else:
+        if comm.rank == 1:
+            WORLD.Send(data, 0)
+        comm.Barrier()
+
+
+def test_a_waiter_sleeps(own_path):
+    with connect(own_path) as comm:
+        comm.Barrier()
+        cpu, start = time.process_time(), time.monotonic()
+        if comm.rank == 0:
+            time.sleep(0.6)
+        comm.Barrier()
+        assert time.process_time() - cpu < 0.1 * max(time.monotonic() - start, 0.6)

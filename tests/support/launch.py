@@ -1,0 +1,55 @@
+"""Starts MPI jobs, each with a deadline."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+JOBS = ROOT / "tests" / "jobs"
+OPEN_MPI = Path(sys.prefix) / "openmpi"  # where scripts/setup puts it
+MPIS = ["mpich", pytest.param("openmpi", marks=pytest.mark.full)]
+OPEN_MPI_LIBRARY = {"MPI4PY_LIBMPI": str(OPEN_MPI / "lib" / "libmpi.so.40")}
+TWO_MACHINES = {"MPIR_CVAR_NUM_CLIQUES": "2"}  # MPICH then treats the ranks as on two machines
+
+
+def run(command, *, deadline=60, env=None, cwd=ROOT):
+    """Returns the finished process, with both streams in `stdout`."""
+    ours = {name: value for name, value in os.environ.items() if not name.startswith("SDMACOLL_")}
+    with subprocess.Popen(
+        list(map(str, command)),
+        cwd=cwd,
+        env=ours | {"OPENBLAS_NUM_THREADS": "1"} | (env or {}),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    ) as process:
+        try:
+            output = process.communicate(timeout=deadline)[0]
+        except BaseException as error:
+            process.send_signal(signal.SIGTERM)  # a launcher passes it on to its ranks
+            try:
+                output = process.communicate(timeout=10)[0]
+            finally:
+                process.kill()
+            raise AssertionError(f"{command} did not end in {deadline} s:\n{output}") from error
+    return subprocess.CompletedProcess(command, process.returncode, output)
+
+
+def mpirun(ranks, *arguments, mpi="mpich", python=sys.executable, wrapper=(), env=None, **options):
+    if mpi == "openmpi":
+        launcher = [OPEN_MPI / "bin" / "mpirun", "--allow-run-as-root", "--oversubscribe"]
+        env = OPEN_MPI_LIBRARY | (env or {})
+    else:
+        launcher = [Path(python).with_name("mpirun")]
+    return run([*launcher, "-np", ranks, *wrapper, python, *arguments], env=env, **options)
+
+
+def succeeded(process):
+    assert process.returncode == 0, process.stdout
+    return process.stdout

@@ -1,0 +1,127 @@
+"""What happens to a whole job: ranks that die, untidy exits, and unfriendly machines."""
+
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.launch import JOBS, OPEN_MPI_LIBRARY, TWO_MACHINES, mpirun, succeeded
+
+TRANSPORTS = ["shm", "sdma"]
+
+
+def scenario(ranks, *arguments, **options):
+    return mpirun(ranks, JOBS / "scenarios.py", *arguments, **options)
+
+
+def reports(output, text):
+    """The ranks that reported something matching `text`."""
+    return sorted(map(int, re.findall(rf"rank (\d): [^\n]*?{text}", output)))
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize(
+    ("how", "reason"),
+    [
+        ("raise", "exited with KeyError: 'no such sample'"),
+        ("bad argument", "exited with ValueError: root is 99"),
+        ("exit", "(?:exited|dropped its last reference)"),
+        ("finalize", "called MPI.Finalize"),
+    ],
+)
+def test_peers_of_a_rank_that_goes_say_why_and_the_job_fails(transport, how, reason):
+    job = scenario(3, "one_rank_goes", transport, how)
+    assert job.returncode != 0
+    assert reports(job.stdout, rf"PeerLostError: .*rank 1 \(pid .* which {reason}") == [0, 2]
+
+
+@pytest.mark.full
+def test_the_same_under_open_mpi():
+    job = scenario(2, "one_rank_goes", "shm", "raise", mpi="openmpi")
+    assert job.returncode != 0
+    assert reports(job.stdout, "PeerLostError: .*no such sample") == [0]
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_killed_rank_is_noticed_when_the_launcher_does_not(transport):
+    lingering_shell = ["sh", "-c", '"$@"; status=$?; sleep 1.5; exit $status', "sh"]
+    before = set(os.listdir("/dev/shm"))
+    job = scenario(3, "one_rank_goes", transport, "kill", wrapper=lingering_shell)
+    assert job.returncode != 0
+    assert reports(job.stdout, r"PeerLostError: .*rank 1 .* was killed") == [0, 2]
+    assert not [name for name in set(os.listdir("/dev/shm")) - before if "mpich" not in name]
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("how", ["plain", "finalize", "handler"])
+def test_exit_without_freeing_is_clean(transport, how):
+    output = succeeded(scenario(3, "untidy_exit", transport, how))
+    expected = ["sum 10", "handler ran"][: 1 + (how == "handler")]
+    assert sorted(output.splitlines()) == sorted(
+        f"rank {rank}: {text}" for rank in range(3) for text in expected
+    )
+
+
+@pytest.mark.parametrize("how", ["plain", "finalize"])
+def test_exit_without_freeing_is_clean_across_machines(how):
+    output = succeeded(scenario(2, "untidy_exit", "auto", how, env=TWO_MACHINES))
+    assert sorted(output.splitlines()) == ["rank 0: sum 10", "rank 1: sum 10"]
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_forked_child_can_neither_use_nor_harm_its_parent(transport):
+    assert reports(succeeded(scenario(2, "forks", transport)), "unharmed") == [0, 1]
+
+
+def test_all_ranks_stage_if_one_may_not_read_its_peers():
+    output = succeeded(scenario(3, "denied", "process_vm_readv"))
+    assert reports(output, r"\['staged'\].*process_vm_readv: Operation not permitted") == [0, 1, 2]
+
+
+def test_all_ranks_use_mpi_if_one_cannot_share_memory():
+    output = succeeded(scenario(3, "denied", "memfd_create"))
+    assert reports(output, "'mpi': 1} rank 1 could not create a memory file") == [0, 1, 2]
+    assert output.count("RuntimeWarning: sdmacoll is using MPI") == 1
+
+
+def test_many_arrays_need_few_descriptors_and_a_refused_allocation_reaches_all_ranks():
+    output = succeeded(scenario(2, "tight_limits"))
+    assert reports(output, r"rank 1 could not reserve .* 3\d{6} bytes .*ulimit -f") == [0, 1]
+
+
+def test_a_communicator_across_machines_uses_mpi():
+    output = succeeded(scenario(4, "spans_machines", env=TWO_MACHINES))
+    assert reports(output, "all 2 by MPI, 2 near 2 by shm") == [0, 1, 2, 3]
+    assert reports(output, "'shm' is unusable: the communicator spans machines") == [0, 1, 2, 3]
+
+
+def test_set_up_keeps_the_timeout():
+    job = scenario(2, "alone_in_set_up")
+    assert reports(job.stdout, "timed out after 0.2 s: .*set-up .* all 2 ranks") == [0]
+
+
+def test_two_jobs_at_once():
+    with ThreadPoolExecutor() as pool:
+        jobs = pool.map(lambda chunk: mpirun(2, "-m", "sdmacoll.allgather", chunk), ["3", "64k"])
+    assert ["PASS" in succeeded(job) for job in jobs] == [True, True]
+
+
+@pytest.mark.full
+def test_the_launcher_of_another_mpi_is_named():
+    job = mpirun(2, "-m", "sdmacoll.allgather", env=OPEN_MPI_LIBRARY)
+    assert job.returncode != 0
+    assert "launcher started 2 ranks" in job.stdout
+    assert "mpi4py loaded Open MPI" in job.stdout
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("path", "mpi"),
+    [
+        *((path, "mpich") for path in ("shm", "shm+shared", "staged", "sdma", "sdma+shared")),
+        ("mpi", "openmpi"),
+    ],
+)
+def test_sizes_past_two_gibibytes(path, mpi):
+    job = mpirun(2, "-m", "mpi4py", JOBS / "huge.py", path, mpi=mpi, deadline=200)
+    assert succeeded(job).count("exact") == 2

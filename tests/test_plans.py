@@ -1,0 +1,153 @@
+"""The plans that really run, checked for every job size; and the checker, checked on planted bugs."""
+
+import random
+
+import pytest
+from support import checker as model
+from support.checker import Call, Checker, Flaw
+
+from sdmacoll._core.planner import HEADER_SLOTS, Operation, Route
+from sdmacoll._transport.sdma.transport import SdmaTransport
+from sdmacoll._transport.shm.transport import ShmTransport
+
+TRANSPORTS = {
+    "shm": lambda size: ShmTransport(0, [0] * size, None),
+    "staged": lambda size: ShmTransport(0, [0] * size, "denied"),
+    "sdma": lambda size: SdmaTransport(0, ["a process"] * size),
+}
+ROUTES = {
+    "shm": {Route.EAGER, Route.PUSH, Route.PULL, Route.SPLIT},
+    "staged": set(Route),
+    "sdma": {Route.EAGER, Route.PUSH, Route.STAGED},
+}
+QUICK = [*range(1, 9), 17]
+SIZES = [
+    size if size in QUICK else pytest.param(size, marks=pytest.mark.full) for size in range(1, 65)
+]
+
+
+def call_of(operation, counts, root=0, send=False, recv=False, in_place=False):
+    """`send`, `recv` and `in_place` are one value for all ranks, or a function that gives each."""
+    size = len(counts)
+
+    def each(value):
+        return [value() if callable(value) else value for _ in range(size)]
+
+    call = Call(operation, counts, root, None, each(in_place), each(send), each(recv))
+    call.offsets = [call.packed_offsets()] * size
+    return call
+
+
+def bcast(size, nbytes, root, mapped=False):
+    counts = [nbytes * (rank == root) for rank in range(size)]
+    call = call_of(Operation.BCAST, counts, root, recv=mapped, in_place=True)
+    call.send_mapped, call.offsets = call.recv_mapped, [[0] * size] * size
+    return call
+
+
+def allgather(size, nbytes, **options):
+    return call_of(Operation.ALLGATHER, [nbytes] * size, **options)
+
+
+def allgatherv(size, largest, generator, scattered, **options):
+    counts = [generator.choice([0, 1, largest // 3, largest]) for _ in range(size)]
+    call = call_of(Operation.ALLGATHERV, counts, **options)
+    for rank in generator.sample(range(size), scattered):
+        call.offsets[rank] = [(size - peer) * (largest + 5) for peer in range(size)]
+    return call
+
+
+def program(abilities, size):
+    """Every route and operation, in a seeded order, so that each meets others' leftovers."""
+    generator = random.Random(size)
+    long = max(abilities["chunk"], 8192) * (abilities["depth"] + 1) + 13  # reuses staging slots
+
+    def coin():
+        return generator.random() < 0.5
+
+    def root():
+        return generator.randrange(size)
+
+    only_root = bcast(size, long, 0)
+    only_root.recv_mapped[0] = True
+    calls = [
+        call_of(Operation.BARRIER, [0] * size),
+        allgather(size, 0),
+        allgather(size, 8, in_place=coin),
+        allgather(size, 4096, send=coin, recv=coin),
+        allgather(size, long, in_place=coin),
+        allgather(size, long, send=coin, recv=True),
+        allgatherv(size, 100, generator, scattered=1),
+        allgatherv(size, long, generator, scattered=0, recv=True, in_place=coin),
+        allgatherv(size, long, generator, scattered=1, send=coin, recv=True),
+        bcast(size, long, root()),
+        bcast(size, long, root(), mapped=True),
+        bcast(size, 9000, root(), mapped=coin),
+        only_root,
+    ]
+    generator.shuffle(calls)
+    # A root that runs ahead, for long enough to reuse its header slots.
+    calls[5:5] = [bcast(size, 100, size // 2)] * (HEADER_SLOTS + 2) + [bcast(size, 1, root())]
+    return calls
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_no_deadlock_race_or_misplaced_byte(transport, size):
+    abilities = TRANSPORTS[transport](size).abilities
+    routes = Checker(abilities, size).run(program(abilities, size))
+    assert set(routes) == ROUTES[transport] or (size == 1 and set(routes) <= ROUTES[transport])
+
+
+def dropping(**fields):
+    def sabotage(rank, plan):
+        if rank == 1:
+            plan["steps"] = [step for step in plan["steps"] if not fields.items() <= step.items()]
+
+    return sabotage
+
+
+def adding(field, amount, **fields):
+    def sabotage(rank, plan):
+        for step in plan["steps"]:
+            if fields.items() <= step.items():
+                step[field] += amount
+                plan["rounds"] = max(plan["rounds"], step["first"] + step["pieces"])
+
+    return sabotage
+
+
+def waiting_first(rank, plan):
+    plan["steps"].sort(key=lambda step: step["kind"] != model.WAIT)
+
+
+def root_never_looks_back(rank, plan):
+    if rank == 0:
+        plan["steps"] = [step for step in plan["steps"] if step["kind"] != model.AWAIT]
+
+
+LONG = 3 << 20
+PUSHED, PLAIN = [allgather(3, LONG, recv=True)], [allgather(3, LONG)]
+
+
+@pytest.mark.parametrize(
+    ("transport", "calls", "sabotage", "verdict"),
+    [
+        ("shm", PUSHED, waiting_first, "deadlock"),
+        ("staged", PLAIN, dropping(kind=model.SIGNAL), "deadlock"),
+        ("shm", PLAIN, dropping(kind=model.WAIT), "race|out of bounds"),
+        ("shm", PUSHED, dropping(kind=model.AWAIT, peer=2), "race"),
+        ("staged", PLAIN, adding("first", 1, kind=model.WAIT, signal=model.CREDIT), "race"),
+        ("sdma", PLAIN, dropping(kind=model.QUIET, first=1), "race"),
+        ("sdma", PUSHED, dropping(kind=model.QUIET, peer=0), "race"),
+        ("shm", [bcast(3, 8, 0)] * (HEADER_SLOTS + 1), root_never_looks_back, "race"),
+        ("shm", [allgather(3, 8)], adding("bytes", -1, kind=model.GET), "misplaced"),
+        ("shm", [allgather(3, 8)], adding("target_offset", 8, kind=model.GET, peer=0), "misplaced"),
+        ("shm", PLAIN, adding("target_offset", 1, kind=model.GET, peer=2), "out of bounds"),
+    ],
+)
+def test_the_checker_finds_a_planted_bug(transport, calls, sabotage, verdict):
+    abilities = TRANSPORTS[transport](3).abilities
+    Checker(abilities, 3).run(calls)
+    with pytest.raises(Flaw, match=verdict):
+        Checker(abilities, 3, sabotage).run(calls)
