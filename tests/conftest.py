@@ -1,4 +1,4 @@
-"""`tests/ranks` runs under mpirun with --with-mpi. The rest runs in one process, and starts jobs."""
+"""`tests/ranks` runs under mpirun with --with-mpi. The rest is serial, and starts jobs."""
 
 import pytest
 

@@ -65,7 +65,7 @@ def test_exit_without_freeing_is_clean(transport, how):
 @pytest.mark.parametrize("how", ["plain", "finalize"])
 def test_exit_without_freeing_is_clean_across_machines(how):
     output = succeeded(scenario(2, "untidy_exit", "auto", how, env=TWO_MACHINES))
-    assert sorted(output.splitlines()) == ["rank 0: sum 10", "rank 1: sum 10"]
+    assert reports(output, "sum 10") == [0, 1]  # MPI may remark on the window that it still has
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

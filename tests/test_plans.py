@@ -1,4 +1,4 @@
-"""The plans that really run, checked for every job size; and the checker, checked on planted bugs."""
+"""The plans that really run, checked for every job size; and the checker, on planted bugs."""
 
 import random
 
@@ -137,7 +137,12 @@ PUSHED, PLAIN = [allgather(3, LONG, recv=True)], [allgather(3, LONG)]
         ("staged", PLAIN, dropping(kind=model.SIGNAL), "deadlock"),
         ("shm", PLAIN, dropping(kind=model.WAIT), "race|out of bounds"),
         ("shm", PUSHED, dropping(kind=model.AWAIT, peer=2), "race"),
-        ("staged", PLAIN, adding("first", 1, kind=model.WAIT, signal=model.CREDIT), "race"),
+        (
+            "staged",
+            [bcast(3, LONG, 0)],
+            adding("first", 1, kind=model.WAIT, signal=model.CREDIT),
+            "race",
+        ),
         ("sdma", PLAIN, dropping(kind=model.QUIET, first=1), "race"),
         ("sdma", PUSHED, dropping(kind=model.QUIET, peer=0), "race"),
         ("shm", [bcast(3, 8, 0)] * (HEADER_SLOTS + 1), root_never_looks_back, "race"),

@@ -15,7 +15,6 @@ namespace sdmacoll {
 namespace {
 
 constexpr size_t kLine = 64;
-constexpr size_t kPrefetchDistance = 1536;
 // Below this, source and targets fit L1 together and the C library's copy is the fastest.
 constexpr size_t kMinVectorBytes = 24 << 10;
 // With several passes over the source, this much of it stays in cache from one to the next.
@@ -45,6 +44,8 @@ void copy_portable(char* first, char* second, int, const char* source, size_t by
 }
 
 #if defined(__x86_64__)
+
+constexpr size_t kPrefetchDistance = 1536;
 
 struct Avx512 {
   using Vector = __m512i;

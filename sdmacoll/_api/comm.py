@@ -81,7 +81,7 @@ class Comm(Collectives, MPI.Intracomm):
             )
         if cls is Comm:
             cls = next((ours for mpi, ours in _TOPOLOGIES if isinstance(comm, mpi)), Comm)
-        self = cast(Comm, MPI.Intracomm.__new__(cls, comm))
+        self = MPI.Intracomm.__new__(cls, comm)
         self._calls = self._connection = None
         self._options, self._owns_handle, self._transfers = Options(None, "auto"), False, Tally()
         return self

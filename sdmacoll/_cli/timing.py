@@ -9,11 +9,11 @@ from mpi4py import MPI
 
 from .._api.arrays import empty
 from .._api.comm import Comm
-from .workloads import OPERATIONS, Floor, Workload
+from .workloads import OPERATIONS, Allocator, Floor, Workload
 
 _SAMPLE_SECONDS = 0.01
 _FEWEST_CALLS = 3
-ARRAYS = {"numpy": np.empty, "shared": empty}
+ARRAYS: dict[str, Allocator] = {"numpy": np.empty, "shared": empty}
 
 
 class WrongResult(ValueError):

@@ -37,6 +37,8 @@ class MpiCollectives:
         self._refusal = f"the communicator is closed: this rank {reason}"
 
     def check_open(self) -> None:
+        if MPI.Is_finalized():
+            self.close("called MPI.Finalize")
         if self._refusal:
             raise Error(self._refusal)
 
@@ -100,7 +102,7 @@ class MpiWindow:
 
     def put(self, source: Bytes, peer: int, offset: int, signal: int) -> None:
         with byte_message(source) as message:
-            self._window.Put(message, peer, (self._data_offset + offset, *message[1:]))
+            self._window.Put(message, peer, (self._data_offset + offset, message[1], message[2]))
         if signal >= 0:
             self._window.Flush(peer)  # the data lands before the counter moves
             one = np.ones(1, np.uint64)
@@ -109,7 +111,7 @@ class MpiWindow:
 
     def get(self, target: Bytes, peer: int, offset: int) -> None:
         with byte_message(target) as message:
-            self._window.Get(message, peer, (self._data_offset + offset, *message[1:]))
+            self._window.Get(message, peer, (self._data_offset + offset, message[1], message[2]))
 
     def quiet(self) -> None:
         self._window.Flush_all()

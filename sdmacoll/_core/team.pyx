@@ -1,4 +1,4 @@
-"""The ranks of one communicator or window on a machine, and how each learns that another is gone."""
+"""The ranks of one communicator or window on a machine, and how they learn that one is gone."""
 
 import atexit
 import os

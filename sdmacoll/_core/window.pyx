@@ -11,6 +11,8 @@ from .buffers cimport READ, WRITE, Buffer, drop, overlap, take
 from .one_sided cimport WindowExecutor
 from .team cimport enter, leave
 
+from mpi4py import MPI
+
 from .._base.errors import Error
 from .._base.settings import check_timeout
 
@@ -90,7 +92,7 @@ cdef class Window:
         if count < 0:
             raise ValueError(f"count is {count}, but signals are counted from 0")
         timeout = self.timeout if timeout is None else check_timeout(timeout)
-        self.enter()
+        self.hold()
         try:
             if self.executor is None:
                 self.fallback.wait_signal(peer, count, signal, timeout)
@@ -98,7 +100,7 @@ cdef class Window:
                 self.executor.wait_signal(
                     peer, count, signal, INFINITY if timeout is None else timeout)
         finally:
-            self.leave()
+            self.let_go()
 
     def quiet(self):
         """Wait until all of this rank's puts and gets are complete."""
@@ -115,12 +117,12 @@ cdef class Window:
     cdef int shut(self, str reason) except -1:
         if self.closed:
             return 0
-        if self.executor is None:
-            self.quiet()
-            self.fallback.close()
-        else:
+        if self.executor is not None:
             self.executor.team.close(reason)
             self.deliver()
+        elif not MPI.Is_finalized():
+            self.quiet()
+            self.fallback.close()
         self.closed = True
         return 0
 
@@ -207,12 +209,12 @@ cdef class Window:
                 f"{self.lengths[peer]} elements")
         return 0
 
-    cdef inline int enter(self) except -1:
-        if self.closed:
+    cdef inline int hold(self) except -1:
+        if self.closed or (self.executor is None and MPI.Is_finalized()):
             raise Error("the window is closed")
         return 0 if self.executor is None else enter(self.executor.team)
 
-    cdef inline void leave(self) noexcept:
+    cdef inline void let_go(self) noexcept:
         if self.executor is not None:
             leave(self.executor.team)
 
@@ -221,11 +223,11 @@ cdef class Window:
             raise Error(
                 "another thread is in a transfer on this window; guard them with a lock, or give "
                 "each thread its own window")
-        self.enter()
+        self.hold()
         self.busy = True
         return 0
 
     cdef inline void end(self) noexcept:
         drop(self.buffer)
         self.busy = False
-        self.leave()
+        self.let_go()

@@ -39,7 +39,7 @@ class MemoryFile:
             raise MemoryError(f"{_needs(nbytes)}: {error.strerror}; {remedy}") from None
 
     def hold(self) -> None:
-        """Take a lock that the kernel drops when this process ends, and a child does not inherit."""
+        """Take a lock that the kernel drops when this process ends. No child inherits it."""
         fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def is_held(self) -> bool:

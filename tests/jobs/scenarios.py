@@ -14,6 +14,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pytest
 from mpi4py import MPI
 
 import sdmacoll
@@ -70,10 +71,8 @@ def untidy_exit(transport, how):
     win.wait_signal((comm.rank - 1) % comm.size, 1)
     if how == "finalize":
         MPI.Finalize()
-        try:
+        with pytest.raises(sdmacoll.Error, match=r"called MPI\.Finalize"):
             comm.Barrier()
-        except sdmacoll.Error as error:
-            assert "called MPI.Finalize" in str(error)
         for _ in range(2):
             win.close()
             kept[1].Free()

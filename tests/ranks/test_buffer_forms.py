@@ -32,6 +32,18 @@ class OldTensor(Tensor):
         return self.data.__dlpack__()
 
 
+class Parameter(Tensor):
+    """Refuses export until it is detached, as torch's does."""
+
+    requires_grad = True
+
+    def __dlpack__(self, **options):
+        raise BufferError("requires gradient")
+
+    def detach(self):
+        return Tensor(self.data)
+
+
 class DeviceArray:
     """Claims to be on a GPU, over host memory that any MPI can move."""
 
@@ -156,6 +168,12 @@ def test_columns_move_in_logical_order_and_nothing_else_changes(comm, rows, wrap
     assert np.array_equal(target, expected)
 
 
+def test_a_tensor_that_requires_gradients(comm):
+    weights = values(9, comm.rank)
+    comm.Bcast(Parameter(weights))
+    assert np.array_equal(weights, values(9, 0))
+
+
 def test_some_fields_of_a_structured_array(comm):
     table = values(15, comm.rank).view([(name, "i4") for name in "xyz"])
     comm.Bcast(table[["x", "z"]])
@@ -170,6 +188,17 @@ def test_fortran_order_moves_as_it_lies_in_memory(comm):
         assert comm.rank == 0 or target.tobytes("A") == data.tobytes("F")
 
 
+class Oracle(MPI.Intracomm):
+    def Allgatherv(self, sendbuf, recvbuf):
+        """MPICH 5.0's own aborts on long blocks whose datatypes differ between ranks."""
+        memory, counts, places, datatype = recvbuf
+        blocks = [[memory, *where, datatype] for where in zip(counts, places, strict=True)]
+        if sendbuf is not MPI.IN_PLACE:
+            self.Sendrecv(sendbuf, self.rank, recvbuf=blocks[self.rank], source=self.rank)
+        for root, message in enumerate(blocks):
+            self.Bcast(message, root)
+
+
 @pytest.mark.parametrize("count", [2, 4000])
 def test_derived_datatypes_that_differ_between_ranks(comm, committed, count):
     types = [  # each is three ints, in an extent of eight at most
@@ -182,7 +211,7 @@ def test_derived_datatypes_that_differ_between_ranks(comm, committed, count):
     for turn in range(len(types)):
         ours, theirs = (types[(comm.rank + turn + k) % len(types)] for k in (0, 1))
         results = []
-        for communicator in (MPI.COMM_WORLD, comm):
+        for communicator in (Oracle(MPI.COMM_WORLD), comm):
             send = values(8 * count, comm.rank, turn)
             recvs = [-values(8 * count * comm.size, comm.rank, k) for k in range(4)]
             communicator.Allgather([send, count, ours], [recvs[0], count, theirs])

@@ -134,14 +134,14 @@ def test_threads_use_different_communicators_at_once(comm, path):
     twins, results = [comm.Dup() for _ in range(3)], {}
 
     def work(index):
-        results[index] = all([gathers(twins[index], 9**index * 300, turn) for turn in range(20)])
+        results[index] = sum(gathers(twins[index], 9**index * 300, turn) for turn in range(20))
 
     threads = [threading.Thread(target=work, args=(index,)) for index in range(3)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    assert results == {0: True, 1: True, 2: True}
+    assert results == {0: 20, 1: 20, 2: 20}
     for twin in twins:
         assert twin.stats() == only(path, 20)
         twin.Free()

@@ -1,15 +1,23 @@
 """Runs the real planner's plans symbolically, and finds deadlocks, races and misplaced bytes.
 
-Every memory access is an event with one bit. What an agent is ordered after is the set of bits that
-it knows, and signals, headers and quiets pass that knowledge on. Two accesses to the same bytes, one
-of them a write, race unless the later knows of the earlier. Every wait is for one particular signal,
-so that verdict holds for all schedules, though only one is run.
+Each rank has a vector clock, which signals and headers pass on. A memory access is an event, and an
+event has witnesses: the (rank, time) pairs from which it is known to be over. A rank witnesses its
+own copies at once, unless they are queued; then the witnesses are its next quiet, and the peer's
+wait for a later signal. Two accesses to the same bytes, one of them a write, race unless the later
+one's clock has reached a witness of the earlier. Every wait is for one particular signal, so that
+verdict holds for all schedules, though only one is run.
 
 The ranks' programs are modelled too: each overwrites its buffers before and after every call.
 """
 
+import gc
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import accumulate
+from operator import itemgetter
+
+import numpy as np
 
 from sdmacoll._core.planner import HEADER_SLOTS, Offer, Operation, Preview, Route
 
@@ -34,7 +42,7 @@ class Call:
     recv_mapped: list[bool] = None
 
     def packed_offsets(self):
-        return [sum(self.counts[:rank]) for rank in range(len(self.counts))]
+        return list(accumulate(self.counts[:-1], initial=0))
 
 
 @dataclass
@@ -42,37 +50,58 @@ class Memory:
     name: str
     size: int = 0
     reads: list = field(default_factory=list)  # (start, end, event)
-    writes: list = field(default_factory=list)  # (start, end, event, origin of the first byte)
+    # Disjoint and in order: (start, end, event, origin of the first byte)
+    writes: list = field(default_factory=list)
 
     def order_after(self, accesses, start, end, known):
-        if not 0 <= start <= end <= self.size:
-            raise Flaw(f"out of bounds: bytes {start} to {end} of {self.name}")
         for access in accesses:
-            if access[0] < end and start < access[1] and not known & access[2]:
+            for rank, time in access[2]:
+                if known[rank] >= time:
+                    break
+            else:
                 raise Flaw(f"race on bytes {start} to {end} of {self.name}")
 
+    def last_writes(self, start, end, known):
+        if not 0 <= start <= end <= self.size:
+            raise Flaw(f"out of bounds: bytes {start} to {end} of {self.name}")
+        first = bisect_right(self.writes, start, key=itemgetter(1))
+        span = slice(first, bisect_left(self.writes, end, key=itemgetter(0)))
+        self.order_after(self.writes[span], start, end, known)
+        return span
+
     def read(self, start, end, event, known):
-        self.order_after(self.writes, start, end, known)
+        """Returns the origin of the bytes, if one write put them all there."""
+        found = self.writes[self.last_writes(start, end, known)]
         self.reads.append((start, end, event))
-        for first, last, _, origin in reversed(self.writes):
-            if first < end and start < last:
-                whole = origin and first <= start and end <= last
-                return (origin[0], origin[1] + start - first) if whole else None
+        if len(found) == 1 and found[0][0] <= start and end <= found[0][1]:
+            return advanced(found[0][3], start - found[0][0])
         return None
 
     def write(self, start, end, event, known, origin):
-        self.order_after(self.writes, start, end, known)
-        self.order_after(self.reads, start, end, known)
-        # Whatever is ordered after this write is also after the accesses that it covers.
-        self.reads = [old for old in self.reads if old[0] < start or end < old[1]]
-        self.writes = [old for old in self.writes if old[0] < start or end < old[1]]
-        self.writes.append((start, end, event, origin))
+        if start == end:
+            return
+        span = self.last_writes(start, end, known)
+        if overlapping := [old for old in self.reads if old[0] < end and start < old[1]]:
+            self.order_after(overlapping, start, end, known)
+            # Whatever is ordered after this write is also after the reads that it covers.
+            self.reads = [old for old in self.reads if old[0] < start or end < old[1]]
+        pieces = [(start, end, event, origin)]
+        for first, last, old_event, old_origin in self.writes[span]:
+            if first < start:
+                pieces.insert(0, (first, start, old_event, old_origin))
+            if end < last:
+                pieces.append((end, last, old_event, advanced(old_origin, end - first)))
+        self.writes[span] = pieces
+
+
+def advanced(origin, distance):
+    return origin and (origin[0], origin[1] + distance)
 
 
 class Rank:
-    def __init__(self, rank):
-        self.known = 0
-        self.in_flight = defaultdict(int)  # peer: events on that queue that we have not waited for
+    def __init__(self, rank, size):
+        self.known = np.zeros(size, int)
+        self.in_flight = defaultdict(list)  # peer: events on that queue that we have not waited for
         self.consumed = defaultdict(int)  # (peer, signal): count
         self.unchecked = 0
         self.send, self.recv, self.stage = (
@@ -87,14 +116,21 @@ class Checker:
     def __init__(self, abilities, size, sabotage=None):
         self.can, self.size = abilities, size
         self.sabotage = sabotage or (lambda rank, plan: None)
-        self.ranks = [Rank(rank) for rank in range(size)]
-        self.signals = defaultdict(list)  # (from, to, signal): what each one made known
-        self.headers = {}  # (rank, sequence): (what it made known, offer)
+        self.ranks = [Rank(rank, size) for rank in range(size)]
+        self.signals = defaultdict(list)  # (from, to, signal): each one's clock and copies
+        self.headers = {}  # (rank, sequence): (clock, offer)
         self.routes = defaultdict(set)  # sequence: the routes that ranks chose
         self.events = 0
 
     def run(self, calls):
         """Returns the route of each call."""
+        gc.disable()  # it would spend half the time walking millions of events, and free none
+        try:
+            return self.run_programs(calls)
+        finally:
+            gc.enable()
+
+    def run_programs(self, calls):
         running = {rank: self.program(rank, calls) for rank in range(self.size)}
         while running:
             before = self.events, len(running)
@@ -109,9 +145,16 @@ class Checker:
             raise Flaw(f"ranks chose different routes: {self.routes}")
         return [min(self.routes[sequence]) for sequence in range(1, len(calls) + 1)]
 
-    def event(self):
+    def event(self, rank):
+        """Something that the rank does now."""
         self.events += 1
-        return 1 << self.events
+        self.ranks[rank].known[rank] = self.events
+        return [(rank, self.events)]
+
+    def witness(self, rank, events):
+        now = self.event(rank)
+        for event in events:
+            event += now
 
     def program(self, rank, calls):
         me = self.ranks[rank]
@@ -148,9 +191,7 @@ class Checker:
             self.check_result(rank, sequence, call)
 
     def overwrite(self, rank, memory, start, end, origin=None):
-        me, event = self.ranks[rank], self.event()
-        memory.write(start, end, event, me.known, origin)
-        me.known |= event
+        memory.write(start, end, self.event(rank), self.ranks[rank].known, origin)
 
     def fill_buffers(self, rank, sequence, call):
         me, count = self.ranks[rank], call.counts[rank]
@@ -168,13 +209,12 @@ class Checker:
         if any(me.in_flight.values()):
             raise Flaw(f"race: rank {rank} returns with steps in flight")
         for start, end, _, origin in me.recv.writes:
-            if origin is None and start < end:
+            if origin is None:
                 raise Flaw(f"misplaced: rank {rank} received garbage at byte {start}")
-            if start < end:
-                (sent_in, source), position = origin
-                if sent_in != sequence or start != call.offsets[rank][source] + position:
-                    raise Flaw(f"misplaced: rank {rank} has {origin} at byte {start}")
-                found[source] += end - start
+            (sent_in, source), position = origin
+            if sent_in != sequence or start != call.offsets[rank][source] + position:
+                raise Flaw(f"misplaced: rank {rank} has {origin} at byte {start}")
+            found[source] += end - start
         if [found[source] for source in range(self.size)] != call.counts:
             raise Flaw(f"misplaced: rank {rank} received {dict(found)} bytes of {call.counts}")
         for memory in (me.send, me.recv):
@@ -197,22 +237,24 @@ class Checker:
                     while (peer, sequence) not in self.headers:
                         yield f"header {sequence} of rank {peer}"
                     known, seen[peer] = self.headers[peer, sequence]
-                    me.known |= known
+                    np.maximum(me.known, known, out=me.known)
                     self.read_header(rank, peer, sequence)
                 elif kind == WAIT:
                     raised, key = self.signals[peer, rank, step["signal"]], (peer, step["signal"])
                     while len(raised) <= me.consumed[key]:
                         yield f"signal {step['signal']} of rank {peer}"
-                    me.known |= raised[me.consumed[key]] | self.event()
+                    known, landed = raised[me.consumed[key]]
+                    np.maximum(me.known, known, out=me.known)
+                    self.witness(rank, landed)
                     me.consumed[key] += 1
                 elif kind == QUIET:
-                    me.known |= me.in_flight.pop(peer, 0)
+                    self.witness(rank, me.in_flight.pop(peer, ()))
                 else:
                     self.issue(rank, sequence, call, plan, step, piece, seen)
 
     def post(self, rank, sequence, call, inline, offer):
         """A slot has the header at byte 0, and the inline block from byte 1."""
-        me, event = self.ranks[rank], self.event()
+        me, event = self.ranks[rank], self.event(rank)
         slot = me.slots[sequence % HEADER_SLOTS]
         slot.size = 1 + self.can["inline_bytes"]
         slot.write(0, 1, event, me.known, (sequence, 0))
@@ -220,16 +262,17 @@ class Checker:
             memory, start = self.send_buffer(rank, call)
             origin = memory.read(start, start + inline, event, me.known)
             slot.write(1, 1 + inline, event, me.known, origin)
-        me.known |= event
-        self.headers[rank, sequence] = me.known, offer
+        self.headers[rank, sequence] = me.known.copy(), offer
 
     def read_header(self, rank, peer, sequence):
-        me, event = self.ranks[rank], self.event()
+        me, event = self.ranks[rank], self.event(rank)
         self.ranks[peer].slots[sequence % HEADER_SLOTS].read(0, 1, event, me.known)
-        me.known |= event
 
     def issue(self, rank, sequence, call, plan, step, piece, seen):
-        me, peer, event = self.ranks[rank], step["peer"], self.event()
+        me, peer, event = self.ranks[rank], step["peer"], self.event(rank)
+        if self.can["queued"]:
+            event = []
+            me.in_flight[peer].append(event)
         if step["kind"] != SIGNAL:
             done = piece * plan["chunk"]
             length = min(plan["chunk"], step["bytes"] - done)
@@ -245,12 +288,10 @@ class Checker:
             (source, *read), (target, *written) = places
             # Queued copies are not ordered among themselves, even on one queue.
             target.write(*written, event, me.known, source.read(*read, event, me.known))
-        if self.can["queued"]:
-            me.in_flight[peer] |= event
-        else:
-            me.known |= event
         if step["signal"] != NO_SIGNAL:
-            self.signals[rank, peer, step["signal"]].append(me.known | me.in_flight[peer])
+            self.signals[rank, peer, step["signal"]].append(
+                (me.known.copy(), me.in_flight[peer][:])
+            )
 
     def region(self, rank, owner, region, sequence, call, seen):
         them = self.ranks[owner]
