@@ -15,6 +15,8 @@ from .steps cimport add, add_copy, begin, repeat
 
 cdef enum:
     CACHE_LINE = 64
+    LONG_PULL = 2 << 20
+    PULL_CHUNK = 256 << 10
 
 
 cdef inline int neighbour(const Call* call, int distance) noexcept nogil:
@@ -80,7 +82,7 @@ cdef inline bint places_own_block(const Call* call) noexcept nogil:
 cdef inline void wait_for_all(Plan* plan, const Call* call, int signal) noexcept nogil:
     cdef int distance
     for distance in range(1, call.size):
-        add(plan, kWait, neighbour(call, distance), signal)
+        add(plan, kWait, neighbour(call, distance), signal).first = plan.rounds - 1
 
 
 cdef void plan_barrier(Plan* plan, const Call* call) noexcept nogil:
@@ -113,14 +115,26 @@ cdef void plan_push(Plan* plan, const Call* call) noexcept nogil:
             add(plan, kWait, peer, kData)
 
 
+cdef inline u32 pieces_of(const Plan* plan, u64 nbytes) noexcept nogil:
+    return 1 if nbytes <= plan.chunk else (nbytes - 1) // plan.chunk + 1
+
+
 cdef void plan_pull(Plan* plan, const Call* call) noexcept nogil:
+    """Long blocks go in chunks. A block's owner and its readers then pass over it together, and it
+    comes from memory only once."""
     cdef int distance, peer
+    cdef u32 pieces
+    if call.largest > LONG_PULL:
+        plan.chunk = PULL_CHUNK
     for distance in range(1, call.size):
         peer = neighbour(call, distance)
         if block_bytes(call, peer):
-            get_block(plan, call, peer).signal = kCredit
+            pieces = pieces_of(plan, block_bytes(call, peer))
+            repeat(plan, get_block(plan, call, peer), 0, pieces)
+            add(plan, kSignal, peer, kCredit).first = pieces - 1
     if places_own_block(call):
-        put_block(plan, call, call.rank)
+        repeat(plan, put_block(plan, call, call.rank), 0,
+               pieces_of(plan, block_bytes(call, call.rank)))
     if block_bytes(call, call.rank):
         wait_for_all(plan, call, kCredit)
 
@@ -137,10 +151,6 @@ cdef void plan_split(Plan* plan, const Call* call) noexcept nogil:
     else:
         add_copy(plan, kGet, call.root, kSend, 0, kRecv, 0, pulled).signal = kCredit
         add(plan, kWait, call.root, kData)
-
-
-cdef inline u32 pieces_of(const Plan* plan, u64 nbytes) noexcept nogil:
-    return (nbytes + plan.chunk - 1) // plan.chunk
 
 
 cdef void plan_staged(Plan* plan, const Call* call, const Abilities* can) noexcept nogil:

@@ -13,8 +13,9 @@ from sdmacoll._transport.shm.copy import STREAM_TO_PEERS, STREAM_TO_SELF
 pytestmark = pytest.mark.mpi
 
 INLINE, DIRECT = 8 << 10, 1 << 10
-# The header's own line, offers, merged puts, slots, vector kernels, staging chunks and blocks.
-EDGES = [40, DIRECT, 4 << 10, INLINE, 24 << 10, 64 << 10, 128 << 10, 256 << 10]
+# The header's own line, offers, merged puts, slots, vector kernels, staging chunks and blocks,
+# and pulls in chunks.
+EDGES = [40, DIRECT, 4 << 10, INLINE, 24 << 10, 64 << 10, 128 << 10, 256 << 10, 2 << 20]
 SIZES = [0, 1, 3, 127, *(edge + step for edge in EDGES for step in (-1, 0, 1)), (1 << 20) + 77]
 SHARING = {
     "none": lambda rank: (False, False),
