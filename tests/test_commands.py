@@ -44,6 +44,7 @@ def test_a_wrong_byte_fails_the_job(command):
         (["sdmacoll.allgather", "12x"], "'12x' is not a size"),
         (["sdmacoll.bench", "alltoall"], "'alltoall' is not one of allgather"),
         (["sdmacoll.bench", "--json", "no/such/folder.json"], "cannot write to"),
+        (["sdmacoll.bench", "--json", "barrier"], "barrier is an operation"),
         (["sdmacoll.bench", "--plot", "picture.bmp"], "must end in .png"),
     ],
 )

@@ -8,6 +8,8 @@ import pytest
 from support.launch import JOBS, OPEN_MPI_LIBRARY, TWO_MACHINES, mpirun, succeeded
 
 TRANSPORTS = ["shm", "sdma"]
+# Hides a rank's death from the launcher for a while.
+LINGERING_SHELL = ["sh", "-c", '"$@"; status=$?; sleep 1.5; exit $status', "sh"]
 
 
 def scenario(ranks, *arguments, **options):
@@ -44,9 +46,8 @@ def test_the_same_under_open_mpi():
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_killed_rank_is_noticed_when_the_launcher_does_not(transport):
-    lingering_shell = ["sh", "-c", '"$@"; status=$?; sleep 1.5; exit $status', "sh"]
     before = set(os.listdir("/dev/shm"))
-    job = scenario(3, "one_rank_goes", transport, "kill", wrapper=lingering_shell)
+    job = scenario(3, "one_rank_goes", transport, "kill", wrapper=LINGERING_SHELL)
     assert job.returncode != 0
     assert reports(job.stdout, r"PeerLostError: .*rank 1 .* was killed") == [0, 2]
     assert not [name for name in set(os.listdir("/dev/shm")) - before if "mpich" not in name]
@@ -95,9 +96,25 @@ def test_a_communicator_across_machines_uses_mpi():
     assert reports(output, "'shm' is unusable: the communicator spans machines") == [0, 1, 2, 3]
 
 
-def test_set_up_keeps_the_timeout():
-    job = scenario(2, "alone_in_set_up")
-    assert reports(job.stdout, "timed out after 0.2 s: .*set-up .* all 2 ranks") == [0]
+def test_set_up_keeps_the_timeout_and_can_be_tried_again():
+    output = succeeded(scenario(2, "late_for_set_up"))
+    assert reports(output, "timed out after 0.3 s: .*set-up .* all 2 ranks") == [0, 1]
+    assert reports(output, "recovered") == [0, 1]
+
+
+@pytest.mark.parametrize("call", ["Barrier", "Dup", "close"])
+def test_the_timeout_holds_across_machines(call):
+    job = scenario(2, "abandoned_across_machines", call, env=TWO_MACHINES)
+    assert reports(job.stdout, "timed out after 1 s") == [0]
+
+
+def test_wrappers_use_up_no_mpi_contexts():
+    assert reports(succeeded(scenario(1, "many_wrappers")), "done") == [0]
+
+
+def test_a_rank_killed_in_a_copy_is_a_lost_peer():
+    job = scenario(2, "killed_in_a_copy", wrapper=LINGERING_SHELL)
+    assert reports(job.stdout, "PeerLostError.*rank 1 .* was killed") == [0]
 
 
 def test_two_jobs_at_once():

@@ -14,7 +14,7 @@ from .._core.planner import Operation
 from .._core.window import Tally, Window
 from .arrays import ArraySpec, Shape
 from .connection import Connection, Options
-from .context import context_of
+from .rendezvous import check_launcher, rendezvous
 from .windows import open_window
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -90,7 +90,8 @@ class Comm(Collectives, MPI.Intracomm):
         self, comm: MPI.Intracomm, *, timeout: float | None = None, transport: str = "auto"
     ) -> None:
         self._options = Options.checked(timeout, transport)
-        self._connected()
+        if self:  # the ranks left out of a Split wrap COMM_NULL
+            self._connected()
 
     def __enter__(self: CommT) -> CommT:
         return self
@@ -133,7 +134,8 @@ class Comm(Collectives, MPI.Intracomm):
         Each rank has `signals` counters for each peer.
         """
         spec = ArraySpec.checked(shape, dtype, device)
-        return open_window(self._connected(), spec, signals, self._options.timeout, self._transfers)
+        timeout = self._options.timeout
+        return open_window(self, self._connected(), spec, signals, timeout, self._transfers)
 
     def Free(self) -> None:
         """Release what sdmacoll made. A communicator that was wrapped stays its maker's."""
@@ -174,8 +176,9 @@ class Comm(Collectives, MPI.Intracomm):
         if self._connection is None:
             if not self:
                 raise ValueError("the communicator is MPI.COMM_NULL, so it has no ranks")
-            context = context_of(self, self._options.timeout)
-            self._connection = Connection(context, self._options)
+            check_launcher()
+            with rendezvous(self, self._options.timeout) as boot:
+                self._connection = Connection(boot, self._options)
             self._calls = self._connection.calls
         return self._connection
 

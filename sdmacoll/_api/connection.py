@@ -4,16 +4,18 @@ import os
 import warnings
 from dataclasses import dataclass
 
+from mpi4py import MPI
+
 from .._base import settings
 from .._base.bootstrap import Bootstrap
 from .._base.errors import Error, MismatchError, SetupError
 from .._core.calls import Calls
 from .._core.collective import CollectiveExecutor
 from .._core.fallback import MpiCollectives
+from .._core.team import watch_finalize
 from .._memory.processes import Process, meet_processes
 from .._transport.sdma import connect as sdma
 from .._transport.shm import connect as shm
-from .context import Context
 
 TRANSPORTS = {"auto": shm.connect, "shm": shm.connect, "sdma": sdma.connect}
 NO_UCX = "this version of sdmacoll has no UCX transport"
@@ -35,9 +37,10 @@ class Options:
             raise ValueError(f"transport must be one of {list(TRANSPORTS)}, not {transport!r}")
         for setting in settings.ALL:  # a bad one should not first show in the middle of set-up
             setting.get()
-        if timeout is None:
-            return cls(settings.TIMEOUT.get(), transport)
-        return cls(settings.check_timeout(timeout), transport)
+        timeout = settings.TIMEOUT.get() if timeout is None else settings.check_timeout(timeout)
+        if timeout == 0:
+            raise ValueError("with a timeout of 0 no call could finish; None waits for ever")
+        return cls(timeout, transport)
 
 
 @dataclass(frozen=True)
@@ -52,8 +55,8 @@ class Machine:
 class Connection:
     """Exactly one of `machine` and `fallback` is set."""
 
-    def __init__(self, context: Context, options: Options) -> None:
-        self.boot = boot = context.bootstrap(options.timeout)
+    def __init__(self, boot: Bootstrap, options: Options) -> None:
+        watch_finalize()
         self.machine: Machine | None = None
         self.fallback: MpiCollectives | None = None
         transports, timed, cpus = zip(
@@ -65,8 +68,9 @@ class Connection:
                     f"ranks disagree on the transport: rank 0 asked for {transports[0]!r} and "
                     f"rank {rank} for {transport!r}. Pass the same one on every rank."
                 )
+        on_one_machine = is_on_one_machine(boot.comm)  # it blocks, but all ranks are here by now
         try:
-            if not context.on_one_machine:
+            if not on_one_machine:
                 raise SetupError("the communicator spans machines")
             self.machine = _join_machine(boot, options, _is_crowded(cpus))
         except SetupError as error:
@@ -75,9 +79,9 @@ class Connection:
                     f"transport {options.transport!r} is unusable: {error}. With "
                     "transport='auto', such a communicator uses MPI."
                 ) from None
-            if context.on_one_machine and boot.rank == 0:
+            if on_one_machine and boot.rank == 0:
                 warnings.warn(f"sdmacoll is using MPI: {error}", RuntimeWarning, stacklevel=4)
-            self.fallback = MpiCollectives(boot.comm, options.timeout, any(timed), str(error))
+            self.fallback = MpiCollectives(boot.comm.Dup(), options.timeout, any(timed), str(error))
         executor = self.machine.executor if self.machine else None
         self.calls = Calls(boot.rank, boot.size, executor, self.fallback)
 
@@ -96,6 +100,13 @@ class Connection:
             self.machine.executor.team.close(reason)
         if self.fallback:
             self.fallback.close(reason)
+
+
+def is_on_one_machine(comm: MPI.Intracomm) -> bool:
+    machine = comm.Split_type(MPI.COMM_TYPE_SHARED)
+    size = machine.size
+    machine.Free()
+    return size == comm.size
 
 
 def _join_machine(boot: Bootstrap, options: Options, crowded: bool) -> Machine:

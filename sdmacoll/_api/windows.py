@@ -3,6 +3,9 @@
 import operator
 import zlib
 
+from mpi4py import MPI
+
+from .._base.bootstrap import Bootstrap
 from .._base.errors import MismatchError
 from .._core.fallback import MpiWindow
 from .._core.one_sided import WindowExecutor
@@ -11,19 +14,41 @@ from .._core.team import Team
 from .._core.window import Tally, Window
 from .._memory.memfile import require_memory
 from .arrays import ArraySpec
-from .connection import Connection
+from .connection import Connection, Machine
+from .rendezvous import rendezvous
 
 MOST_SIGNALS = 1 << 16
 
 
 def open_window(
-    connection: Connection, spec: ArraySpec, signals: int, timeout: float | None, tally: Tally
+    comm: MPI.Intracomm,
+    connection: Connection,
+    spec: ArraySpec,
+    signals: int,
+    timeout: float | None,
+    tally: Tally,
 ) -> Window:
     signals = operator.index(signals)
     if not 0 <= signals <= MOST_SIGNALS:
         raise ValueError(f"signals is {signals}, but a window has 0 to {MOST_SIGNALS}")
-    boot, machine = connection.boot, connection.machine
     connection.calls.meet(Operation.NEW_WINDOW)
+    with rendezvous(comm, timeout) as boot:
+        lengths = _agree(boot, spec, signals)
+        executor = fallback = None
+        if connection.machine:
+            sizes = [length * spec.dtype.itemsize for length in lengths]
+            executor = _share_memory(boot, connection.machine, sizes, signals, timeout)
+            memory = executor.local_bytes(spec.nbytes)
+        else:
+            boot.attempt("reserve memory", lambda: require_memory(spec.nbytes))
+            fallback = MpiWindow(boot.comm.Dup(), spec.nbytes, signals, timeout)
+            memory = fallback.local
+    local = spec.over(memory)
+    return Window(local, boot.rank, lengths, signals, timeout, tally, executor, fallback)
+
+
+def _agree(boot: Bootstrap, spec: ArraySpec, signals: int) -> list[int]:
+    """Returns the number of elements on each rank."""
     dtype = str(spec.dtype)
     ours = f"dtype {dtype:.100} and signals={signals}", zlib.crc32(dtype.encode()), spec.size
     kinds, checksums, lengths = zip(*boot.share(ours), strict=True)
@@ -33,25 +58,22 @@ def open_window(
                 f"ranks disagree on a window: rank 0 asked for {kinds[0]}, but rank {rank} for "
                 f"{kinds[rank]}. Only the shape may differ between ranks."
             )
+    return list(lengths)
 
-    executor = fallback = None
-    if machine:
-        team = Team(
-            "window",
-            boot,
-            machine.processes,
-            machine.executor.team.transport.sibling(),
-            signals,
-            [length * spec.dtype.itemsize for length in lengths],
-            timeout,
-            machine.crowded,
-            user_visible=True,
-        )
-        executor = WindowExecutor(team)
-        memory = executor.local_bytes(spec.nbytes)
-    else:
-        boot.attempt("reserve memory", lambda: require_memory(spec.nbytes))
-        fallback = MpiWindow(boot.comm, spec.nbytes, signals)
-        memory = fallback.local
-    local = spec.over(memory)
-    return Window(local, boot.rank, list(lengths), signals, timeout, tally, executor, fallback)
+
+def _share_memory(
+    boot: Bootstrap, machine: Machine, sizes: list[int], signals: int, timeout: float | None
+) -> WindowExecutor:
+    transport = machine.executor.team.transport.sibling()
+    team = Team(
+        "window",
+        boot,
+        machine.processes,
+        transport,
+        signals,
+        sizes,
+        timeout,
+        machine.crowded,
+        user_visible=True,
+    )
+    return WindowExecutor(team)

@@ -1,6 +1,6 @@
 """The exceptions."""
 
-from collections.abc import Iterable
+import builtins
 
 from mpi4py import MPI
 
@@ -33,7 +33,7 @@ class MismatchError(Error):
     __module__ = "sdmacoll"
 
 
-class TimeoutError(Error):
+class TimeoutError(Error, builtins.TimeoutError):
     """A wait outlasted its timeout."""
 
     __module__ = "sdmacoll"
@@ -47,9 +47,3 @@ class PeerLostError(Error):
 
 class SetupError(Error):
     """The system refused something during collective set-up. Every rank raises it."""
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """'rank 1', or 'ranks 1, 2'."""
-    names = [str(rank) for rank in ranks]
-    return f"rank{'s' * (len(names) != 1)} {', '.join(names)}"

@@ -117,6 +117,8 @@ def _sizes(text: str) -> list[int]:
 
 def _output(text: str) -> Path:
     """Checked now, so that a long run does not end with nowhere to write."""
+    if text.lower() in (*OPERATIONS, "bcast"):
+        raise ArgumentTypeError(f"{text} is an operation, not a file: put it before the options")
     path = Path(text)
     target = path if path.exists() else path.parent
     if path != _STDOUT and (path.is_dir() or not os.access(target, os.W_OK)):

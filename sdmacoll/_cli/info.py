@@ -12,7 +12,7 @@ from mpi4py import MPI
 from .. import __version__
 from .._api.comm import Comm
 from .._api.connection import NO_UCX
-from .._api.context import check_launcher
+from .._api.rendezvous import check_launcher
 from .._base import settings
 from .._base.errors import Error
 from .._base.sizes import format_bytes

@@ -38,7 +38,8 @@ cdef class Buffer:
     cdef int take_blocks(self, message, Access access, int blocks, u64* counts,
                          u64* offsets) except -1
     cdef int take_memory(self, memory, Access access) except -1
-    cdef int take_packed(self, element, list blocks, bint bounded, Access access) except -1
+    cdef object resolve(self, memory, datatype)
+    cdef int take_packed(self, memory, element, list blocks, Access access) except -1
     cdef u64 entries(self, u64 extent, u64 skipped, int blocks) except? 0
     cdef int add_copy(self, copy) except -1
     cdef object as_bytes(self)

@@ -8,17 +8,16 @@ from functools import partial
 
 cimport cython
 cimport numpy as cnp
-from cpython.number cimport PyNumber_Index
+from cpython.number cimport PyIndex_Check
 
 import numpy as np
 from mpi4py import MPI
 
-from .datatypes import PREDEFINED, Packing, element_of
+from .datatypes import PREDEFINED, Packing, element_of, is_pointer
 from .foreign import as_array, may_hide_fields
 
 cnp.import_array()
 
-cdef object BOTTOM = MPI.BOTTOM
 cdef type Datatype = MPI.Datatype
 # Bytes in each gapless predefined datatype, by the identity of mpi4py's constant.
 cdef dict dense_sizes = {
@@ -66,7 +65,9 @@ cdef tuple split(message, str role, bint per_rank):
 
 
 cdef Py_ssize_t natural(value, str role, str what) except -1:
-    cdef Py_ssize_t number = PyNumber_Index(value)
+    if not PyIndex_Check(value):
+        raise TypeError(f"{role} has the {what} {value!r}, where an integer belongs")
+    cdef Py_ssize_t number = value
     if number < 0:
         raise ValueError(f"{role} has the negative {what} {number}")
     return number
@@ -89,7 +90,7 @@ cdef inline bint is_number(value) except -1:
         return False
     if cnp.PyArray_Check(value):
         return cnp.PyArray_NDIM(value) == 0
-    return hasattr(value, "__index__")
+    return not hasattr(value, "__len__")
 
 
 @cython.final
@@ -104,20 +105,17 @@ cdef class Buffer:
         if count is None and displacement is None and datatype is None:
             return self.take_memory(memory, access)
         self.take_memory(memory, READ if access == READ else UPDATE)
+        element = self.resolve(memory, datatype)
         cdef u64 skipped = 0, entries, size = self.itemsize
         if displacement is not None:
             skipped = natural(displacement, self.role, "displacement")
-        element = None
-        if datatype is not None and (size := dense_sizes.get(id(datatype), 0)) == 0:
-            element = element_of(datatype)
-            size = max(element.extent, 0)
         if count is None:
             entries = self.entries(size, skipped, blocks)
         else:
             entries = natural(count, self.role, "count")
-        if element is not None and not element.is_dense:
+        if element is not None:
             whole = [(skipped, <object>entries * blocks)]
-            return self.take_packed(element, whole, memory is not BOTTOM, access)
+            return self.take_packed(memory, element, whole, access)
 
         cdef u64 room = self.nbytes // size if size else 0
         if skipped > room or entries > (room - skipped) // blocks:
@@ -128,7 +126,6 @@ cdef class Buffer:
             self.layout = 0
         self.address += skipped * size
         self.nbytes = entries * blocks * size
-        self.itemsize = size
         return 0
 
     cdef int take_blocks(self, message, Access access, int blocks, u64* counts,
@@ -136,12 +133,9 @@ cdef class Buffer:
         """Take a message with a count and displacement for each rank, and give them in bytes."""
         memory, sizes, displacements, datatype = split(message, self.role, True)
         self.take_memory(memory, UPDATE)
+        element = self.resolve(memory, datatype)
         cdef u64 size = self.itemsize, total, room
         cdef int i
-        element = None
-        if datatype is not None and (size := dense_sizes.get(id(datatype), 0)) == 0:
-            element = element_of(datatype)
-            size = max(element.extent, 0)
 
         if sizes is None:  # as evenly as possible
             total = self.entries(size, 0, 1)
@@ -160,9 +154,9 @@ cdef class Buffer:
             read_numbers(displacements, offsets, blocks, self.role, "displacement")
             refuse_overlaps(counts, offsets, blocks, self.role)
 
-        if element is not None and not element.is_dense:
-            self.take_packed(element, [(offsets[i], counts[i]) for i in range(blocks)],
-                             memory is not BOTTOM, access)
+        if element is not None:
+            self.take_packed(
+                memory, element, [(offsets[i], counts[i]) for i in range(blocks)], access)
             for i in range(blocks):
                 counts[i] *= <u64>element.size
                 offsets[i] = offsets[i - 1] + counts[i - 1] if i else 0
@@ -176,6 +170,18 @@ cdef class Buffer:
             counts[i] *= size
             offsets[i] *= size
         return 0
+
+    cdef object resolve(self, memory, datatype):
+        """Make `itemsize` the datatype's extent. Returns its Element if it must be packed."""
+        if datatype is None:
+            return None
+        cdef bint bounded = self.nbytes or not is_pointer(memory)
+        self.itemsize = dense_sizes.get(id(datatype), 0)
+        if self.itemsize and bounded:
+            return None
+        element = element_of(datatype)
+        self.itemsize = max(element.extent, 0)
+        return None if element.is_dense and bounded else element
 
     cdef u64 entries(self, u64 extent, u64 skipped, int blocks) except? 0:
         """The count that a message without one implies."""
@@ -215,8 +221,8 @@ cdef class Buffer:
         self.layout = layout_of(array) if cnp.PyArray_NDIM(array) > 1 else 0
         return 0
 
-    cdef int take_packed(self, element, list blocks, bint bounded, Access access) except -1:
-        packing = Packing(self.role, self.owner, bounded, element, blocks)
+    cdef int take_packed(self, memory, element, list blocks, Access access) except -1:
+        packing = Packing(self.role, memory, self.owner, element, blocks)
         if access != WRITE:
             packing.pack()
         if access != READ:

@@ -31,6 +31,22 @@ cnp.import_array()
 cdef object IN_PLACE = MPI.IN_PLACE
 
 
+cdef inline bint is_in_place(sendbuf) except -1:
+    if isinstance(sendbuf, (list, tuple)):
+        return len(sendbuf) > 1 and sendbuf[0] is IN_PLACE
+    return sendbuf is IN_PLACE or sendbuf is None
+
+
+cdef int refuse_conversion(sendbuf, wanted) except -1:
+    """Bytes move unchanged, which would garble numbers of another byte order or time unit."""
+    if cnp.PyArray_Check(sendbuf) and (sent := sendbuf.dtype) != wanted and (
+            sent.kind == wanted.kind != "V" and sent.itemsize == wanted.itemsize):
+        raise TypeError(
+            f"sendbuf has dtype {sent} and recvbuf {wanted}, but nothing is converted on the way; "
+            "use astype() first")
+    return 0
+
+
 @cython.final
 cdef class Calls:
     """One communicator's calls. They go to `executor`, or to `fallback` if there is none."""
@@ -60,10 +76,15 @@ cdef class Calls:
         """Check that all ranks are about to enter the same MPI call, where MPI would hang."""
         self.begin(operation)
         try:
-            if self.executor is not None:
+            if self.executor is None:
+                self.fallback.barrier()
+                return
+            # A header may be from a rank that has since given up. A second one shows it has not.
+            for _ in range(2):
                 self.executor.run(&self.call, self.send, self.recv)
         except BaseException as error:
-            self.executor.abandon(error, self.send, self.recv)
+            if self.executor is not None:
+                self.executor.abandon(error, self.send, self.recv)
             raise
         finally:
             self.end()
@@ -123,11 +144,12 @@ cdef class Calls:
         take(self.recv, buf, READ if root == self.call.rank else WRITE, 1, True)
         self.call.root = root
         self.call.total = self.call.largest = self.recv.nbytes
-        return self.take_own_block(IN_PLACE)
+        return self.take_own_block(IN_PLACE, True)
 
     cdef inline int take_allgather(self, sendbuf, recvbuf) except -1:
         cdef int size = self.call.size
-        if sendbuf is IN_PLACE or sendbuf is None:
+        cdef bint in_place = is_in_place(sendbuf)
+        if in_place:
             take(self.recv, recvbuf, UPDATE, size, False)
             self.call.largest = self.recv.entries(self.recv.itemsize, 0, size) * self.recv.itemsize
         else:
@@ -140,10 +162,10 @@ cdef class Calls:
                     f"{size * self.send.nbytes}, but it has {self.recv.nbytes}; for blocks of "
                     "different sizes, use Allgatherv")
         self.call.total = self.recv.nbytes
-        return self.take_own_block(sendbuf)
+        return self.take_own_block(sendbuf, in_place)
 
     cdef int take_allgatherv(self, sendbuf, recvbuf) except -1:
-        cdef bint in_place = sendbuf is IN_PLACE or sendbuf is None
+        cdef bint in_place = is_in_place(sendbuf)
         cdef int rank
         self.recv.take_blocks(recvbuf, UPDATE if in_place else WRITE, self.call.size,
                               self.counts.data(), self.offsets.data())
@@ -158,15 +180,18 @@ cdef class Calls:
                 raise ValueError(
                     f"sendbuf has {self.send.nbytes} bytes, but recvbuf's count for this rank, "
                     f"{self.call.rank}, comes to {self.counts[self.call.rank]}")
-        return self.take_own_block(sendbuf)
+        return self.take_own_block(sendbuf, in_place)
 
-    cdef inline int take_own_block(self, sendbuf) except -1:
+    cdef inline int take_own_block(self, sendbuf, bint in_place) except -1:
         cdef u64 place = self.recv.address + block_offset(&self.call, self.call.rank)
-        if sendbuf is IN_PLACE or sendbuf is None:
+        if in_place:
             self.send.address = place
             self.send.nbytes = block_bytes(&self.call, self.call.rank)
         elif self.send.address != place:
             self.call.in_place = False
+            if (cnp.PyArray_DESCR(<cnp.ndarray>self.send.owner)
+                    != cnp.PyArray_DESCR(<cnp.ndarray>self.recv.owner)):
+                refuse_conversion(sendbuf, self.recv.owner.dtype)
             if overlap(self.send.address, self.send.nbytes, self.recv.address, self.recv.nbytes):
                 self.send.make_private()
         return 0

@@ -126,7 +126,8 @@ cdef class CollectiveExecutor(Executor):
         cdef Header* header = header_of(self.board, peer)
         ours, theirs = self.board.first_difference(peer)
         if header.digest != self.board.digest:
-            raise MismatchError(explain.mismatch(call.rank, ours, peer, theirs))
+            counts = [block_bytes(call, rank) for rank in range(call.size)]
+            raise MismatchError(explain.mismatch(call.rank, ours, peer, theirs, counts))
         if header.layout & FORTRAN_ORDER:
             raise MismatchError(explain.layout_mismatch(ours, peer, call.rank))
         raise MismatchError(explain.layout_mismatch(ours, call.rank, peer))

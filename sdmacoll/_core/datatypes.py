@@ -55,22 +55,36 @@ PREDEFINED = {
 }
 
 
+def is_pointer(memory: Any) -> bool:
+    """Whether it is MPI.buffer.fromaddress(address, 0), which has no bounds to check."""
+    return (
+        isinstance(memory, MPI.buffer)
+        and memory.obj is None
+        and not memory.nbytes
+        and bool(memory.address)
+    )
+
+
 class Packing:
-    """A packed copy of the (displacement, count) `blocks` of elements in `memory`."""
+    """A packed copy of the (displacement, count) `blocks` in `array`, a view of `memory`."""
 
     def __init__(
         self,
         role: str,
-        memory: NDArray[Any],
-        bounded: bool,
+        memory: Any,
+        array: NDArray[Any],
         element: Element,
         blocks: list[tuple[int, int]],
     ) -> None:
-        self._memory = memory
-        self._base = memory.ctypes.data if bounded else 0  # MPI.BOTTOM has absolute addresses
+        self._array = array
         self._element = element
         self._blocks = [block for block in blocks if block[1] and element.size]
-        if bounded:
+        if memory is MPI.BOTTOM:
+            self._base = 0  # the datatype has absolute addresses
+        elif is_pointer(memory):
+            self._base = memory.address
+        else:
+            self._base = array.ctypes.data
             for displacement, count in self._blocks:
                 self._check_bounds(role, displacement, count)
         self.packed = np.empty(element.size * sum(count for _, count in self._blocks), np.uint8)
@@ -89,9 +103,14 @@ class Packing:
             self._element.extent * index for index in (displacement, displacement + count - 1)
         ]
         first, end = min(starts) + lower, max(starts) + lower + length
-        if first < 0 or end > self._memory.nbytes:
+        # A view may serve just to say where in its array the datatype starts.
+        whole = self._array.base
+        if not (isinstance(whole, np.ndarray) and whole.flags.forc):
+            whole = self._array
+        start = self._base - whole.ctypes.data
+        if start + first < 0 or start + end > whole.nbytes:
             raise ValueError(
-                f"{role} has {self._memory.nbytes} bytes, but count {count} of its datatype at "
+                f"{role} has {self._array.nbytes} bytes, but count {count} of its datatype at "
                 f"displacement {displacement} spans bytes {first} to {end}"
             )
 

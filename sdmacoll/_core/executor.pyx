@@ -71,7 +71,8 @@ cdef class Executor(TeamStall):
 
     def fault_error(self):
         """A copy usually fails because the peer has died, which is then the better explanation."""
-        loss = self.team.loss_of(self.steps[self.cursor.index].peer, self.doing())
+        loss = self.team.loss_of(
+            self.steps[self.cursor.index].peer, self.doing(), self.team.transport.peer_is_gone)
         return loss or Error(f"{self.doing()} failed: {self.team.transport.fault()}")
 
     cdef list lacking(self):

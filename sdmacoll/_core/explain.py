@@ -14,6 +14,7 @@ class Fingerprint(TypedDict):
     own_bytes: int
 
 
+_MOST_LISTED = 16
 _CALLS = {
     Operation.BARRIER: "Barrier",
     Operation.BCAST: "Bcast of {total} bytes from root {root}",
@@ -39,10 +40,17 @@ def whereabouts(last_call: Fingerprint | None) -> str:
     return f", which last entered {describe_numbered(last_call)}"
 
 
-def mismatch(rank: int, ours: Fingerprint, peer: int, theirs: Fingerprint) -> str:
+def mismatch(
+    rank: int, ours: Fingerprint, peer: int, theirs: Fingerprint, counts: list[int]
+) -> str:
+    """`counts` are the bytes that we expect from each rank in the current call."""
     remedy = "Every rank must make the same calls in the same order, with equal sizes and roots"
     if ours["operation"] == theirs["operation"] == Operation.ALLGATHERV:
-        remedy = "Every rank must pass the same receive counts"
+        listed = ", ".join(map(str, counts[:_MOST_LISTED])) + ", ..." * (len(counts) > _MOST_LISTED)
+        remedy = (
+            f"Rank {rank} expects blocks of [{listed}] bytes, {counts[peer]} of them from rank "
+            f"{peer}. Every rank must pass the same receive counts"
+        )
     return (
         f"ranks disagree on call {ours['sequence']}: rank {rank} made {describe(ours)}, but "
         f"rank {peer} made {describe(theirs)}. {remedy}."

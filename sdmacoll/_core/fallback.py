@@ -19,6 +19,7 @@ _COUNTER_BYTES = 8
 
 class MpiCollectives:
     """Takes packed bytes, so every buffer form works here too. `send` is None for in place.
+    It owns `comm`.
 
     MPI's blocking calls cannot be timed out and do not match its nonblocking ones, so all ranks
     use the latter if any has a timeout.
@@ -35,6 +36,8 @@ class MpiCollectives:
 
     def close(self, reason: str) -> None:
         self._refusal = f"the communicator is closed: this rank {reason}"
+        if not MPI.Is_finalized():
+            self._comm.free()
 
     def check_open(self) -> None:
         if MPI.Is_finalized():
@@ -89,9 +92,13 @@ class MpiCollectives:
 
 
 class MpiWindow:
-    """A window on MPI's one-sided calls. Each rank exposes its counters, then its array."""
+    """A window on MPI's one-sided calls. Each rank exposes its counters, then its array.
+    It owns `comm`."""
 
-    def __init__(self, comm: MPI.Intracomm, nbytes: int, signals: int) -> None:
+    def __init__(
+        self, comm: MPI.Intracomm, nbytes: int, signals: int, timeout: float | None
+    ) -> None:
+        self._comm, self._timeout = comm, timeout
         self._rank, self._signals = comm.rank, signals
         self._data_offset = -(-comm.size * signals * _COUNTER_BYTES // 64) * 64
         memory = np.zeros(self._data_offset + nbytes, np.uint8)
@@ -130,8 +137,11 @@ class MpiWindow:
         self._window.Sync()
 
     def close(self) -> None:
+        what = f"closing a window on rank {self._rank} is waiting for the other ranks to close it"
+        wait_request(self._comm.Ibarrier(), what, self._timeout)  # Free would wait without limit
         self._window.Unlock_all()
         self._window.Free()
+        self._comm.Free()
         _open_windows.remove(self)
 
     def _counter(self, writer: int, signal: int) -> int:

@@ -1,5 +1,6 @@
 """Views other libraries' memory as NumPy arrays."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from .dlpack import view_capsule
 
 _HOST_DEVICES = (1, 3, 11)  # DLPack's CPU, and its pinned CUDA and ROCm host memory
+_NUMBER = re.compile(r"[@=<>!]?([?bhHiIlLqQefd]|Z[fd])")  # "B" is left out, as raw bytes
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -42,8 +44,9 @@ def as_array(memory: Any, role: str) -> NDArray[Any]:
 def _from_buffer(view: memoryview) -> NDArray[Any]:
     if not view.nbytes:
         return _NOTHING
-    # NumPy cannot parse every format, and only needs to for strides and to refuse objects.
-    if view.c_contiguous and "O" not in view.format:
+    # NumPy cannot parse every format, and only needs to for numbers, strides and to refuse objects.
+    codes = re.sub(r":[^:]*:", "", view.format)  # without the names of fields
+    if view.c_contiguous and "O" not in codes and not _NUMBER.fullmatch(codes):
         return np.frombuffer(view, f"V{view.itemsize}").reshape(view.shape or ())
     return np.asarray(view)
 

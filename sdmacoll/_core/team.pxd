@@ -46,7 +46,7 @@ cdef class Team:
     cdef int fail(self, error, u64 sequence) except -1
     cdef void announce(self, State state, str reason) noexcept
     cdef void release(self) noexcept
-    cdef object loss_of(self, int peer, str doing)
+    cdef object loss_of(self, int peer, str doing, bint is_gone=*)
     cdef str name(self, int peer)
 
 

@@ -71,7 +71,8 @@ cdef class Team:
         self.closed = True
         self.transport.settle()  # our last signals arrive before the news that we left
         if self.refusal is None:
-            self.announce(LEFT, reason)
+            # In the middle of a call, this takes back the buffers that its header granted.
+            self.announce(FAILED if self.users else LEFT, reason)
         self.refusal = Error, f"the {self.noun} is closed: this rank {reason}"
         if self.users == 0:
             self.release()
@@ -109,10 +110,10 @@ cdef class Team:
         store_system(&presence.state, state)
         ring_bell(&presence.bell)
 
-    cdef object loss_of(self, int peer, str doing):
+    cdef object loss_of(self, int peer, str doing, bint is_gone=False):
         """The exception to raise if `peer` will do no more in this team, or else None."""
         cdef Presence* presence = self.presences[peer]
-        running = self.processes[peer].is_running()
+        running = not is_gone and self.processes[peer].is_running()
         cdef u64 state = load_system(&presence.state)
         if running and state == PRESENT:
             return None

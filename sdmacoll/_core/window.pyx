@@ -7,7 +7,7 @@ from libc.string cimport memmove
 from libcpp.vector cimport vector
 
 from .._base.native cimport kGet, kNoSignal, kPut, u8, u64
-from .buffers cimport READ, WRITE, Buffer, drop, overlap, take
+from .buffers cimport FORTRAN_ORDER, READ, WRITE, Buffer, drop, overlap, take
 from .one_sided cimport WindowExecutor
 from .team cimport enter, leave
 
@@ -122,6 +122,7 @@ cdef class Window:
             self.deliver()
         elif not MPI.Is_finalized():
             self.quiet()
+            self.closed = True  # even if the wait for peers times out
             self.fallback.close()
         self.closed = True
         return 0
@@ -131,7 +132,7 @@ cdef class Window:
         self.begin()
         try:
             self.buffer.role = "src" if kind == kPut else "dst"
-            take(self.buffer, memory, READ if kind == kPut else WRITE, 1, False)
+            take(self.buffer, memory, READ if kind == kPut else WRITE, 1, True)
             self.check_fit(memory, peer, offset)
             self.move(kind, peer, offset * cnp.PyArray_ITEMSIZE(self.local), signal)
             self.tally.count += 1
@@ -199,6 +200,10 @@ cdef class Window:
             raise TypeError(
                 f"{buffer.role} has dtype {buffer.owner.dtype}, but the window has "
                 f"{self.local.dtype}; convert it with astype(), or reinterpret it with view()")
+        if buffer.layout & FORTRAN_ORDER and cnp.PyArray_NDIM(self.local) > 1:
+            raise ValueError(
+                f"{buffer.role} is in Fortran order and the window in C order, so the elements "
+                "would be scrambled; use a C-ordered array, as np.ascontiguousarray gives")
         if buffer.nbytes % itemsize:
             raise ValueError(
                 f"{buffer.role} has {buffer.nbytes} bytes, which is no whole number of the "

@@ -10,7 +10,8 @@ from pathlib import Path
 from .._base.sizes import format_bytes
 
 # Reading the machine's limits takes as long as reserving about this much.
-_UNCHECKED_BYTES = 4 << 20
+_CHECK_EVERY_BYTES = 4 << 20
+_unchecked_bytes = 0
 
 
 class MemoryFile:
@@ -53,14 +54,20 @@ class MemoryFile:
 
 def require_memory(nbytes: int) -> None:
     """Refuse what the kernel would answer by killing a process."""
-    if nbytes > _UNCHECKED_BYTES and nbytes > (available := min(_headrooms(), default=nbytes)):
+    global _unchecked_bytes
+    _unchecked_bytes += nbytes
+    if _unchecked_bytes <= _CHECK_EVERY_BYTES:
+        return
+    _unchecked_bytes = 0
+    available = min(_headrooms(), default=None)
+    if available is not None and nbytes + _CHECK_EVERY_BYTES > available:
         raise MemoryError(
             f"{_needs(nbytes)}, but only {format_bytes(available)} is available; ask for less"
         )
 
 
 def _needs(nbytes: int) -> str:
-    return f"{nbytes} bytes ({format_bytes(nbytes)}) of shared memory are needed"
+    return f"{nbytes} bytes ({format_bytes(nbytes)}) of memory are needed"
 
 
 def _headrooms() -> Iterator[int]:

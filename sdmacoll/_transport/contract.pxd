@@ -26,6 +26,7 @@ cdef class Transport:
     cdef Link* links
     cdef Bell* bell
     cdef Bell* engine_bell
+    cdef bint peer_is_gone  # after FAULTED: the step's peer no longer exists
 
     cdef int attach(self, Link* links, Bell* bell, u64 segment, u64 nbytes) except -1
     cdef Progress advance(self, const Plan* plan, Cursor* cursor) noexcept nogil

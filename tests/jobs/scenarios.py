@@ -171,15 +171,51 @@ def spans_machines():
         report(error)
 
 
-def alone_in_set_up():
-    if WORLD.rank == 0:
-        try:
-            sdmacoll.Comm(WORLD, timeout=0.2)
-        except sdmacoll.TimeoutError as error:
-            report(error)
-            time.sleep(0.2)
-            WORLD.Abort(3)
-    time.sleep(30)
+def late_for_set_up():
+    """Rank 1 comes only when rank 0 has given up. Both time out, then try again."""
+    if RANK == 1:
+        WORLD.recv(source=0)
+    with pytest.raises(sdmacoll.TimeoutError) as caught:
+        sdmacoll.Comm(WORLD, timeout=0.3)
+    report(caught.value)
+    if RANK == 0:
+        WORLD.send("gave up", 1)
+    gather(sdmacoll.Comm(WORLD))
+    report("recovered")
+
+
+def abandoned_across_machines(call):
+    comm = sdmacoll.Comm(WORLD, timeout=1)
+    win = comm.window(1)
+    if RANK == 0:
+        with pytest.raises(sdmacoll.TimeoutError) as caught:
+            {"Barrier": comm.Barrier, "Dup": comm.Dup, "close": win.close}[call]()
+        report(caught.value)
+        time.sleep(0.2)
+        WORLD.Abort(3)
+    WORLD.recv(source=0)
+
+
+def many_wrappers():
+    """More than MPICH has contexts."""
+    for turn in range(2100):
+        comm = sdmacoll.Comm(WORLD)
+        if turn % 2:
+            comm.Free()
+    report("done")
+
+
+def killed_in_a_copy():
+    comm = sdmacoll.Comm(WORLD)
+    send, recv = np.ones(64 << 20, np.uint8), np.ones(128 << 20, np.uint8)
+    if RANK == 1:
+        signal.setitimer(signal.ITIMER_REAL, 0.3)  # unhandled, so it kills
+    try:
+        while True:
+            comm.Allgather(send, recv)
+    except sdmacoll.Error as error:
+        report(repr(error))
+        os._exit(1)
 
 
 def corrupt_command(command):

@@ -34,6 +34,8 @@ def test_bad_calls_on_one_rank_change_nothing(comm, path):
         (TypeError, "sendbuf is of type str", gather, "text", recv),
         (TypeError, "sendbuf is of type int", gather, [1, 2, 3, 4], recv),
         (TypeError, "expected an MPI.Datatype", gather, [send, 4, np.int32], recv),
+        (TypeError, "sendbuf has dtype >i4 and recvbuf int32", gather, send.astype(">i4"), recv),
+        (TypeError, "recvbuf has the count 4.0", gatherv, send, [recv, [4.0] * size]),
         (ValueError, "list of 1 items", gather, [send], recv),
         (ValueError, "negative count -1", gather, [send, -1, MPI.INT], recv),
         (ValueError, "holds 4 entries of 4 bytes.* need 5", gather, [send, 5, MPI.INT], recv),
@@ -69,8 +71,7 @@ def test_bad_calls_on_one_rank_change_nothing(comm, path):
     ("error", "message", "comm", "options"),
     [
         (TypeError, "MPI.Intracomm.* not str", "world", {}),
-        (ValueError, "COMM_NULL", MPI.Intracomm(), {}),
-        (ValueError, "COMM_NULL", MPI.COMM_NULL, {}),
+        (ValueError, "timeout of 0", MPI.COMM_WORLD, {"timeout": 0}),
         (ValueError, "'shm', 'sdma'.*not 'tcp'", MPI.COMM_WORLD, {"transport": "tcp"}),
         (sdmacoll.Error, "no UCX", MPI.COMM_WORLD, {"transport": "ucx"}),
         (ValueError, "not -1", MPI.COMM_WORLD, {"timeout": -1}),

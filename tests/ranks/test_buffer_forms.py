@@ -64,6 +64,7 @@ MESSAGES = {
     "memoryview": lambda a, n: memoryview(a),
     "ctypes": lambda a, n: (ctypes.c_int32 * len(a)).from_buffer(a),
     "MPI.buffer": lambda a, n: MPI.buffer(a),
+    "pointer": lambda a, n: [MPI.buffer.fromaddress(a.ctypes.data, 0), n, MPI.INT],
     "DLPack": lambda a, n: Tensor(a),
     "old DLPack": lambda a, n: OldTensor(a),
     "subclass": lambda a, n: a.view(np.recarray),
@@ -228,6 +229,22 @@ def test_a_resized_column_type_interleaves_blocks(comm, committed):
     matrix = np.zeros((5, comm.size), "int32")
     comm.Allgather(values(5, comm.rank), [matrix, 1, column])
     assert np.array_equal(matrix.T.ravel(), gathered(values, 5, comm.size))
+
+
+def test_a_view_may_mark_where_a_datatype_starts(comm, committed):
+    matrix = values(12, comm.rank).reshape(3, 4)
+    expected = np.where(np.arange(4) == 2, values(12, 0).reshape(3, 4), matrix)
+    comm.Bcast([matrix[0, 2:], 1, committed(MPI.INT.Create_vector(3, 1, 4))])
+    assert np.array_equal(matrix, expected)
+
+
+def test_a_c_structure(comm):
+    class Record(ctypes.Structure):
+        _fields_ = (("Offset", ctypes.c_int, 20), ("Owner", ctypes.c_void_p))
+
+    record = Record(7 + comm.rank, 99 + comm.rank)
+    comm.Bcast([record, MPI.BYTE])
+    assert (record.Offset, record.Owner) == (7, 99)
 
 
 def test_absolute_addresses_and_predefined_types_with_gaps(comm, committed):

@@ -97,13 +97,14 @@ def test_around_the_streaming_thresholds(comm, shared, output_bytes):
 
 @pytest.mark.parametrize("count", [3, 700, 100_000])
 @pytest.mark.parametrize("allocate", [np.zeros, sdmacoll.zeros], ids=["numpy", "shared"])
-@pytest.mark.parametrize("how", ["IN_PLACE", "None", "alias", "shifted"])
+@pytest.mark.parametrize("how", ["IN_PLACE", "listed", "None", "alias", "shifted"])
 def test_allgather_from_inside_the_receive_buffer(comm, count, allocate, how):
     recv = allocate(count * comm.size + 1, "int32")
     start = count * comm.rank + (how == "shifted")
     own = recv[start : start + count]
     own[:] = values(count, comm.rank)
-    comm.Allgather({"IN_PLACE": MPI.IN_PLACE, "None": None}.get(how, own), recv[:-1])
+    markers = {"IN_PLACE": MPI.IN_PLACE, "listed": [MPI.IN_PLACE, 0, MPI.INT], "None": None}
+    comm.Allgather(markers.get(how, own), recv[:-1])
     assert np.array_equal(recv[:-1], gathered(values, count, comm.size))
 
 

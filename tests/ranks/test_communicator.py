@@ -5,6 +5,8 @@ import gc
 import os
 import pickle
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -91,6 +93,25 @@ def test_ranks_left_out_of_a_split_get_the_null_communicator(comm):
     if made:
         assert gathers(made)
         made.Free()
+
+
+def test_the_null_communicator_can_be_wrapped():
+    with sdmacoll.Comm(MPI.COMM_NULL) as comm:
+        assert comm == MPI.COMM_NULL
+        with pytest.raises(ValueError, match="COMM_NULL"):
+            comm.Barrier()
+
+
+def test_wrappers_of_one_handle_do_not_meet(path):
+    """Rank 0 broadcasts on them in one order, and the others receive in the other."""
+    with connect(path) as first, connect(path) as second, ThreadPoolExecutor() as pool:
+        buffers = [values(4, first.rank, turn) for turn in range(2)]
+        calls = []
+        for index in (0, 1) if first.rank == 0 else (1, 0):
+            calls.append(pool.submit((first, second)[index].Bcast, buffers[index]))
+            time.sleep(0.02)
+        assert [call.result() for call in calls] == [None, None]
+    assert np.array_equal(buffers, [values(4, 0, turn) for turn in range(2)])
 
 
 def test_free_spares_what_was_wrapped(path):

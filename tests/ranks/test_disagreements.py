@@ -75,7 +75,7 @@ def test_operations(comm, other):
 
 def test_allgatherv_counts_with_the_same_sum(comm):
     counts = ([1, 3] if comm.rank else [3, 1]) + [2] * (comm.size - 2)
-    with pytest.raises(sdmacoll.MismatchError, match="same receive counts"):
+    with pytest.raises(sdmacoll.MismatchError, match=r"expects blocks of \[(4, 12|12, 4)"):
         comm.Allgatherv(values(counts[comm.rank], 0), [np.zeros(sum(counts), "int32"), counts])
 
 

@@ -25,6 +25,10 @@ def release(ranks):
         WORLD.send("go", rank)
 
 
+def interrupt():
+    raise KeyboardInterrupt
+
+
 @contextmanager
 def alarm(handler):
     previous = signal.signal(signal.SIGALRM, lambda *_: handler())
@@ -48,6 +52,7 @@ def test_a_timeout_names_the_missing_ranks_and_reaches_them(own_path):
                 assert f"rank {peer} (pid" in str(caught.value)
             assert "last entered call 1 (Barrier)" in str(caught.value)
             assert isinstance(caught.value, MPI.Exception)
+            assert isinstance(caught.value, TimeoutError)
             release(range(1, comm.size))
         else:
             WORLD.recv(source=0)
@@ -81,9 +86,6 @@ def test_with_no_timeout_a_long_wait_warns_once(own_path, monkeypatch):
 
 
 def test_ctrl_c_ends_a_wait_and_peers_hear_of_it(own_path):
-    def interrupt():
-        raise KeyboardInterrupt
-
     with connect(own_path) as comm:
         if comm.rank == 0:
             with alarm(interrupt), pytest.raises(KeyboardInterrupt):
@@ -93,6 +95,32 @@ def test_ctrl_c_ends_a_wait_and_peers_hear_of_it(own_path):
             WORLD.recv(source=0)
             with pytest.raises(sdmacoll.PeerLostError, match="gave up with KeyboardInterrupt"):
                 list(map(sdmacoll.Comm.Barrier, [comm] * 2))  # rank 0 did its part of the first
+
+
+@pytest.mark.parametrize("call", [lambda c: c.Dup(), lambda c: c.window(1)], ids=["Dup", "window"])
+def test_a_latecomer_does_not_enter_mpi_alone(own_path, call):
+    with connect(own_path) as comm:
+        if comm.rank == 0:
+            with alarm(interrupt), pytest.raises(KeyboardInterrupt):
+                call(comm)
+            release(range(1, comm.size))
+        else:
+            WORLD.recv(source=0)
+            with pytest.raises(sdmacoll.PeerLostError, match="gave up with KeyboardInterrupt"):
+                call(comm)
+
+
+def test_freeing_in_the_middle_of_a_call_takes_its_buffers_back(own_path):
+    with connect(own_path) as comm:
+        buffer, counts = sdmacoll.zeros(50_000, "uint8"), [50_000] + [0] * (comm.size - 1)
+        if comm.rank == 0:
+            with alarm(comm.Free), pytest.raises(sdmacoll.Error, match="closed"):
+                comm.Allgatherv(block(50_000, 0), [buffer, counts])
+            release(range(1, comm.size))
+        else:
+            WORLD.recv(source=0)
+            with pytest.raises(sdmacoll.PeerLostError, match="freed the communicator"):
+                comm.Allgatherv(b"", [np.zeros_like(buffer), counts])
 
 
 def test_a_handler_or_thread_cannot_enter_a_call_in_progress(own_path):

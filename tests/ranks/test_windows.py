@@ -81,6 +81,7 @@ def test_bad_transfers_move_nothing(comm, path):
             (ValueError, "count is -1", win.wait_signal, 0, -1),
             (ValueError, "3 bytes", win.put, b"abc", 0),
             (TypeError, "float32, but the window has int32", win.put, ones.astype("f4"), 0),
+            (TypeError, "int64, but the window has int32", win.put, np.int64(3), 0),
             (BufferError, "dst is read-only", win.get, bytes(4), 0),
         ]:
             with pytest.raises(error, match=message):
@@ -88,6 +89,13 @@ def test_bad_transfers_move_nothing(comm, path):
         assert comm.stats() == only(path, 0)
         comm.Barrier()
         assert not win.local.any()
+
+
+def test_fortran_order_is_refused_where_it_would_be_scrambled(comm):
+    with comm.window((2, 3), "int32") as win:
+        for transfer in (win.put, win.get):
+            with pytest.raises(ValueError, match="Fortran order"):
+                transfer(values(6, comm.rank).reshape(3, 2).T, 0)
 
 
 def test_a_timed_out_wait_can_be_repeated(comm):

@@ -2,14 +2,12 @@
 
 import os
 from contextlib import contextmanager
-from dataclasses import replace
 from unittest import mock
 
 from mpi4py import MPI
 
 import sdmacoll
-from sdmacoll._api import comm as comm_module
-from sdmacoll._api.context import context_of
+from sdmacoll._api import connection
 from sdmacoll._transport.sdma.transport import packets_executed
 
 # "staged" is shm without process_vm_readv. "mpi" is what a communicator across machines uses.
@@ -20,13 +18,9 @@ PATHS = [*OWN_PATHS, "mpi"]
 @contextmanager
 def configured(path):
     """Communicators made inside take `path`, given the transport that this yields."""
-
-    def spanning(comm, timeout):
-        return replace(context_of(comm, timeout), on_one_machine=False)
-
     with (
         mock.patch.dict(os.environ, SDMACOLL_CMA="0" if path == "staged" else "1"),
-        mock.patch.object(comm_module, "context_of", spanning if path == "mpi" else context_of),
+        mock.patch.object(connection, "is_on_one_machine", return_value=path != "mpi"),
     ):
         yield {"staged": "shm", "mpi": "auto"}.get(path, path)
 

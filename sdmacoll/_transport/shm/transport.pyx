@@ -3,7 +3,7 @@
 import os
 
 cimport cython
-from libc.errno cimport EIO, errno
+from libc.errno cimport EIO, ESRCH, errno
 from libc.string cimport memcpy
 from libcpp.vector cimport vector
 from posix.uio cimport iovec
@@ -95,8 +95,8 @@ cdef class ShmTransport(Transport):
             return None
         return (
             f"the kernel refused a copy with rank {self.error_peer}'s memory "
-            f"({os.strerror(self.error_code)}). If that rank is alive, set SDMACOLL_CMA=0 to stage "
-            "such arrays instead")
+            f"({os.strerror(self.error_code)}). Set SDMACOLL_CMA=0 to stage such "
+            "arrays instead")
 
     cdef Progress advance(self, const Plan* plan, Cursor* cursor) noexcept nogil:
         cdef const Step* step
@@ -142,6 +142,7 @@ cdef class ShmTransport(Transport):
             self.error_peer = step.peer
             self.error_code = cross_copy(self.pids[step.peer], transfer, step.kind == kPut)
             if self.error_code:
+                self.peer_is_gone = self.error_code == ESRCH
                 return 0
         elif transfer.bytes <= SHORT_COPY:
             memcpy(<char*>transfer.target, <char*>transfer.source, transfer.bytes)
