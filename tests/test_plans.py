@@ -85,9 +85,9 @@ def program(abilities, size):
         bcast(size, 9000, root(), mapped=coin),
         only_root,
     ]
-    if size in QUICK:  # long enough to be pulled in chunks
-        calls.append(allgatherv(size, (2 << 20) + 1, generator, scattered=1, send=True))
-        calls.append(allgather(size, (2 << 20) + 1, send=True, in_place=coin))
+    if size <= 8:  # long enough to be pulled in chunks
+        calls.append(allgatherv(size, (8 << 20) + 1, generator, scattered=1, send=True))
+        calls.append(allgather(size, (8 << 20) + 1, send=True, in_place=coin))
     generator.shuffle(calls)
     # A root that runs ahead, for long enough to reuse its header slots.
     calls[5:5] = [bcast(size, 100, size // 2)] * (HEADER_SLOTS + 2) + [bcast(size, 1, root())]

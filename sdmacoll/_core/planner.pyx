@@ -15,7 +15,7 @@ from .steps cimport add, add_copy, begin, repeat
 
 cdef enum:
     CACHE_LINE = 64
-    LONG_PULL = 2 << 20
+    LONG_PULL = 8 << 20
     PULL_CHUNK = 256 << 10
 
 
@@ -121,7 +121,7 @@ cdef inline u32 pieces_of(const Plan* plan, u64 nbytes) noexcept nogil:
 
 cdef void plan_pull(Plan* plan, const Call* call) noexcept nogil:
     """Long blocks go in chunks. A block's owner and its readers then pass over it together, and it
-    comes from memory only once."""
+    comes from memory only once. Shorter ones are still in cache, and lose by it."""
     cdef int distance, peer
     cdef u32 pieces
     if call.largest > LONG_PULL:

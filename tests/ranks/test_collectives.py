@@ -13,9 +13,8 @@ from sdmacoll._transport.shm.copy import STREAM_TO_PEERS, STREAM_TO_SELF
 pytestmark = pytest.mark.mpi
 
 INLINE, DIRECT = 8 << 10, 1 << 10
-# The header's own line, offers, merged puts, slots, vector kernels, staging chunks and blocks,
-# and pulls in chunks.
-EDGES = [40, DIRECT, 4 << 10, INLINE, 24 << 10, 64 << 10, 128 << 10, 256 << 10, 2 << 20]
+# The header's own line, offers, merged puts, slots, vector kernels, staging chunks and blocks.
+EDGES = [40, DIRECT, 4 << 10, INLINE, 24 << 10, 64 << 10, 128 << 10, 256 << 10]
 SIZES = [0, 1, 3, 127, *(edge + step for edge in EDGES for step in (-1, 0, 1)), (1 << 20) + 77]
 SHARING = {
     "none": lambda rank: (False, False),
@@ -85,10 +84,15 @@ def test_bcast_at_every_threshold(comm, path, sharing):
 
 
 @pytest.mark.parametrize("shared", [False, True])
-@pytest.mark.parametrize("output_bytes", [STREAM_TO_PEERS, STREAM_TO_SELF])
-def test_around_the_streaming_thresholds(comm, shared, output_bytes):
+@pytest.mark.parametrize("threshold", ["STREAM_TO_PEERS", "STREAM_TO_SELF", "LONG_PULL"])
+def test_around_the_large_thresholds(comm, shared, threshold):
+    edge = {
+        "STREAM_TO_PEERS": STREAM_TO_PEERS // comm.size,
+        "STREAM_TO_SELF": STREAM_TO_SELF // comm.size,
+        "LONG_PULL": 8 << 20,
+    }[threshold]
     for turn, step in enumerate((-1, 1)):
-        nbytes = output_bytes // comm.size + step
+        nbytes = edge + step
         send, recv = Guarded(nbytes, shared, shift=1), Guarded(nbytes * comm.size, shared)
         send.bytes[:] = block(nbytes, comm.rank, turn)
         comm.Allgather(send.bytes, recv.bytes)
