@@ -23,7 +23,7 @@ cdef extern from "sdmacoll/plan.h" namespace "sdmacoll" nogil:
     cdef enum:
         kPut, kGet, kSignal, kWait, kQuiet, kPost, kAwait
         kSend, kRecv, kStage, kWindow
-        kNoSignal, kData, kCredit
+        kNoSignal, kData, kCredit, kSignals
         kOwnEngine
 
     const u64 kWhole

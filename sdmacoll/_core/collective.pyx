@@ -3,7 +3,7 @@
 cimport cython
 from libc.string cimport memcpy
 
-from .._base.native cimport Condition, Link, kRecv, kSend, kStage, load_system
+from .._base.native cimport Condition, Link, kRecv, kSend, kSignals, kStage, load_system
 from .._memory.arenas cimport own_arenas
 from .._transport.contract cimport Transport
 from .board cimport Header, Places, board_bytes, header_of, inline_block, post
@@ -17,10 +17,6 @@ from .wait cimport wait
 from .._base.errors import MismatchError
 from . import explain
 
-
-cdef enum:
-    SIGNALS = 2  # kData and kCredit
-
 # Buffers that were granted to peers in a call that failed. A peer may yet write to them, so they
 # must never be reused.
 cdef list quarantine = []
@@ -32,7 +28,7 @@ cdef class CollectiveExecutor(Executor):
         self.can = transport.abilities
         cdef u64 board = board_bytes(self.can.inline_bytes)
         payload = board + staging_bytes(&self.can, boot.size)
-        self.team = Team("communicator", boot, processes, transport, SIGNALS,
+        self.team = Team("communicator", boot, processes, transport, kSignals,
                          [payload] * boot.size, timeout, crowded)
         self.board = Board(self.team)
         self.heap = own_arenas()
