@@ -3,6 +3,7 @@
 import array
 import ctypes
 import mmap
+import tempfile
 
 import ml_dtypes
 import numpy as np
@@ -111,9 +112,9 @@ def test_allgatherv_messages_mean_what_they_mean_to_mpi4py(comm):
         assert np.array_equal(*results), name
 
 
-def test_python_buffers(comm, tmp_path):
-    (tmp_path / "data").write_bytes(block(20_000, comm.rank).tobytes())
-    with open(tmp_path / "data", "rb") as file:
+def test_python_buffers(comm):
+    with tempfile.TemporaryFile() as file:  # ranks would race to clean up pytest's tmp_path
+        block(20_000, comm.rank).tofile(file)
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     with mapped:
         for send in (mapped, mapped[:], array.array("i", mapped[:])):
