@@ -30,11 +30,30 @@ def test_the_checking_commands(mpi, command, arguments, heading, transport):
     assert output.count("PASS") == 1
 
 
-@pytest.mark.parametrize("command", ["allgather", "bench"])
+@pytest.mark.parametrize("mpi", MPIS)
+@pytest.mark.parametrize(
+    ("ranks", "arguments", "heading"),
+    [(2, [], "4 KiB in 1 pair"), (3, ["100k", "--transport", "sdma"], "100 KiB in 1 pair")],
+)
+def test_the_p2p_command(mpi, ranks, arguments, heading):
+    output = succeeded(mpirun(ranks, "-m", "sdmacoll.p2p", *arguments, mpi=mpi))
+    assert f"ping-pong of {heading}" in output
+    assert len(re.findall(r"^(?:mpi4py|sdmacoll), .* [\d.]+ +[\d.]+ +[\d.]+x$", output, re.M)) == 5
+    assert output.count("PASS") == 1
+
+
+@pytest.mark.parametrize("arguments", [["sdmacoll.p2p"], ["sdmacoll.bench", "put_signal"]])
+def test_a_ping_pong_on_one_rank_says_what_to_type(arguments):
+    job = mpirun(1, "-m", *arguments)
+    assert job.returncode == 1
+    assert "needs two ranks: start it with mpirun -np 2" in job.stdout
+
+
+@pytest.mark.parametrize("command", ["allgather", "bench", "p2p"])
 def test_a_wrong_byte_fails_the_job(command):
     job = mpirun(2, JOBS / "scenarios.py", "corrupt_command", command)
     assert job.returncode != 0
-    assert re.search(r"FAIL: .*rank 1, round \d+: byte \d+ of rank 1's block", job.stdout)
+    assert re.search(r"FAIL: .*rank 1, round \d+: byte \d+ of rank \d's block", job.stdout)
     assert "PASS" not in job.stdout
 
 
@@ -89,6 +108,16 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path):
         ("broadcast", "eager"),
         ("broadcast", "split"),
         ("barrier", "eager"),
+        ("iallgather", "eager"),
+        ("iallgather", "push"),
+        ("p2p", "eager"),
+        ("p2p", "eager"),
+        ("put_signal", "put"),
+        ("put_signal", "put"),
+        ("overlap", "eager"),
+        ("overlap", "push"),
+        ("overlap_idle", "eager"),
+        ("overlap_idle", "push"),
     ]
     record, ours = records[1], records[1]["shared"]
     assert ours["ratio"] == pytest.approx(record["mpi_seconds"] / ours["seconds"])

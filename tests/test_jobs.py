@@ -5,7 +5,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.launch import JOBS, OPEN_MPI_LIBRARY, TWO_MACHINES, mpirun, succeeded
+from support.launch import JOBS, MPIS, OPEN_MPI_LIBRARY, TWO_MACHINES, mpirun, succeeded
 
 TRANSPORTS = ["shm", "sdma"]
 # Hides a rank's death from the launcher for a while.
@@ -115,6 +115,36 @@ def test_wrappers_use_up_no_mpi_contexts():
 def test_a_rank_killed_in_a_copy_is_a_lost_peer():
     job = scenario(2, "killed_in_a_copy", wrapper=LINGERING_SHELL)
     assert reports(job.stdout, "PeerLostError.*rank 1 .* was killed") == [0]
+
+
+@pytest.mark.parametrize(
+    "arguments", [("long_calls", "shm"), ("long_calls", "sdma"), ("overlaps_without_futex_waitv",)]
+)
+def test_long_nonblocking_calls_finish_while_the_caller_sleeps(arguments):
+    assert reports(succeeded(scenario(2, *arguments)), "complete") == [0, 1]
+
+
+@pytest.mark.parametrize("mpi", MPIS)
+@pytest.mark.parametrize(
+    ("transport", "how"),
+    [("shm", "plain"), ("shm", "fork"), ("shm", "finalize"), ("sdma", "free"), ("sdma", "plain")],
+)
+def test_exit_with_requests_pending_is_clean(transport, how, mpi):
+    output = succeeded(scenario(2, "pending_at_exit", transport, how, mpi=mpi))
+    assert sorted(output.splitlines()) == ["rank 0: leaving", "rank 1: leaving"]
+
+
+def test_mpis_own_wait_ends_when_a_rank_is_killed():
+    job = scenario(2, "killed_while_mpi_waits", wrapper=LINGERING_SHELL)
+    assert reports(job.stdout, "raised") == [0]
+    assert re.search(r"a request failed with PeerLostError: .*rank 1 .* was killed", job.stdout)
+
+
+def test_below_thread_multiple_all_ranks_agree():
+    lowering = ["sh", "-c", '[ $PMI_RANK = 0 ] || export MPI4PY_RC_THREAD_LEVEL=funneled; exec "$@"']
+    output = succeeded(scenario(2, "one_rank_lacks_threads", wrapper=[*lowering, "sh"]))
+    expected = "'shm': 2, .* 'mpi': 2} 1 thread: .*MPI_THREAD_MULTIPLE.* rank 1's MPI"
+    assert reports(output, expected) == [0, 1]
 
 
 def test_two_jobs_at_once():

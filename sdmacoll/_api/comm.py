@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from .._base.errors import Error
 from .._core.calls import Calls, Collectives
+from .._core.p2p.calls import PointToPoint
 from .._core.planner import Operation
 from .._core.window import Tally, Window
 from .arrays import ArraySpec, Shape
@@ -37,7 +38,7 @@ def _deriving(make: Method, by_all_ranks: bool = True) -> Method:
 
 
 def _deriving_later(start: Method) -> Method:
-    """Likewise for Idup, which must not block: set-up waits for the first accelerated call."""
+    """Likewise for Idup, which must not block: set-up waits for the first blocking call."""
 
     @functools.wraps(start)
     def method(self: "Comm", /, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +57,8 @@ def _adopt(made: MPI.Intracomm, options: Options) -> Any:
 
 
 class Comm(Collectives, MPI.Intracomm):
-    """An `MPI.Intracomm` whose Allgather, Allgatherv, Bcast and Barrier are one-sided.
+    """An `MPI.Intracomm` whose Allgather, Allgatherv, Bcast and Barrier are one-sided, as are
+    their nonblocking forms and the messages of `p2p`.
 
     Making one is collective, and every rank must then make those calls through it. It shares the
     handle of `comm`. `timeout` bounds each wait for a peer, in seconds. `transport` is "auto",
@@ -64,9 +66,11 @@ class Comm(Collectives, MPI.Intracomm):
     """
 
     __module__ = "sdmacoll"
-    __slots__ = ("__dict__", "_calls")
+    __slots__ = ("__dict__", "_calls", "p2p")
 
+    p2p: PointToPoint
     _calls: Calls | None  # what the compiled methods read
+    _early_calls: Calls | None
     _connection: Connection | None
     _options: Options
     _owns_handle: bool
@@ -82,7 +86,8 @@ class Comm(Collectives, MPI.Intracomm):
         if cls is Comm:
             cls = next((ours for mpi, ours in _TOPOLOGIES if isinstance(comm, mpi)), Comm)
         self = MPI.Intracomm.__new__(cls, comm)
-        self._calls = self._connection = None
+        self._calls = self._early_calls = self._connection = None
+        self.p2p = PointToPoint()
         self._options, self._owns_handle, self._transfers = Options(None, "auto"), False, Tally()
         return self
 
@@ -103,7 +108,8 @@ class Comm(Collectives, MPI.Intracomm):
         traceback: TracebackType | None,
     ) -> None:
         if error is not None and self._connection:
-            self._connection.close(f"left the communicator with {type(error).__name__}: {error}")
+            reason = f"left the communicator with {type(error).__name__}: {error}"
+            self._connection.close(reason, orderly=isinstance(error, SystemExit) and not error.code)
         self.Free()
 
     # A copy of an MPI handle is the same communicator, and making one must not be collective.
@@ -118,12 +124,15 @@ class Comm(Collectives, MPI.Intracomm):
         return MPI.Intracomm, (MPI.Intracomm(self),)
 
     def stats(self) -> dict[str, int]:
-        """This rank's finished collectives and window transfers, by the path that they took."""
+        """This rank's finished collectives, messages and window transfers, by their path."""
         counts = dict.fromkeys(("shm", "sdma", "ucx", "mpi"), 0)
+        if self._early_calls:
+            counts["mpi"] = self._early_calls.by_mpi
         if self._connection:
-            calls = self._connection.calls
-            counts["mpi"] = calls.by_mpi
-            counts[self._connection.path] += sum(calls.routes().values()) + self._transfers.count
+            counts[self._connection.path] += self._transfers.count
+            for calls in (self._connection.calls, self.p2p._counts):
+                counts["mpi"] += calls.by_mpi
+                counts[self._connection.path] += sum(calls.routes().values())
         return counts
 
     def window(
@@ -172,19 +181,29 @@ class Comm(Collectives, MPI.Intracomm):
             made._connected()
         return cast(MPI.Intracomm, made)
 
+    def _calls_without_set_up(self) -> Calls:
+        """Set-up blocks, so until it has happened nonblocking calls go to MPI, on every rank."""
+        if self._calls is None and self._early_calls is None:
+            self._refuse_null()
+            self._early_calls = Calls(self.rank, self.size, self._options.timeout)
+        return cast(Calls, self._calls or self._early_calls)
+
+    def _refuse_null(self) -> None:
+        if not self:
+            raise ValueError("the communicator is MPI.COMM_NULL, so it has no ranks")
+
     def _connected(self) -> Connection:
         if self._connection is None:
-            if not self:
-                raise ValueError("the communicator is MPI.COMM_NULL, so it has no ranks")
+            self._refuse_null()
             check_launcher()
             with rendezvous(self, self._options.timeout) as boot:
-                self._connection = Connection(boot, self._options)
+                self._connection = Connection(boot, self._options, self.p2p)
             self._calls = self._connection.calls
         return self._connection
 
     def _release(self, free_handle: Callable[[MPI.Intracomm], None]) -> None:
         if self._connection:
-            self._connection.close("freed the communicator")
+            self._connection.close("freed the communicator", orderly=True)
         if self._owns_handle and self and not MPI.Is_finalized():
             free_handle(self)
 

@@ -11,9 +11,14 @@ from .._base.bootstrap import Bootstrap
 from .._base.errors import Error, MismatchError, SetupError
 from .._core.calls import Calls
 from .._core.collective import CollectiveExecutor
-from .._core.fallback import MpiCollectives
+from .._core.fallback.collectives import MpiCollectives
+from .._core.fallback.messages import MpiMessages
+from .._core.p2p.calls import PointToPoint
+from .._core.p2p.channels import Channels
+from .._core.p2p.messenger import Messenger
 from .._core.team import watch_finalize
-from .._memory.processes import Process, meet_processes
+from .._memory.processes import Machine, meet_processes
+from .._memory.segment import create_segment
 from .._transport.sdma import connect as sdma
 from .._transport.shm import connect as shm
 
@@ -44,24 +49,23 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Machine:
-    """Ranks that share memory."""
+class Lanes:
+    """What carries a communicator's calls on one machine."""
 
-    processes: list[Process]
-    crowded: bool  # they outnumber their CPUs
-    executor: CollectiveExecutor
+    machine: Machine
+    collectives: CollectiveExecutor
+    messages: Messenger
 
 
 class Connection:
-    """Exactly one of `machine` and `fallback` is set."""
+    """Exactly one of `lanes` and `fallback` is set."""
 
-    def __init__(self, boot: Bootstrap, options: Options) -> None:
+    def __init__(self, boot: Bootstrap, options: Options, p2p: PointToPoint) -> None:
         watch_finalize()
-        self.machine: Machine | None = None
+        self.lanes: Lanes | None = None
         self.fallback: MpiCollectives | None = None
-        transports, timed, cpus = zip(
-            *boot.share([options.transport, options.timeout is not None, _cpu_mask()]), strict=True
-        )
+        ours = options.transport, options.timeout is not None, _cpu_mask(), MPI.Query_thread()
+        transports, timed, cpus, thread_levels = zip(*boot.share(ours), strict=True)
         for rank, transport in enumerate(transports):
             if transport != transports[0]:
                 raise MismatchError(
@@ -72,7 +76,7 @@ class Connection:
         try:
             if not on_one_machine:
                 raise SetupError("the communicator spans machines")
-            self.machine = _join_machine(boot, options, _is_crowded(cpus))
+            self.lanes = _join_machine(boot, options, _is_crowded(cpus))
         except SetupError as error:
             if options.transport != "auto":
                 raise Error(
@@ -82,22 +86,32 @@ class Connection:
             if on_one_machine and boot.rank == 0:
                 warnings.warn(f"sdmacoll is using MPI: {error}", RuntimeWarning, stacklevel=4)
             self.fallback = MpiCollectives(boot.comm.Dup(), options.timeout, any(timed), str(error))
-        executor = self.machine.executor if self.machine else None
-        self.calls = Calls(boot.rank, boot.size, executor, self.fallback)
+        no_requests = _why_no_requests(thread_levels)
+        collectives = self.lanes.collectives if self.lanes else None
+        self.calls = Calls(
+            boot.rank, boot.size, options.timeout, collectives, self.fallback, not no_requests
+        )
+        p2p._connect(
+            boot.size,
+            self.lanes.messages if self.lanes else None,
+            MpiMessages(self.fallback, options.timeout) if self.fallback else None,
+            no_requests,
+        )
 
     @property
     def path(self) -> str:
-        return self.machine.executor.team.transport.name if self.machine else "mpi"
+        return self.lanes.collectives.team.transport.name if self.lanes else "mpi"
 
     def describe(self) -> str:
-        if self.machine:
-            return self.machine.executor.team.transport.describe()
+        if self.lanes:
+            return self.lanes.collectives.team.transport.describe()
         assert self.fallback
         return self.fallback.reason
 
-    def close(self, reason: str) -> None:
-        if self.machine:
-            self.machine.executor.team.close(reason)
+    def close(self, reason: str, orderly: bool) -> None:
+        if self.lanes:
+            self.lanes.collectives.close(reason, orderly)
+            self.lanes.messages.close(reason, orderly)
         if self.fallback:
             self.fallback.close(reason)
 
@@ -109,11 +123,24 @@ def is_on_one_machine(comm: MPI.Intracomm) -> bool:
     return size == comm.size
 
 
-def _join_machine(boot: Bootstrap, options: Options, crowded: bool) -> Machine:
-    processes = meet_processes(boot)
-    transport = TRANSPORTS[options.transport](boot, processes)
-    executor = CollectiveExecutor(boot, processes, transport, options.timeout, crowded)
-    return Machine(processes, crowded, executor)
+def _join_machine(boot: Bootstrap, options: Options, crowded: bool) -> Lanes:
+    machine = Machine(boot.rank, meet_processes(boot), crowded, options.timeout)
+    transport = TRANSPORTS[options.transport](boot, machine.processes)
+    first, second = (user.part_bytes(transport, boot.size) for user in (CollectiveExecutor, Channels))
+    front, back = create_segment(boot, [first + second] * boot.size).split(first)
+    messages = Messenger(Channels(machine, transport.sibling(), back))
+    return Lanes(machine, CollectiveExecutor(machine, transport, front), messages)
+
+
+def _why_no_requests(thread_levels: tuple[int, ...]) -> str | None:
+    for rank, level in enumerate(thread_levels):
+        if level != MPI.THREAD_MULTIPLE:
+            return (
+                f"Isend and Irecv need MPI_THREAD_MULTIPLE, as a thread completes their requests, "
+                f"but rank {rank}'s MPI has a lower level. Leave mpi4py.rc.thread_level at "
+                "'multiple', or use Send, Recv and Sendrecv."
+            )
+    return None
 
 
 def _cpu_mask() -> int:

@@ -7,14 +7,15 @@ from mpi4py import MPI
 
 from .._base.bootstrap import Bootstrap
 from .._base.errors import MismatchError
-from .._core.fallback import MpiWindow
+from .._core.fallback.windows import MpiWindow
 from .._core.one_sided import WindowExecutor
 from .._core.planner import Operation
-from .._core.team import Team
+from .._core.team import Team, part_bytes
 from .._core.window import Tally, Window
 from .._memory.memfile import require_memory
+from .._memory.segment import create_segment
 from .arrays import ArraySpec
-from .connection import Connection, Machine
+from .connection import Connection, Lanes
 from .rendezvous import rendezvous
 
 MOST_SIGNALS = 1 << 16
@@ -35,9 +36,9 @@ def open_window(
     with rendezvous(comm, timeout) as boot:
         lengths = _agree(boot, spec, signals)
         executor = fallback = None
-        if connection.machine:
+        if connection.lanes:
             sizes = [length * spec.dtype.itemsize for length in lengths]
-            executor = _share_memory(boot, connection.machine, sizes, signals, timeout)
+            executor = _share_memory(boot, connection.lanes, sizes, signals)
             memory = executor.local_bytes(spec.nbytes)
         else:
             boot.attempt("reserve memory", lambda: require_memory(spec.nbytes))
@@ -61,19 +62,8 @@ def _agree(boot: Bootstrap, spec: ArraySpec, signals: int) -> list[int]:
     return list(lengths)
 
 
-def _share_memory(
-    boot: Bootstrap, machine: Machine, sizes: list[int], signals: int, timeout: float | None
-) -> WindowExecutor:
-    transport = machine.executor.team.transport.sibling()
-    team = Team(
-        "window",
-        boot,
-        machine.processes,
-        transport,
-        signals,
-        sizes,
-        timeout,
-        machine.crowded,
-        user_visible=True,
-    )
-    return WindowExecutor(team)
+def _share_memory(boot: Bootstrap, lanes: Lanes, sizes: list[int], signals: int) -> WindowExecutor:
+    parts = [part_bytes(boot.size, signals, nbytes) for nbytes in sizes]
+    segment = create_segment(boot, parts, user_visible=True)
+    transport = lanes.collectives.team.transport.sibling()
+    return WindowExecutor(Team("window", lanes.machine, transport, segment, signals))

@@ -9,9 +9,10 @@ class Error(MPI.Exception):
     """A communication failure. Bad arguments raise Python's built-in exceptions instead."""
 
     __module__ = "sdmacoll"
+    _ERROR_CLASS = MPI.ERR_OTHER
 
     def __init__(self, message: str) -> None:
-        super().__init__(MPI.ERR_OTHER)
+        super().__init__(self._ERROR_CLASS)
         self._message = message
 
     def Get_error_string(self) -> str:
@@ -43,6 +44,12 @@ class PeerLostError(Error):
     """A rank that this one needs has ended, left or failed."""
 
     __module__ = "sdmacoll"
+
+
+class TruncationError(Error):
+    """A message is longer than its receive buffer. Programs know it by its class, as in MPI."""
+
+    _ERROR_CLASS = MPI.ERR_TRUNCATE
 
 
 class SetupError(Error):

@@ -10,6 +10,8 @@ cdef extern from "sdmacoll/plan.h" namespace "sdmacoll" nogil:
 
     u64 load_system(const u64* word) noexcept
     void store_system(u64* word, u64 value) noexcept
+    bool compare_swap_agent(u64* word, u64 expected, u64 desired) noexcept
+    void back_off() noexcept
 
     cdef struct Queue:
         pass
@@ -79,6 +81,22 @@ cdef extern from "bell.h" namespace "sdmacoll" nogil:
         u32 sleepers
 
     void ring_bell(Bell* bell) noexcept
-    void nap(Bell* bell, const Condition& condition, double seconds) noexcept
+    void arm_bell(Bell* bell) noexcept
+    bool is_armed(const Bell* bell) noexcept
+    void sleep_on(Bell* bell, double seconds) noexcept
+    bool sleep_on_any(Bell** bells, int count, double seconds) noexcept
     void claim_line(const void* address) noexcept
     void pause_cpu() noexcept
+
+    cdef enum:
+        kMostBells
+
+
+cdef extern from "lock.h" namespace "sdmacoll" nogil:
+    cdef struct Lock:
+        u32 held
+
+    bool is_held(const Lock* lock) noexcept
+    bool try_lock(Lock* lock) noexcept
+    void lock_briefly(Lock* lock) noexcept
+    void unlock(Lock* lock) noexcept

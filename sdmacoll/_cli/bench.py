@@ -12,8 +12,8 @@ from .._api.comm import Comm
 from .._base.sizes import format_bytes
 from . import report
 from .common import define_transport, describe_run, positive, say, say_facts, size
+from .operations import OPERATIONS, PAIRED
 from .timing import measure
-from .workloads import OPERATIONS
 
 _SIZES = "8,64,512,4k,16k,64k,256k,1M,4M,16M,64M"
 _STDOUT = Path("-")
@@ -61,9 +61,13 @@ def define(parser: ArgumentParser, name: str) -> None:
 
 def main(options: Namespace) -> int:
     show = options.json != _STDOUT
+    possible = [name for name in OPERATIONS if name not in PAIRED or MPI.COMM_WORLD.size > 1]
+    for operation in options.operations:
+        if operation not in possible:
+            raise ValueError(f"{operation} needs two ranks: start it with mpirun -np 2")
     cases = [
         (operation, nbytes)
-        for operation in dict.fromkeys(options.operations or OPERATIONS)
+        for operation in dict.fromkeys(options.operations or possible)
         for nbytes in ([0] if operation == "barrier" else options.sizes)
     ]
     results = []

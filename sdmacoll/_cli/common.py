@@ -59,7 +59,7 @@ def describe_run(comm: Comm) -> dict[str, str]:
         "MPI": mpi_name(),
         "machine": f"{cpu_name()}, {os.cpu_count()} CPUs",
     }
-    if connection.machine and connection.machine.crowded:
+    if connection.lanes and connection.lanes.machine.crowded:
         facts["note"] = "ranks outnumber CPUs, so these times include waiting for the scheduler"
     return facts
 

@@ -48,7 +48,7 @@ def main(options: Namespace) -> int:
     )
     with Comm(world) as comm:
         connection = comm._connected()
-        auto = connection.path if connection.machine else f"MPI, as {connection.describe()}"
+        auto = connection.path if connection.lanes else f"MPI, as {connection.describe()}"
     shm, sdma = _try("shm"), _try("sdma")
     say("\ntransports")
     say_facts(

@@ -11,7 +11,7 @@ _LINES = {
     "mpi": ("mpi4py", "tab:gray", "-"),
     "numpy": ("sdmacoll, NumPy arrays", "tab:blue", "-"),
     "shared": ("sdmacoll, sdmacoll.empty", "tab:orange", "-"),
-    "floor": ("local copy", "black", ":"),
+    "floor": ("floor", "black", ":"),
 }
 
 

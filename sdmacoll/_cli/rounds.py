@@ -7,8 +7,8 @@ from mpi4py import MPI
 from .._api.comm import Comm
 from .._base.sizes import format_bytes
 from .common import define_transport, describe_run, positive, say, say_facts, size
-from .timing import ARRAYS, measure
-from .workloads import OPERATIONS
+from .operations import OPERATIONS
+from .timing import ARRAYS, first_error, measure
 
 _SAMPLES = 7
 _LABELS = {
@@ -58,11 +58,6 @@ def main(options: Namespace) -> int:
 
 
 def _first_error(comm: Comm, options: Namespace, nbytes: int) -> str | None:
-    error = None
-    for allocate in ARRAYS.values():
-        workload = OPERATIONS[options.operation](comm, nbytes, allocate)
-        for _ in range(options.rounds):  # all of them, to stay in step with the other ranks
-            workload.refill()
-            workload.run(1)
-            error = error or workload.first_error()
-    return error
+    make = OPERATIONS[options.operation]
+    errors = [first_error(make(comm, nbytes, kind), options.rounds) for kind in ARRAYS.values()]
+    return next(filter(None, errors), None)

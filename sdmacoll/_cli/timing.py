@@ -2,6 +2,7 @@
 
 import gc
 import time
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,8 @@ from mpi4py import MPI
 
 from .._api.arrays import empty
 from .._api.comm import Comm
-from .workloads import OPERATIONS, Allocator, Floor, Workload
+from .operations import OPERATIONS
+from .workloads import Allocator, Workload
 
 _SAMPLE_SECONDS = 0.01
 _FEWEST_CALLS = 3
@@ -49,10 +51,8 @@ def measure(
     make = OPERATIONS[operation]
     contenders = {"mpi": make(MPI.COMM_WORLD, nbytes, np.empty)}
     contenders |= {name: make(comm, nbytes, allocate) for name, allocate in ARRAYS.items()}
-    if floor and nbytes:
-        blocks = 1 if operation == "broadcast" else comm.size
-        for streamed in sorted({0, blocks - 1, blocks}):  # the floor is the fastest of these
-            contenders[f"floor {streamed}"] = Floor(comm, nbytes, blocks, streamed)
+    for index, workload in enumerate(contenders["mpi"].floors() if floor else ()):
+        contenders[f"floor {index}"] = workload
     routes = {name: _route_of(comm, contenders[name]) for name in ARRAYS}
 
     workloads = list(contenders.values())
@@ -61,20 +61,36 @@ def measure(
     for sample in range(samples):
         for index in np.roll(np.arange(len(workloads)), sample):
             times[index, sample] = _sample(comm, workloads[index], calls[index], touch)
+    for workload in workloads:
+        workload.close()
     MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, times, MPI.MAX)
 
-    seconds = dict(zip(contenders, np.median(times, axis=1).tolist(), strict=True))
+    first = workloads[0]
+    seconds = dict(zip(contenders, (np.median(times, axis=1) / first.legs).tolist(), strict=True))
     if floors := [seconds.pop(name) for name in contenders if name.startswith("floor")]:
         seconds["floor"] = min(floors)
-    first = workloads[0]
     return Measurement(operation, nbytes, len(first.output), first.bus_share(), seconds, routes)
 
 
+def first_error(workload: Workload, rounds: int) -> str | None:
+    """Collective: run it with changing data, check every byte, and close it."""
+    error = None
+    for _ in range(rounds):  # all of them, to stay in step with the other ranks
+        workload.refill()
+        workload.run(1)
+        error = error or workload.first_error()
+        MPI.COMM_WORLD.Barrier()  # a window may be overwritten as soon as the next round begins
+    workload.close()
+    return error
+
+
 def _route_of(comm: Comm, workload: Workload) -> str:
-    calls = comm._connected().calls
-    before = calls.routes()
+    def routes() -> Counter[str]:
+        return Counter(comm._connected().calls.routes()) + Counter(comm.p2p._counts.routes())
+
+    before = routes()
     workload.run(1)
-    return next((route for route, count in calls.routes().items() if count > before[route]), "mpi")
+    return next(iter(routes() - before), "put" if comm._connected().lanes else "mpi")
 
 
 def _calls_per_sample(comm: Comm, workload: Workload, touch: bool) -> int:
@@ -90,6 +106,7 @@ def _calls_per_sample(comm: Comm, workload: Workload, touch: bool) -> int:
 
 def _sample(comm: Comm, workload: Workload, calls: int, touch: bool) -> float:
     workload.refill()
+    comm.Barrier()  # no rank is still checking an output that a put could reach
     workload.run(2)  # so that the caches are as the contender itself leaves them
     workload.spoil()
     seconds = _time(comm, workload, calls, touch)

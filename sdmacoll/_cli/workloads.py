@@ -35,13 +35,19 @@ def _pieces(data: Bytes, rank: int, turn: int) -> Iterator[tuple[int, Bytes, Byt
 
 
 class Workload:
-    """Each rank ends with the `counts[r]` bytes of every rank r, end to end, in `output`."""
+    """Each rank ends with `counts[i]` bytes from each rank `sources()[i]`, end to end, in
+    `output`. Its own input has `counts[rank]` bytes, unless `sent` says otherwise."""
 
-    def __init__(self, comm: MPI.Intracomm, counts: list[int], allocate: Allocator) -> None:
-        require_memory(counts[comm.rank] + sum(counts))
+    legs = 1  # a call's time is divided by this
+
+    def __init__(
+        self, comm: MPI.Intracomm, counts: list[int], allocate: Allocator, sent: int | None = None
+    ) -> None:
+        sent = counts[comm.rank] if sent is None else sent
+        require_memory(sent + sum(counts))
         self.comm = comm
         self.counts = counts
-        self.input: Bytes = allocate(counts[comm.rank], np.uint8)
+        self.input: Bytes = allocate(sent, np.uint8)
         self.output: Bytes = allocate(sum(counts), np.uint8)
         self._turn = self._touches = 0
 
@@ -90,6 +96,18 @@ class Workload:
         """Bus bandwidth over algorithm bandwidth, as nccl-tests define them."""
         return (self.comm.size - 1) / self.comm.size
 
+    def floors(self) -> list["Workload"]:
+        """The same work without communication. The floor is the fastest of them."""
+        blocks = sum(count > 0 for count in self.counts)
+        if not blocks:
+            return []
+        nbytes = sum(self.counts) // blocks
+        streamed = sorted({0, blocks - 1, blocks})
+        return [Floor(self.comm, nbytes, blocks, count) for count in streamed]
+
+    def close(self) -> None:
+        """Collective."""
+
 
 def _as_int32(data: Bytes, block: int) -> NDArray[Any]:
     return data if block % 4 else data.view(np.int32)
@@ -98,12 +116,19 @@ def _as_int32(data: Bytes, block: int) -> NDArray[Any]:
 class Allgather(Workload):
     def __init__(self, comm: MPI.Intracomm, nbytes: int, allocate: Allocator) -> None:
         super().__init__(comm, [nbytes] * comm.size, allocate)
-        self._buffers = _as_int32(self.input, nbytes), _as_int32(self.output, nbytes)
+        self.buffers = _as_int32(self.input, nbytes), _as_int32(self.output, nbytes)
 
     def run(self, times: int) -> None:
-        comm, (send, recv) = self.comm, self._buffers
+        comm, (send, recv) = self.comm, self.buffers
         for _ in repeat(None, times):
             comm.Allgather(send, recv)
+
+
+class Iallgather(Allgather):
+    def run(self, times: int) -> None:
+        comm, (send, recv) = self.comm, self.buffers
+        for _ in repeat(None, times):
+            comm.Iallgather(send, recv).Wait()
 
 
 class Allgatherv(Workload):
@@ -162,11 +187,3 @@ class Floor(Workload):
 
     def sources(self) -> list[int]:
         return [self.comm.rank] * len(self.counts)
-
-
-OPERATIONS: dict[str, Callable[[MPI.Intracomm, int, Allocator], Workload]] = {
-    "allgather": Allgather,
-    "allgatherv": Allgatherv,
-    "broadcast": Bcast,
-    "barrier": Barrier,
-}

@@ -68,18 +68,18 @@ cdef inline u64 mix(u64 digest, u64 value) noexcept nogil:
     return digest ^ digest >> 32
 
 
-cdef inline Header* header_of(Board board, int rank) noexcept:
+cdef inline Header* header_of(Board board, int rank) noexcept nogil:
     """Where a rank's header for the current call is, or will be."""
     return <Header*>(board.slots[rank] + board.position)
 
 
-cdef inline Fingerprint* log_entry(Board board, int rank, u64 sequence) noexcept:
+cdef inline Fingerprint* log_entry(Board board, int rank, u64 sequence) noexcept nogil:
     cdef char* log = board.slots[rank] + HEADER_SLOTS * board.slot_bytes
     return <Fingerprint*>log + sequence % LOG_ENTRIES
 
 
 cdef inline void post(Board board, const Call* call, u32 offer, u32 layout, Places places,
-                      const char* block, u64 nbytes) noexcept:
+                      const char* block, u64 nbytes) noexcept nogil:
     """Begin a call."""
     cdef u64 counts_digest = 0, sequence = board.sequence + 1
     cdef int rank

@@ -47,6 +47,12 @@ cdef class Buffer:
     cdef int deliver(self) except -1
 
 
+cdef inline Buffer new_buffer(str role):
+    cdef Buffer buffer = Buffer.__new__(Buffer)
+    buffer.role = role
+    return buffer
+
+
 cdef inline void point_at(Buffer buffer, cnp.ndarray array) noexcept:
     cdef u64 nbytes = cnp.PyArray_ITEMSIZE(array)
     cdef int axis

@@ -97,9 +97,6 @@ cdef inline bint is_number(value) except -1:
 cdef class Buffer:
     """Holds one argument for the length of a call. It is reused, so that calls allocate nothing."""
 
-    def __init__(self, str role):
-        self.role = role
-
     cdef int take_message(self, message, Access access, int blocks) except -1:
         memory, count, displacement, datatype = split(message, self.role, False)
         if count is None and displacement is None and datatype is None:
@@ -226,6 +223,7 @@ cdef class Buffer:
         if access != WRITE:
             packing.pack()
         if access != READ:
+            packing.outlive_datatype()
             self.add_copy(packing.unpack)
         point_at(self, packing.packed)
         self.itemsize = element.size

@@ -1,19 +1,21 @@
-"""The collective methods: from mpi4py's arguments to a checked Call."""
+"""The collective methods, and the choice of who carries each call out."""
 
 cimport cython
-cimport numpy as cnp
-from libcpp.vector cimport vector
 
-from .._base.native cimport u64
-from .buffers cimport READ, UPDATE, WRITE, Buffer, drop, overlap, take
-from .collective cimport CollectiveExecutor
-from .planner cimport (
-    ALLGATHER, ALLGATHERV, BARRIER, BCAST, DEVICE_CALL, Call, Operation, block_bytes, block_offset)
-from .team cimport enter, leave
+from .._base.native cimport lock_briefly, u64, unlock
+from .arguments cimport Arguments, drop_buffers, new_arguments
+from .chain cimport remove
+from .collective cimport CollectiveExecutor, Queued
+from .lane cimport Task, admit, drive_lightly, finish
+from .mover cimport attend
+from .planner cimport ALLGATHER, ALLGATHERV, BARRIER, BCAST, DEVICE_CALL, Operation
+from .requests cimport hand_over, open_request, step_back
+from .team cimport leave
 
 from mpi4py import MPI
 
 from .._base.errors import Error
+from .fallback.collectives import MpiStarter
 from .foreign import DeviceArrayError
 from .planner import Route
 
@@ -26,47 +28,62 @@ cdef extern from *:
     """
     object read_slot(object slot, object instance)
 
-cnp.import_array()
 
-cdef object IN_PLACE = MPI.IN_PLACE
+@cython.final
+cdef class CollectiveTask(Task):
+    cdef Queued queued
+    cdef Arguments arguments
+    cdef Calls calls
 
+    cdef object trouble(self):
+        return self.lane.trouble()
 
-cdef inline bint is_in_place(sendbuf) except -1:
-    if isinstance(sendbuf, (list, tuple)):
-        return len(sendbuf) > 1 and sendbuf[0] is IN_PLACE
-    return sendbuf is IN_PLACE or sendbuf is None
+    cdef str explain(self):
+        return self.lane.explain()
 
+    cdef int fail_lane(self, error) except -1:
+        return self.calls.executor.abandon(error, self.arguments)
 
-cdef int refuse_conversion(sendbuf, wanted) except -1:
-    """Bytes move unchanged, which would garble numbers of another byte order or time unit."""
-    if cnp.PyArray_Check(sendbuf) and (sent := sendbuf.dtype) != wanted and (
-            sent.kind == wanted.kind != "V" and sent.itemsize == wanted.itemsize):
-        raise TypeError(
-            f"sendbuf has dtype {sent} and recvbuf {wanted}, but nothing is converted on the way; "
-            "use astype() first")
-    return 0
+    cdef void unlink(self) noexcept:
+        lock_briefly(&self.calls.executor.queue_lock)
+        remove(&self.job.node)
+        unlock(&self.calls.executor.queue_lock)
+        finish(self.job)
+
+    cdef int cancel(self) except -1:
+        raise Error("a collective cannot be cancelled, here or in MPI; wait for it")
+
+    cdef int conclude(self) except -1:
+        if self.calls.last is self:
+            self.calls.last = None
+        try:
+            if self.error is None:
+                self.arguments.recv.deliver()
+                self.calls.by_route[<int>self.queued.route] += 1
+        finally:
+            drop_buffers(self.arguments)
+        return 0
 
 
 @cython.final
 cdef class Calls:
-    """One communicator's calls. They go to `executor`, or to `fallback` if there is none."""
+    """One communicator's collectives. They go to `executor`, or to `fallback` if there is none.
+    Nonblocking ones go to MPI unless there is an executor and `may_overlap`."""
 
     cdef CollectiveExecutor executor
-    cdef object fallback
-    cdef Call call
-    cdef Buffer send, recv
-    cdef vector[u64] counts, offsets
+    cdef object fallback, timeout
+    cdef bint may_overlap
+    cdef Arguments arguments
+    cdef CollectiveTask last  # the newest nonblocking call, until it is concluded
     cdef bint busy
     cdef u64 by_route[5]
-    cdef readonly u64 by_mpi
+    cdef public u64 by_mpi
 
-    def __init__(self, int rank, int size, CollectiveExecutor executor, fallback):
-        self.executor, self.fallback = executor, fallback
-        self.send, self.recv = Buffer("sendbuf"), Buffer("recvbuf")
-        self.counts.resize(size)
-        self.offsets.resize(size)
-        self.call.rank, self.call.size = rank, size
-        self.call.counts, self.call.offsets = self.counts.data(), self.offsets.data()
+    def __init__(self, int rank, int size, timeout, CollectiveExecutor executor=None,
+                 fallback=None, bint may_overlap=False):
+        self.executor, self.fallback, self.timeout = executor, fallback, timeout
+        self.may_overlap = may_overlap and executor is not None
+        self.arguments = new_arguments(rank, size)
 
     def routes(self):
         """Calls finished on our own transport, by route."""
@@ -74,166 +91,131 @@ cdef class Calls:
 
     def meet(self, Operation operation):
         """Check that all ranks are about to enter the same MPI call, where MPI would hang."""
-        self.begin(operation)
+        self.begin()
         try:
             if self.executor is None:
                 self.fallback.barrier()
                 return
+            self.arguments.read(operation, None, None, 0)
             # A header may be from a rank that has since given up. A second one shows it has not.
             for _ in range(2):
-                self.executor.run(&self.call, self.send, self.recv)
-        except BaseException as error:
-            if self.executor is not None:
-                self.executor.abandon(error, self.send, self.recv)
-            raise
+                self.run()
         finally:
             self.end()
 
     cdef int perform(self, comm, Operation operation, sendbuf, recvbuf, int root) except -1:
-        self.begin(operation)
+        self.begin()
         try:
-            if operation == ALLGATHER:
-                self.take_allgather(sendbuf, recvbuf)
-            elif operation == BCAST:
-                self.take_bcast(recvbuf, root)
-            elif operation == ALLGATHERV:
-                self.take_allgatherv(sendbuf, recvbuf)
+            self.arguments.read(operation, sendbuf, recvbuf, root)
             if self.executor is not None:
-                self.by_route[self.executor.run(&self.call, self.send, self.recv)] += 1
+                self.by_route[self.run()] += 1
             else:
-                self.run_fallback()
-            return 0 if self.recv.copies is None else self.recv.deliver()
+                self.hand_to(self.fallback, self.arguments)
+            return 0 if self.arguments.recv.copies is None else self.arguments.recv.deliver()
         except DeviceArrayError:
             pass
-        except BaseException as error:
-            if self.executor is not None:
-                self.executor.abandon(error, self.send, self.recv)
-            raise
         finally:
             self.end()
-        return self.pass_to_mpi(comm, operation, sendbuf, recvbuf, root)
+        self.meet(DEVICE_CALL)
+        self.pass_to_mpi(comm, "", operation, sendbuf, recvbuf, root)
+        return 0
 
-    cdef inline int begin(self, Operation operation) except -1:
+    cdef inline int run(self) except -1:
+        if self.last is not None:
+            self.finish_queue()
+        try:
+            return self.executor.run(self.arguments)
+        except BaseException as error:
+            self.executor.abandon(error, self.arguments)
+            raise
+
+    cdef int finish_queue(self) except -1:
+        cdef CollectiveTask last = self.last
+        try:
+            attend(last)
+        finally:
+            step_back(self.executor)
+        if self.executor.team.refusal is not None:
+            self.executor.team.refuse()
+        return 0
+
+    cdef object start(self, comm, Operation operation, sendbuf, recvbuf, int root):
+        cdef Arguments arguments = new_arguments(self.arguments.call.rank, self.arguments.call.size)
+        self.begin()
+        try:
+            arguments.read(operation, sendbuf, recvbuf, root)
+            if self.may_overlap:
+                return self.enqueue(arguments)
+            return self.hand_to(MpiStarter(comm, self.timeout, arguments.recv.copies), arguments)
+        except DeviceArrayError:
+            return self.pass_to_mpi(comm, "I", operation, sendbuf, recvbuf, root)
+        finally:
+            self.end()
+
+    cdef object enqueue(self, Arguments arguments):
+        cdef CollectiveTask task = CollectiveTask.__new__(CollectiveTask)
+        task.lane, task.job, task.calls = self.executor, &task.queued.job, self
+        task.arguments, task.queued.arguments = arguments, <void*>arguments
+        open_request(task)
+        self.last = task
+        self.executor.enqueue(&task.queued)
+        drive_lightly(self.executor)
+        return hand_over(task)
+
+    cdef inline int begin(self) except -1:
         if self.busy:
             raise Error(
                 "this communicator is already in a collective call, on another thread or under a "
                 "signal handler; give each thread its own, from Dup()")
         if self.executor is not None:
-            enter(self.executor.team)
-        else:
+            admit(self.executor)
+        elif self.fallback is not None:
             self.fallback.check_open()
         self.busy = True
-        if operation != self.call.operation:
-            self.recv.role = "buf" if operation == BCAST else "recvbuf"
-        self.call.operation = operation
-        self.call.root = self.call.total = self.call.largest = 0
-        self.call.packed = self.call.in_place = True
         return 0
 
     cdef inline void end(self) noexcept:
-        drop(self.send)
-        drop(self.recv)
+        drop_buffers(self.arguments)
         self.busy = False
         if self.executor is not None:
             leave(self.executor.team)
 
-    cdef inline int take_bcast(self, buf, int root) except -1:
-        if not 0 <= root < self.call.size:
-            raise ValueError(
-                f"root is {root}, but the communicator has ranks 0 to {self.call.size - 1}")
-        take(self.recv, buf, READ if root == self.call.rank else WRITE, 1, True)
-        self.call.root = root
-        self.call.total = self.call.largest = self.recv.nbytes
-        return self.take_own_block(IN_PLACE, True)
-
-    cdef inline int take_allgather(self, sendbuf, recvbuf) except -1:
-        cdef int size = self.call.size
-        cdef bint in_place = is_in_place(sendbuf)
-        if in_place:
-            take(self.recv, recvbuf, UPDATE, size, False)
-            self.call.largest = self.recv.entries(self.recv.itemsize, 0, size) * self.recv.itemsize
+    cdef object hand_to(self, mpi, Arguments arguments):
+        send = None if arguments.call.in_place else arguments.send.as_bytes()
+        recv = arguments.recv.as_bytes()
+        if arguments.call.operation == ALLGATHER:
+            request = mpi.allgather(send, recv)
+        elif arguments.call.operation == ALLGATHERV:
+            request = mpi.allgatherv(send, recv, arguments.counts, arguments.offsets)
+        elif arguments.call.operation == BCAST:
+            request = mpi.bcast(recv, arguments.call.root)
         else:
-            take(self.send, sendbuf, READ, 1, False)
-            take(self.recv, recvbuf, WRITE, size, False)
-            self.call.largest = self.send.nbytes
-            if self.recv.nbytes != size * self.send.nbytes:
-                raise ValueError(
-                    f"sendbuf has {self.send.nbytes} bytes, so on {size} ranks recvbuf needs "
-                    f"{size * self.send.nbytes}, but it has {self.recv.nbytes}; for blocks of "
-                    "different sizes, use Allgatherv")
-        self.call.total = self.recv.nbytes
-        return self.take_own_block(sendbuf, in_place)
-
-    cdef int take_allgatherv(self, sendbuf, recvbuf) except -1:
-        cdef bint in_place = is_in_place(sendbuf)
-        cdef int rank
-        self.recv.take_blocks(recvbuf, UPDATE if in_place else WRITE, self.call.size,
-                              self.counts.data(), self.offsets.data())
-        for rank in range(self.call.size):
-            if self.counts[rank] and self.offsets[rank] != self.call.total:
-                self.call.packed = False
-            self.call.total += self.counts[rank]
-            self.call.largest = max(self.call.largest, self.counts[rank])
-        if not in_place:
-            take(self.send, sendbuf, READ, 1, False)
-            if self.send.nbytes != self.counts[self.call.rank]:
-                raise ValueError(
-                    f"sendbuf has {self.send.nbytes} bytes, but recvbuf's count for this rank, "
-                    f"{self.call.rank}, comes to {self.counts[self.call.rank]}")
-        return self.take_own_block(sendbuf, in_place)
-
-    cdef inline int take_own_block(self, sendbuf, bint in_place) except -1:
-        cdef u64 place = self.recv.address + block_offset(&self.call, self.call.rank)
-        if in_place:
-            self.send.address = place
-            self.send.nbytes = block_bytes(&self.call, self.call.rank)
-        elif self.send.address != place:
-            self.call.in_place = False
-            if (cnp.PyArray_DESCR(<cnp.ndarray>self.send.owner)
-                    != cnp.PyArray_DESCR(<cnp.ndarray>self.recv.owner)):
-                refuse_conversion(sendbuf, self.recv.owner.dtype)
-            if overlap(self.send.address, self.send.nbytes, self.recv.address, self.recv.nbytes):
-                self.send.make_private()
-        return 0
-
-    cdef int run_fallback(self) except -1:
-        send = None if self.call.in_place else self.send.as_bytes()
-        if self.call.operation == ALLGATHER:
-            self.fallback.allgather(send, self.recv.as_bytes())
-        elif self.call.operation == ALLGATHERV:
-            self.fallback.allgatherv(send, self.recv.as_bytes(), self.counts, self.offsets)
-        elif self.call.operation == BCAST:
-            self.fallback.bcast(self.recv.as_bytes(), self.call.root)
-        else:
-            self.fallback.barrier()
+            request = mpi.barrier()
         self.by_mpi += 1
-        return 0
+        return request
 
-    cdef int pass_to_mpi(self, comm, Operation operation, sendbuf, recvbuf, int root) except -1:
+    cdef object pass_to_mpi(self, comm, str prefix, Operation operation, sendbuf, recvbuf,
+                            int root):
         """GPU arrays keep mpi4py's behaviour, which needs a GPU-aware MPI."""
-        self.meet(DEVICE_CALL)
-        if operation == BCAST:
-            MPI.Comm.Bcast(comm, recvbuf, root)
-        elif operation == ALLGATHER:
-            MPI.Comm.Allgather(comm, sendbuf, recvbuf)
-        else:
-            MPI.Comm.Allgatherv(comm, sendbuf, recvbuf)
+        name = {BCAST: "bcast", ALLGATHER: "allgather", ALLGATHERV: "allgatherv"}[operation]
+        arguments = (recvbuf, root) if operation == BCAST else (sendbuf, recvbuf)
+        request = getattr(MPI.Comm, (prefix + name).capitalize())(comm, *arguments)
         self.by_mpi += 1
-        return 0
+        return request
 
 
 cdef object calls_slot = None  # the descriptor of Comm._calls, which is faster than a look-up
 
 
-cdef Calls connect(comm):
+cdef Calls connect(comm, bint may_block):
     global calls_slot
     calls_slot = type(comm)._calls
-    return comm._connected().calls
+    return comm._connected().calls if may_block else comm._calls_without_set_up()
 
 
-cdef inline Calls calls_of(comm):
+cdef inline Calls calls_of(comm, bint may_block):
     calls = None if calls_slot is None else read_slot(calls_slot, comm)
-    return <Calls>calls if type(calls) is Calls else connect(comm)
+    return <Calls>calls if type(calls) is Calls else connect(comm, may_block)
 
 
 cdef class Collectives:
@@ -245,20 +227,36 @@ cdef class Collectives:
 
     def Barrier(self):
         """Wait until every rank has entered the barrier."""
-        calls_of(self).perform(self, BARRIER, None, None, 0)
+        calls_of(self, True).perform(self, BARRIER, None, None, 0)
 
     def barrier(self):
         """The same as Barrier; ranks may mix the two."""
-        calls_of(self).perform(self, BARRIER, None, None, 0)
+        calls_of(self, True).perform(self, BARRIER, None, None, 0)
 
     def Bcast(self, buf, int root=0):
         """Copy the root's buffer into the buffer of every other rank."""
-        calls_of(self).perform(self, BCAST, None, buf, root)
+        calls_of(self, True).perform(self, BCAST, None, buf, root)
 
     def Allgather(self, sendbuf, recvbuf):
         """Gather an equal block from every rank, in rank order, on every rank."""
-        calls_of(self).perform(self, ALLGATHER, sendbuf, recvbuf, 0)
+        calls_of(self, True).perform(self, ALLGATHER, sendbuf, recvbuf, 0)
 
     def Allgatherv(self, sendbuf, recvbuf):
         """Gather blocks of different sizes on every rank."""
-        calls_of(self).perform(self, ALLGATHERV, sendbuf, recvbuf, 0)
+        calls_of(self, True).perform(self, ALLGATHERV, sendbuf, recvbuf, 0)
+
+    def Ibarrier(self):
+        """Start a Barrier, and return its request."""
+        return calls_of(self, False).start(self, BARRIER, None, None, 0)
+
+    def Ibcast(self, buf, int root=0):
+        """Start a Bcast, and return its request."""
+        return calls_of(self, False).start(self, BCAST, None, buf, root)
+
+    def Iallgather(self, sendbuf, recvbuf):
+        """Start an Allgather, and return its request."""
+        return calls_of(self, False).start(self, ALLGATHER, sendbuf, recvbuf, 0)
+
+    def Iallgatherv(self, sendbuf, recvbuf):
+        """Start an Allgatherv, and return its request."""
+        return calls_of(self, False).start(self, ALLGATHERV, sendbuf, recvbuf, 0)

@@ -1,12 +1,12 @@
 cimport cython
 from libcpp.vector cimport vector
 
-from .._base.native cimport Plan, Step, u32, u64
-from .._memory.arenas cimport Arenas
+from .._base.native cimport Lock, Plan, Step, u32, u64
 from .._transport.contract cimport Abilities
+from .arguments cimport Arguments
 from .board cimport Board
-from .buffers cimport Buffer
-from .executor cimport Executor
+from .chain cimport Node
+from .lane cimport Job, Lane
 from .planner cimport Call, Route
 
 
@@ -16,24 +16,55 @@ cdef enum Phase:
     BODY
 
 
+# How far a step of the current call came.
+cdef enum Outcome:
+    DONE
+    WAITING     # for `need`
+    LONG_COPY   # is next, and the caller asked for light work only
+    # The rest are failures, with `culprit`.
+    DISAGREED
+    UNMAPPABLE
+    TAKEN_BACK  # a peer gave up on the call
+    FAULT       # of the transport
+
+
+# A call that waits its turn.
+cdef struct Queued:
+    Job job
+    void* arguments
+    Route route
+
+
 @cython.final
-cdef class CollectiveExecutor(Executor):
+cdef class CollectiveExecutor(Lane):
     cdef Board board
     cdef Abilities can
-    cdef Arenas heap
-    cdef list heaps
     cdef u32 unchecked
+    cdef Node queue
+    cdef Lock queue_lock  # so that a call can join while the lane is in a long copy
+
+    # The current call.
+    cdef const Call* call
     cdef Phase phase
-    cdef u32 offer
+    cdef u32 offer, common, layout
     cdef Plan opening  # a kPost, then kAwaits
     cdef vector[Step] opening_steps
+    cdef u32 awaited
+    cdef Route route
+    cdef Outcome failure
+    cdef int culprit
 
-    cdef int run(self, const Call* call, Buffer send, Buffer recv) except -1
-    cdef int abandon(self, error, Buffer send, Buffer recv) except -1
-    cdef inline int await_headers(self, const Call* call, u32 layout) except -1
-    cdef inline void copy_inline_blocks(self, char* recv) noexcept
-    cdef int run_body(self, const Call* call, Route route, Buffer send, Buffer recv) except -1
-    cdef int refuse_header(self, const Call* call, int peer) except -1
-    cdef int bind(self, const Call* call, Route route) except -1
-    cdef int bind_region(self, int peer, int region, u64 place, bint mapped) except -1
-    cdef int check_grants(self) except -1
+    cdef int run(self, Arguments arguments) except -1
+    cdef int abandon(self, error, Arguments arguments) except -1
+    cdef void enqueue(self, Queued* queued) noexcept
+    cdef Queued* first_queued(self) noexcept nogil
+    cdef inline void open(self, Arguments arguments) noexcept nogil
+    cdef inline Outcome step(self, bint lightly) noexcept nogil
+    cdef inline Outcome await_headers(self) noexcept nogil
+    cdef inline void copy_inline_blocks(self) noexcept nogil
+    cdef Outcome begin_body(self) noexcept nogil
+    cdef Outcome run_body(self) noexcept nogil
+    cdef bint bind_region(self, int peer, int region, u64 place, bint mapped) noexcept nogil
+    cdef Outcome check_grants(self) noexcept nogil
+    cdef object failure_error(self)
+    cdef object mismatch_error(self, int peer)

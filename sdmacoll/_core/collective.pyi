@@ -1,16 +1,9 @@
-from .._base.bootstrap import Bootstrap
-from .._memory.processes import Process
+from .._memory.processes import Machine
+from .._memory.segment import Segment
 from .._transport.contract import Transport
-from .team import Team
+from .lane import Lane
 
-class CollectiveExecutor:
-    def __init__(
-        self,
-        boot: Bootstrap,
-        processes: list[Process],
-        transport: Transport,
-        timeout: float | None,
-        crowded: bool,
-    ) -> None: ...
-    @property
-    def team(self) -> Team: ...
+class CollectiveExecutor(Lane):
+    @staticmethod
+    def part_bytes(transport: Transport, size: int) -> int: ...
+    def __init__(self, machine: Machine, transport: Transport, segment: Segment) -> None: ...

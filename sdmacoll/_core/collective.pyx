@@ -1,185 +1,303 @@
-"""Carries out a collective call on one machine: the opening, the choice of route, and the body."""
+"""Carries out collective calls on one machine: the opening, the choice of route, and the body.
+
+A call is a series of steps that never wait and need no GIL. A blocking call takes them itself.
+Nonblocking ones queue up, and whoever drives the lane takes the steps of the first.
+"""
 
 cimport cython
 from libc.string cimport memcpy
 
-from .._base.native cimport Condition, Link, kRecv, kSend, kSignals, kStage, load_system
-from .._memory.arenas cimport own_arenas
-from .._transport.contract cimport Transport
+from .._base.native cimport (
+    Condition, Link, holds, kRecv, kSend, kSignals, kStage, load_system, lock_briefly,
+    store_system, unlock)
+from .._memory.arenas cimport Arenas
+from .._transport.contract cimport BLOCKED, FINISHED, Progress, Transport
+from . cimport lane as lanes
 from .board cimport Header, Places, board_bytes, header_of, inline_block, post
 from .buffers cimport FORTRAN_ORDER, layouts_conflict
+from .chain cimport append, clear, first, remove
+from .executor cimport GIL_FREE_BYTES, Executor, advance_plan, rewind
+from .lane cimport finish, release
 from .planner cimport (
-    BCAST, EAGER, INLINE, PULL, PUSH, RECV_MAPPED, SEND_MAPPED, SPLIT, block_bytes, choose_route,
-    make_offer, most_steps, plan_body, plan_opening, staging_bytes)
-from .team cimport FAILED, Presence, Team
+    BCAST, EAGER, INLINE, PULL, PUSH, RECV_MAPPED, SEND_MAPPED, SPLIT, block_bytes, block_offset,
+    choose_route, make_offer, most_steps, plan_body, plan_opening, staging_bytes)
+from .team cimport FAILED, Presence, Team, part_bytes
 from .wait cimport wait
 
 from .._base.errors import MismatchError
 from . import explain
 
-# Buffers that were granted to peers in a call that failed. A peer may yet write to them, so they
-# must never be reused.
-cdef list quarantine = []
-
 
 @cython.final
-cdef class CollectiveExecutor(Executor):
-    def __init__(self, boot, list processes, Transport transport, timeout, bint crowded):
-        self.can = transport.abilities
-        cdef u64 board = board_bytes(self.can.inline_bytes)
-        payload = board + staging_bytes(&self.can, boot.size)
-        self.team = Team("communicator", boot, processes, transport, kSignals,
-                         [payload] * boot.size, timeout, crowded)
-        self.board = Board(self.team)
-        self.heap = own_arenas()
-        self.heaps = [process.heap for process in processes]
-        self.reserve(most_steps(boot.size))
-        self.opening_steps.resize(boot.size)
-        self.opening.steps = self.opening_steps.data()
-        for peer in range(boot.size):
-            self.team.links[peer].base[kStage] = self.team.payload_of(peer) + board
+cdef class CollectiveExecutor(Lane):
+    @staticmethod
+    def part_bytes(Transport transport, int size):
+        cdef Abilities* can = &transport.abilities
+        return part_bytes(size, kSignals, board_bytes(can.inline_bytes) + staging_bytes(can, size))
 
-    cdef int run(self, const Call* call, Buffer send, Buffer recv) except -1:
-        """Returns the route taken. The caller has entered the team, and reports any failure."""
+    def __init__(self, machine, Transport transport, segment):
+        self.can = transport.abilities
+        self.team = Team("communicator", machine, transport, segment, kSignals)
+        self.board = Board(self.team)
+        self.has_deadline = True
+        clear(&self.queue)
+        self.reserve(most_steps(self.team.size))
+        self.opening_steps.resize(self.team.size)
+        self.opening.steps = self.opening_steps.data()
+        for peer in range(self.team.size):
+            self.team.links[peer].base[kStage] = (
+                self.team.payload_of(peer) + board_bytes(self.can.inline_bytes))
+
+    cdef int run(self, Arguments arguments) except -1:
+        """Make a blocking call, and return its route. The caller has entered the team, has seen
+        the queue empty, and reports any failure."""
+        self.open(arguments)
+        self.began = 0  # one deadline for all peers' headers
+        cdef Outcome outcome = self.step(True)
+        while outcome != DONE:
+            if outcome == WAITING:
+                if self.phase == BODY:
+                    self.began = 0
+                wait(self, self.team.timeout, self.team.spins)
+                outcome = self.step(True)
+            elif outcome == LONG_COPY:
+                with nogil:
+                    outcome = self.step(False)
+            else:
+                self.failure = outcome
+                raise self.failure_error()
+        return self.route
+
+    cdef int abandon(self, error, Arguments arguments) except -1:
+        """A call ends with an error. That is fatal to the communicator."""
+        if self.phase != IDLE and self.call == &arguments.call and not self.offer & INLINE:
+            lanes.quarantine.append((arguments.send.owner, arguments.recv.owner))
+        return self.team.fail(error, self.board.sequence + (self.phase == IDLE))
+
+    cdef void enqueue(self, Queued* queued) noexcept:
+        lock_briefly(&self.queue_lock)
+        append(&self.queue, &queued.job.node)
+        unlock(&self.queue_lock)
+
+    cdef Queued* first_queued(self) noexcept nogil:
+        lock_briefly(&self.queue_lock)
+        cdef Queued* queued = <Queued*>first(&self.queue)
+        unlock(&self.queue_lock)
+        return queued
+
+    cdef bint advance(self, bint lightly) noexcept nogil:
+        cdef Queued* queued
+        cdef Outcome outcome
+        while not self.halted and not load_system(&self.team.stopped):
+            queued = self.first_queued()
+            if queued == NULL:
+                return False
+            if self.phase == IDLE:
+                self.open(<Arguments>queued.arguments)
+            elif self.need.word != NULL and not holds(self.need):
+                return False
+            store_system(&self.moves, self.moves + 1)
+            self.need.word = NULL
+            outcome = self.step(lightly)
+            if outcome == WAITING or outcome == LONG_COPY:
+                if outcome == LONG_COPY:
+                    self.need.word = NULL
+                return outcome == LONG_COPY
+            self.bell = NULL
+            if outcome != DONE:
+                self.failure = outcome
+                store_system(&self.halted, True)
+                return False
+            queued.route = self.route
+            lock_briefly(&self.queue_lock)
+            remove(&queued.job.node)
+            unlock(&self.queue_lock)
+            finish(&queued.job)
+            if not lightly:  # so that the caller sees to it before the next long copy
+                return self.first_queued() != NULL
+        return False
+
+    cdef inline void open(self, Arguments arguments) noexcept nogil:
+        cdef const Call* call = &arguments.call
         cdef Link* own = &self.team.links[call.rank]
+        cdef void* heap = self.team.heaps[call.rank]
+        cdef u64 send = arguments.send.address, recv = arguments.recv.address
         cdef Places places = Places(0, 0)
-        own.base[kSend], own.base[kRecv] = send.address, recv.address
+        own.base[kSend], own.base[kRecv] = send, recv
         if call.largest >= self.can.direct_bytes:
-            places.send = self.heap.offset_of(send.address, send.nbytes)
-            places.recv = self.heap.offset_of(recv.address, recv.nbytes)
+            places.send = (<Arenas>heap).offset_of(send, arguments.send.nbytes)
+            places.recv = (<Arenas>heap).offset_of(recv, arguments.recv.nbytes)
         self.offer = make_offer(call, &self.can, places.send != 0, places.recv != 0)
         if not self.offer & SEND_MAPPED:
-            places.send = send.address
+            places.send = send
         if not self.offer & RECV_MAPPED:
-            places.recv = recv.address
+            places.recv = recv
 
         self.unchecked = plan_opening(&self.opening, call, self.offer, self.unchecked)
-        self.phase = OPENING
-        post(self.board, call, self.offer, recv.layout, places, <char*>send.address,
+        post(self.board, call, self.offer, arguments.recv.layout, places, <char*>send,
              self.opening.steps[0].bytes)
+        self.call, self.layout, self.common = call, arguments.recv.layout, self.offer
+        self.phase, self.awaited = OPENING, 1
         if self.offer & INLINE:  # while the headers are on their way
             plan_body(&self.plan, call, &self.can, EAGER)
-        cdef u32 common = self.await_headers(call, recv.layout)
-        cdef Route route = choose_route(call, &self.can, common)
-        if route == EAGER:
-            self.copy_inline_blocks(<char*>recv.address)
-        else:
-            self.run_body(call, route, send, recv)
-        self.phase = IDLE
-        return route
 
-    cdef int abandon(self, error, Buffer send, Buffer recv) except -1:
-        """A call raised. That is fatal to the communicator once the call's header is out."""
-        if self.phase != IDLE:
-            if not self.offer & INLINE:
-                quarantine.append((send.owner, recv.owner))
-            self.team.fail(error, self.board.sequence)
-        return 0
+    cdef inline Outcome step(self, bint lightly) noexcept nogil:
+        cdef Outcome outcome
+        if self.phase == OPENING:
+            outcome = self.await_headers()
+            if outcome != DONE:
+                return outcome
+            self.route = choose_route(self.call, &self.can, self.common)
+            if self.route == EAGER:
+                self.copy_inline_blocks()
+                self.phase = IDLE
+                return DONE
+            outcome = self.begin_body()
+            if outcome != DONE:
+                return outcome
+        if lightly and self.plan.footprint >= GIL_FREE_BYTES:
+            return LONG_COPY
+        return self.run_body()
 
-    cdef inline int await_headers(self, const Call* call, u32 layout) except -1:
-        """The rest of the opening. Returns what all the headers that it saw offer."""
+    cdef inline Outcome await_headers(self) noexcept nogil:
+        """The rest of the opening. It leaves in `common` what all the headers offer."""
+        cdef const Call* call = self.call
         cdef Header* header
-        cdef u32 common = self.offer, index
         cdef int peer
-        self.began = 0  # one deadline for all peers
-        for index in range(1, self.opening.count):
-            peer = self.opening.steps[index].peer
+        while self.awaited < self.opening.count:
+            peer = self.opening.steps[self.awaited].peer
             header = header_of(self.board, peer)
-            wait(Condition(&header.sequence, self.board.sequence), &self.team.presences[peer].bell,
-                 self, self.team.timeout, self.team.spins)
+            if load_system(&header.sequence) < self.board.sequence:
+                self.need = Condition(&header.sequence, self.board.sequence)
+                self.bell = &self.team.presences[peer].bell
+                return WAITING
             if header.digest != self.board.digest or (
-                    layouts_conflict(layout, header.layout) and call.operation == BCAST
-                    and call.root in (call.rank, peer)):
-                self.refuse_header(call, peer)
-            common &= header.offer
+                    layouts_conflict(self.layout, header.layout) and call.operation == BCAST
+                    and (call.root == call.rank or call.root == peer)):
+                self.culprit = peer
+                return DISAGREED
+            self.common &= header.offer
             if header.offer & INLINE:
                 self.team.links[peer].base[kSend] = <u64>inline_block(
                     header, block_bytes(call, peer))
                 self.team.links[peer].unmapped = 0
-        return common
+            self.awaited += 1
+        return DONE
 
-    cdef inline void copy_inline_blocks(self, char* recv) noexcept:
+    cdef inline void copy_inline_blocks(self) noexcept nogil:
         """An eager plan is only short copies from send regions, which need no transport."""
+        cdef char* recv = <char*>self.team.links[self.call.rank].base[kRecv]
         cdef const Step* step
         for step in self.plan.steps[:self.plan.count]:
             memcpy(recv + step.target_offset, <char*>self.team.links[step.peer].base[kSend],
                    step.bytes)
 
-    cdef int run_body(self, const Call* call, Route route, Buffer send, Buffer recv) except -1:
-        self.phase = BODY
-        plan_body(&self.plan, call, &self.can, route)
-        self.bind(call, route)
-        if self.can.queued:
-            self.team.transport.register(send.address, send.nbytes)
-            self.team.transport.register(recv.address, recv.nbytes)
-        self.check_grants()
-        self.execute()
-        self.check_grants()
-        self.team.transport.unregister()
-        return 0
-
-    cdef int refuse_header(self, const Call* call, int peer) except -1:
-        cdef Header* header = header_of(self.board, peer)
-        ours, theirs = self.board.first_difference(peer)
-        if header.digest != self.board.digest:
-            counts = [block_bytes(call, rank) for rank in range(call.size)]
-            raise MismatchError(explain.mismatch(call.rank, ours, peer, theirs, counts))
-        if header.layout & FORTRAN_ORDER:
-            raise MismatchError(explain.layout_mismatch(ours, peer, call.rank))
-        raise MismatchError(explain.layout_mismatch(ours, call.rank, peer))
-
-    cdef int bind(self, const Call* call, Route route) except -1:
+    cdef Outcome begin_body(self) noexcept nogil:
         """Point the links at the buffers that the route needs, which peers' headers granted."""
+        cdef const Call* call = self.call
         cdef Header* header
         cdef int peer
-        cdef bint reads = route == PULL or route == SPLIT, writes = route == PUSH or route == SPLIT
+        cdef bint reads = self.route == PULL or self.route == SPLIT
+        cdef bint writes = self.route == PUSH or self.route == SPLIT
+        self.phase = BODY
+        plan_body(&self.plan, call, &self.can, self.route)
+        rewind(self)
         for peer in range(call.size):
             if peer == call.rank:
                 continue
-            header = header_of(self.board, peer)
+            header, self.culprit = header_of(self.board, peer), peer
             if reads and block_bytes(call, peer) and not header.offer & INLINE:
-                self.bind_region(
-                    peer, kSend, header.attachment.places.send, header.offer & SEND_MAPPED)
+                if not self.bind_region(
+                        peer, kSend, header.attachment.places.send, header.offer & SEND_MAPPED):
+                    return UNMAPPABLE
             if writes and block_bytes(call, call.rank):
-                self.bind_region(
-                    peer, kRecv, header.attachment.places.recv, header.offer & RECV_MAPPED)
+                if not self.bind_region(
+                        peer, kRecv, header.attachment.places.recv, header.offer & RECV_MAPPED):
+                    return UNMAPPABLE
                 if self.can.queued:
                     self.team.transport.register(self.team.links[peer].base[kRecv], call.total)
-        return 0
+        if self.can.queued:
+            self.team.transport.register(
+                self.team.links[call.rank].base[kSend], block_bytes(call, call.rank))
+            for peer in range(call.size):
+                self.team.transport.register(
+                    self.team.links[call.rank].base[kRecv] + block_offset(call, peer),
+                    block_bytes(call, peer))
+        return self.check_grants()
 
-    cdef int bind_region(self, int peer, int region, u64 place, bint mapped) except -1:
+    cdef Outcome run_body(self) noexcept nogil:
+        cdef Progress progress = advance_plan(self)
+        if progress != FINISHED:
+            return WAITING if progress == BLOCKED else FAULT
+        if self.check_grants() != DONE:
+            return TAKEN_BACK
+        if self.can.queued:
+            self.team.transport.unregister()
+        self.phase = IDLE
+        return DONE
+
+    cdef bint bind_region(self, int peer, int region, u64 place, bint mapped) noexcept nogil:
         cdef Link* link = &self.team.links[peer]
         if mapped:
-            link.base[region] = (<Arenas>self.heaps[peer]).address_of(place)
+            link.base[region] = self.team.reach(peer, place)
             link.unmapped &= ~(1u << region)
-        else:
-            link.base[region] = place
-            link.unmapped |= 1u << region
-        return 0
+            return link.base[region] != 0
+        link.base[region] = place
+        link.unmapped |= 1u << region
+        return True
 
-    cdef int check_grants(self) except -1:
+    cdef Outcome check_grants(self) noexcept nogil:
         """A rank that gives up on a call takes its buffers back, and may be changing them."""
         cdef Presence* presence
         cdef int peer
         for peer in range(self.team.size):
             presence = self.team.presences[peer]
             if load_system(&presence.state) >= FAILED and presence.failed_in <= self.board.sequence:
-                raise self.team.loss_of(peer, self.doing())
-        return 0
+                self.culprit = peer
+                return TAKEN_BACK
+        return DONE
+
+    cdef object trouble(self):
+        if self.team.refusal is None and load_system(&self.halted) and self.failure != DONE:
+            return self.failure_error()
+        return Executor.trouble(self)
+
+    cdef object failure_error(self):
+        if self.failure == DISAGREED:
+            return self.mismatch_error(self.culprit)
+        if self.failure == UNMAPPABLE:
+            return self.team.mapping_error(self.culprit, self.doing())
+        if self.failure == TAKEN_BACK:
+            return self.team.loss_of(self.culprit, self.doing())
+        return self.fault_error()
+
+    cdef object mismatch_error(self, int peer):
+        cdef Header* header = header_of(self.board, peer)
+        cdef int rank = self.team.rank
+        ours, theirs = self.board.first_difference(peer)
+        if header.digest != self.board.digest:
+            counts = [block_bytes(self.call, other) for other in range(self.team.size)]
+            return MismatchError(explain.mismatch(rank, ours, peer, theirs, counts))
+        if header.layout & FORTRAN_ORDER:
+            return MismatchError(explain.layout_mismatch(ours, peer, rank))
+        return MismatchError(explain.layout_mismatch(ours, rank, peer))
 
     cdef str doing(self):
         call = self.board.fingerprint_of(self.team.rank, self.board.sequence)
-        return f"{explain.describe_numbered(call)} on rank {self.team.rank}"
+        return f"{explain.describe_numbered(call) if call else 'a call'} on rank {self.team.rank}"
 
     cdef list lacking(self):
+        cdef vector[int] ranks
         cdef const Step* step
+        lanes.hold(self)
         if self.phase == BODY:
-            return Executor.lacking(self)
-        ranks = []
-        for step in self.opening.steps[:self.opening.count]:
-            if load_system(&header_of(self.board, step.peer).sequence) < self.board.sequence:
-                ranks.append(step.peer)
-        return sorted(ranks)
+            self.find_lacking(ranks)
+        elif self.phase == OPENING:
+            for step in self.opening.steps[:self.opening.count]:
+                if load_system(&header_of(self.board, step.peer).sequence) < self.board.sequence:
+                    ranks.push_back(step.peer)
+        release(self)
+        return sorted(set(<list>ranks))
 
     cdef str whereabouts(self, int peer):
         return explain.whereabouts(self.board.last_fingerprint_of(peer))

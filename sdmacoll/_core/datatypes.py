@@ -2,14 +2,17 @@
 
 import functools
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
 
 LARGEST_COUNT = 1 << 30  # MPI 3 counts in ints
 _loopback_lock = threading.Lock()
@@ -89,6 +92,12 @@ class Packing:
                 self._check_bounds(role, displacement, count)
         self.packed = np.empty(element.size * sum(count for _, count in self._blocks), np.uint8)
 
+    def outlive_datatype(self) -> None:
+        """A program may free a datatype while a nonblocking call still has to unpack by it."""
+        if not self._element.datatype.is_predefined:
+            self._element = replace(self._element, datatype=self._element.datatype.Dup())
+            weakref.finalize(self, _free, self._element.datatype)
+
     def pack(self) -> None:
         for typed, packed in self._pairs():
             _local_copy(typed, packed)
@@ -124,6 +133,11 @@ class Packing:
             position += nbytes
 
 
+def _free(datatype: MPI.Datatype) -> None:
+    if not MPI.Is_finalized():
+        datatype.Free()
+
+
 @functools.cache
 def _loopback() -> MPI.Intracomm:
     return MPI.COMM_SELF.Dup()
@@ -141,10 +155,18 @@ def byte_message(memory: Any, byte: MPI.Datatype = MPI.BYTE) -> Iterator[list[An
     if memory.nbytes <= LARGEST_COUNT:
         yield [memory, memory.nbytes, byte]
         return
-    runs, rest = divmod(memory.nbytes, LARGEST_COUNT)
     with ExitStack() as stack:
-        run = byte.Create_contiguous(LARGEST_COUNT)
-        stack.callback(run.Free)
-        whole = MPI.Datatype.Create_struct([runs, rest], [0, runs * LARGEST_COUNT], [run, byte])
-        stack.callback(whole.Commit().Free)
-        yield [memory, 1, whole]
+        yield [memory, 1, run_of_bytes(stack, memory.nbytes, 0, byte)]
+
+
+def run_of_bytes(
+    stack: ExitStack, nbytes: int, offset: int, byte: MPI.Datatype = MPI.BYTE
+) -> MPI.Datatype:
+    """A datatype for any number of bytes at any offset. It lasts as long as `stack`."""
+    runs, rest = divmod(nbytes, LARGEST_COUNT)
+    run = byte.Create_contiguous(LARGEST_COUNT)
+    stack.callback(run.Free)
+    places = [offset, offset + runs * LARGEST_COUNT]
+    whole = MPI.Datatype.Create_struct([runs, rest], places, [run, byte])
+    stack.callback(whole.Commit().Free)
+    return whole

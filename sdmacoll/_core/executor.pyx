@@ -1,14 +1,10 @@
 """Runs a plan to its end on a team's transport, waiting wherever that is blocked."""
 
-from .._base.native cimport Bell, Link, kOwnEngine, kWait, load_system, runs_in, u64
-from .._transport.contract cimport BLOCKED, FINISHED, Progress, Transport
+from .._base.native cimport Link, kWait, load_system, runs_in, u64
+from .._transport.contract cimport FINISHED
 from .wait cimport wait
 
 from .._base.errors import Error
-
-
-cdef enum:
-    GIL_FREE_BYTES = 64 << 10  # smaller copies end sooner than another thread could use the GIL
 
 
 cdef class TeamStall(Stall):
@@ -24,16 +20,22 @@ cdef class TeamStall(Stall):
     cdef str whereabouts(self, int peer):
         return ""
 
-    cdef int check(self) except -1:
+    cdef object trouble(self):
+        """The exception to raise if the wait can never end, or else None."""
         if self.team.refusal is not None:
-            self.team.refuse()
-        if (fault := self.team.transport.fault()) is not None:
-            raise Error(f"{self.doing()} failed: {fault}")
+            return self.team.refusal[0](self.team.refusal[1])
         doing = self.doing()
+        if (fault := self.team.transport.fault()) is not None:
+            return Error(f"{doing} failed: {fault}")
         for peer in self.lacking():
             loss = self.team.loss_of(peer, doing)
             if loss is not None and peer in self.lacking():  # it may have done its part, then left
-                raise loss
+                return loss
+        return None
+
+    cdef int check(self) except -1:
+        if (error := self.trouble()) is not None:
+            raise error
         return 0
 
     cdef str explain(self):
@@ -48,42 +50,39 @@ cdef class Executor(TeamStall):
         return 0
 
     cdef int execute(self) except -1:
-        cdef Transport transport = self.team.transport
         cdef Progress progress
-        cdef Bell* bell
-        self.cursor.round = self.cursor.index = self.cursor.partial = 0
+        rewind(self)
         while True:
             if self.plan.footprint < GIL_FREE_BYTES:
-                progress = transport.advance(&self.plan, &self.cursor)
+                progress = advance_plan(self)
             else:
                 with nogil:
-                    progress = transport.advance(&self.plan, &self.cursor)
+                    progress = advance_plan(self)
             if progress == FINISHED:
                 return 0
             if progress != BLOCKED:
                 raise self.fault_error()
-            if self.cursor.needed_from == kOwnEngine:
-                bell = transport.engine_bell
-            else:
-                bell = &self.team.presences[self.cursor.needed_from].bell
             self.began = 0
-            wait(self.cursor.need, bell, self, self.team.timeout, self.team.spins)
+            wait(self, self.team.timeout, self.team.spins)
 
-    def fault_error(self):
+    cdef object fault_error(self):
         """A copy usually fails because the peer has died, which is then the better explanation."""
         loss = self.team.loss_of(
             self.steps[self.cursor.index].peer, self.doing(), self.team.transport.peer_is_gone)
         return loss or Error(f"{self.doing()} failed: {self.team.transport.fault()}")
 
-    cdef list lacking(self):
+    cdef void find_lacking(self, vector[int]& ranks) noexcept nogil:
         cdef const Step* step
         cdef const Link* link
         cdef u64 index
-        ranks = set()
         for index in range(self.cursor.index, self.plan.count):
             step = &self.steps[index]
             link = &self.team.links[step.peer]
             if (step.kind == kWait and runs_in(step[0], self.cursor.round)
                     and load_system(link.inbox + step.signal) <= link.awaited[step.signal]):
-                ranks.add(step.peer)
-        return sorted(ranks)
+                ranks.push_back(step.peer)
+
+    cdef list lacking(self):
+        cdef vector[int] ranks
+        self.find_lacking(ranks)
+        return sorted(set(<list>ranks))

@@ -15,7 +15,6 @@ import numpy as np
 
 @cython.final
 cdef class SignalStall(TeamStall):
-    cdef Condition need
     cdef int peer, signal
 
     cdef str doing(self):
@@ -76,7 +75,8 @@ cdef class WindowExecutor(Executor):
             return 0
         cdef SignalStall stall = SignalStall.__new__(SignalStall)
         stall.team, stall.need, stall.peer, stall.signal = self.team, need, peer, signal
-        return wait(need, &self.team.presences[peer].bell, stall, timeout, self.team.spins)
+        stall.bell = &self.team.presences[peer].bell
+        return wait(stall, timeout, self.team.spins)
 
     cdef str doing(self):
         return f"a window operation on rank {self.team.rank}"

@@ -1,7 +1,7 @@
 from libcpp.vector cimport vector
 
 from .._base.native cimport Bell, Link, u64
-from .._transport.contract cimport Transport
+from .._transport.contract cimport Part, Transport
 
 
 cdef enum State:
@@ -21,6 +21,7 @@ cdef struct Presence:
     char bell_line[124]
     u64 state      # stored last, so that whoever sees it change can read the rest
     u64 failed_in  # sequence number of the call that failed
+    u64 orderly    # it went, or is going, for no error
     char reason[REASON_BYTES]
 
 
@@ -36,18 +37,29 @@ cdef class Team:
     cdef u64 payload_offset
     cdef vector[Presence*] presences
     cdef vector[Link] links
+    cdef vector[Part] parts
+    cdef vector[void*] heaps  # the Arenas of each of the processes
     cdef tuple refusal  # the exception type and message for any further use
+    cdef u64 stopped    # there is a refusal, for code without the GIL
     cdef bint closed
     cdef int users      # calls in progress, which need the segment to stay mapped
     cdef object __weakref__
 
-    cdef u64 payload_of(self, int rank) noexcept
+    cdef u64 payload_of(self, int rank) noexcept nogil
+    cdef u64 reach(self, int peer, u64 offset) noexcept nogil
+    cdef bint is_gone(self, int peer) noexcept nogil
+    cdef bint is_anyone_gone(self) noexcept nogil
+    cdef void stop(self, kind, str message) noexcept
     cdef int refuse(self) except -1
     cdef int fail(self, error, u64 sequence) except -1
-    cdef void announce(self, State state, str reason) noexcept
+    cdef void announce(self, State state, str reason, bint orderly) noexcept
     cdef void release(self) noexcept
     cdef object loss_of(self, int peer, str doing, bint is_gone=*)
+    cdef object mapping_error(self, int peer, str doing)
     cdef str name(self, int peer)
+
+
+cpdef u64 part_bytes(int size, int signals, u64 payload_bytes) noexcept
 
 
 cdef inline int enter(Team team) except -1:

@@ -1,25 +1,27 @@
-from .._base.bootstrap import Bootstrap
-from .._memory.processes import Process
+from collections.abc import Callable
+
+from .._memory.processes import Machine
 from .._memory.segment import Segment
 from .._transport.contract import Transport
+
+finalize_hooks: list[Callable[[], None]]
+
+def part_bytes(size: int, signals: int, payload_bytes: int) -> int: ...
 
 class Team:
     def __init__(
         self,
         noun: str,
-        boot: Bootstrap,
-        processes: list[Process],
+        machine: Machine,
         transport: Transport,
+        segment: Segment,
         signals: int,
-        payload_bytes: list[int],
-        timeout: float | None,
-        crowded: bool,
-        user_visible: bool = False,
+        rings_receiver: bool = False,
     ) -> None: ...
     @property
     def transport(self) -> Transport: ...
     @property
     def segment(self) -> Segment: ...
-    def close(self, reason: str) -> None: ...
+    def close(self, reason: str, orderly: bool = True) -> None: ...
 
 def watch_finalize() -> None: ...

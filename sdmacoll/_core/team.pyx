@@ -10,79 +10,114 @@ from libc.math cimport INFINITY
 from libc.string cimport memcpy
 
 from .._base.native cimport load_system, ring_bell, store_system
+from .._memory.arenas cimport Arenas
 
 from mpi4py import MPI
 
 from .._base.errors import Error, MismatchError, PeerLostError
 from .._memory.processes import HOST
-from .._memory.segment import create_segment
 
 
 cdef enum:
     LINE_PAIR = 128  # what the adjacent-line prefetcher shares between cores
     SPINS = 256      # a few microseconds
 
+finalize_hooks = []  # called at the start of MPI.Finalize
+
 cdef object teams = weakref.WeakSet()
 cdef str farewell = None  # set once the process is on its way out
+cdef bint exit_error = False
 
 
 cdef inline u64 whole_lines(u64 nbytes) noexcept:
     return (nbytes + LINE_PAIR - 1) // LINE_PAIR * LINE_PAIR
 
 
+cpdef u64 part_bytes(int size, int signals, u64 payload_bytes) noexcept:
+    """Each rank's part of a team's segment holds its Presence, a row of counters for each rank to
+    write, and a payload that belongs to the team's user."""
+    return (whole_lines(sizeof(Presence)) + size * whole_lines(signals * sizeof(u64))
+            + whole_lines(payload_bytes))
+
+
 @cython.final
 cdef class Team:
-    """Each rank's part of the segment holds its Presence, a row of counters for each rank to
-    write, and a payload that belongs to the team's user."""
+    """A signal rings its sender's bell, since a waiter knows whom it lacks. With `rings_receiver`
+    it rings the receiver's, who can then wait for anyone."""
 
-    def __init__(self, str noun, boot, list processes, Transport transport, int signals,
-                 list payload_bytes, timeout, bint crowded, bint user_visible=False):
+    def __init__(self, str noun, machine, Transport transport, segment, int signals,
+                 bint rings_receiver=False):
         cdef u64 rows = whole_lines(sizeof(Presence)), row = whole_lines(signals * sizeof(u64))
         cdef u64 ours, theirs
         cdef int peer
         self.closed = True  # until there is something to close
-        self.noun, self.rank, self.size = noun, boot.rank, boot.size
-        self.processes, self.transport = processes, transport
-        self.timeout = INFINITY if timeout is None else timeout
+        self.noun, self.rank, self.size = noun, machine.rank, len(machine.processes)
+        self.processes, self.transport, self.segment = machine.processes, transport, segment
+        self.timeout = INFINITY if machine.timeout is None else machine.timeout
         # Spinning only delays a peer, or an engine thread, that needs this CPU.
-        self.spins = 0 if crowded or transport.abilities.queued else SPINS
-        self.payload_offset = rows + self.size * row
-        self.segment = create_segment(
-            boot, [self.payload_offset + nbytes for nbytes in payload_bytes], user_visible)
+        self.spins = 0 if machine.crowded or transport.abilities.queued else SPINS
+        self.payload_offset = part_bytes(self.size, signals, 0)
         self.links.resize(self.size)
-        ours = self.segment.address(self.rank)
+        ours = segment.address(self.rank)
         for peer in range(self.size):
-            theirs = self.segment.address(peer)
+            theirs = segment.address(peer)
+            heap = <Arenas?>self.processes[peer].heap
+            self.heaps.push_back(<void*>heap)
             self.presences.push_back(<Presence*>theirs)
+            self.parts.push_back(Part(
+                theirs, segment.sizes[peer],
+                &(<Presence*>(theirs if rings_receiver else ours)).bell))
             self.links[peer].inbox = <u64*>(ours + rows + peer * row)
             self.links[peer].outbox = <u64*>(theirs + rows + self.rank * row)
-        transport.attach(self.links.data(), &self.presences[self.rank].bell,
-                         self.segment.mapping.address, self.segment.mapping.nbytes)
+        transport.attach(self.links.data(), self.parts.data())
         self.closed = False
         teams.add(self)
 
     def __del__(self):
-        self.close(farewell or f"dropped its last reference to the {self.noun}")
+        self.close(farewell or f"dropped its last reference to the {self.noun}", not exit_error)
 
-    def close(self, str reason):
+    def close(self, str reason, bint orderly=True):
         """Leave the team. This needs nothing from peers, and is no error if we did our part."""
         if self.closed:
             return
         self.closed = True
-        self.transport.settle()  # our last signals arrive before the news that we left
-        if self.refusal is None:
+        cdef bint is_news = self.refusal is None
+        self.stop(Error, f"the {self.noun} is closed: this rank {reason}")
+        if is_news:
             # In the middle of a call, this takes back the buffers that its header granted.
-            self.announce(FAILED if self.users else LEFT, reason)
-        self.refusal = Error, f"the {self.noun} is closed: this rank {reason}"
+            self.announce(FAILED if self.users else LEFT, reason, orderly)
         if self.users == 0:
             self.release()
+
+    cdef void stop(self, kind, str message) noexcept:
+        self.refusal = kind, message
+        store_system(&self.stopped, True)
 
     cdef void release(self) noexcept:
         self.transport.detach()
         self.segment = None
 
-    cdef u64 payload_of(self, int rank) noexcept:
+    cdef u64 payload_of(self, int rank) noexcept nogil:
         return <u64>self.presences[rank] + self.payload_offset
+
+    cdef u64 reach(self, int peer, u64 offset) noexcept nogil:
+        """The address of an offset in the peer's heap, or 0: see mapping_error."""
+        return (<Arenas>self.heaps[peer]).reach(offset)
+
+    cdef object mapping_error(self, int peer, str doing):
+        return MemoryError(
+            f"{doing} cannot map rank {peer}'s shared arrays; raise `ulimit -v` if it is set")
+
+    cdef bint is_gone(self, int peer) noexcept nogil:
+        return (load_system(&self.presences[peer].state) != PRESENT
+                or not (<Arenas>self.heaps[peer]).has_owner())
+
+    cdef bint is_anyone_gone(self) noexcept nogil:
+        cdef int peer
+        for peer in range(self.size):
+            if self.is_gone(peer):
+                return True
+        return False
 
     cdef int refuse(self) except -1:
         raise self.refusal[0](self.refusal[1])
@@ -92,20 +127,21 @@ cdef class Team:
         if self.refusal is not None:
             return 0
         cause = f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
-        self.refusal = (
+        self.stop(
             type(error) if isinstance(error, Error) else Error,
             f"the {self.noun} failed earlier and can only be freed; the failure was {cause}")
-        self.transport.settle()
         self.presences[self.rank].failed_in = sequence
         if isinstance(error, MismatchError):
-            self.announce(MISMATCHED, str(error))
+            self.announce(MISMATCHED, str(error), False)
         else:
-            self.announce(FAILED, f"gave up with {cause}")
+            self.announce(FAILED, f"gave up with {cause}", False)
         return 0
 
-    cdef void announce(self, State state, str reason) noexcept:
+    cdef void announce(self, State state, str reason, bint orderly) noexcept:
         cdef Presence* presence = self.presences[self.rank]
         cdef bytes text = reason.encode(errors="replace")[:REASON_BYTES - 1]
+        self.transport.settle()  # our last signals arrive before the news
+        presence.orderly = orderly
         memcpy(presence.reason, <char*>text, len(text) + 1)
         store_system(&presence.state, state)
         ring_bell(&presence.bell)
@@ -113,7 +149,7 @@ cdef class Team:
     cdef object loss_of(self, int peer, str doing, bint is_gone=False):
         """The exception to raise if `peer` will do no more in this team, or else None."""
         cdef Presence* presence = self.presences[peer]
-        running = not is_gone and self.processes[peer].is_running()
+        running = not is_gone and (<Arenas>self.heaps[peer]).has_owner()
         cdef u64 state = load_system(&presence.state)
         if running and state == PRESENT:
             return None
@@ -128,17 +164,19 @@ cdef class Team:
 
 def _note_exit():
     """Leave word of why we are going. Later exit handlers may still communicate."""
-    global farewell
+    global exit_error, farewell
     cdef Team team
     error = getattr(sys, "last_value", None)
+    exit_error = error is not None
     farewell = "exited" if error is None else f"exited with {type(error).__name__}: {error}"
     for team in list(teams):
         if team.refusal is None:
-            team.transport.settle()
-            team.announce(PRESENT, farewell)
+            team.announce(PRESENT, farewell, not exit_error)
 
 
 def _close_all(*_):
+    for hook in finalize_hooks:
+        hook()
     for team in list(teams):
         team.close("called MPI.Finalize")
 
@@ -147,8 +185,8 @@ def _disown():
     cdef Team team
     for team in teams:
         team.closed = True
-        team.refusal = Error, (
-            f"this {team.noun} belongs to the parent process: a forked child cannot use it")
+        team.stop(
+            Error, f"this {team.noun} belongs to the parent process: a forked child cannot use it")
 
 
 cdef bint watching_finalize = False

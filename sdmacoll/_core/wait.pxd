@@ -1,23 +1,44 @@
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
 from .._base.native cimport Bell, Condition, holds, pause_cpu
 
 
+cdef enum Sign:
+    STILL
+    MOVING  # something was done, so look again at once
+    OVER
+
+
 cdef class Stall:
+    cdef Condition need
+    cdef Bell* bell    # rung when it is worth looking again; NULL if only MPI can tell
     cdef double began  # when the wait stopped spinning; 0 restarts the clock
     cdef bint warned   # since it began
 
+    cdef Sign look(self) noexcept nogil
     cdef bint is_over(self) except -1
+    cdef bint has_moved(self) noexcept
     cdef int check(self) except -1
     cdef str explain(self)
+    cdef object timeout_error(self, double timeout)
 
 
-cdef int wait_patiently(Condition need, Bell* bell, Stall stall, double timeout) except -1
+cdef int poke_mpi() except -1
+cdef int wait_patiently(Stall stall, double timeout) except -1
 
 
-cdef inline int wait(Condition need, Bell* bell, Stall stall, double timeout, int spins) except -1:
-    """The wait routine. Its first microseconds are inline, and keep the GIL."""
+cdef inline double now() noexcept nogil:
+    cdef timespec time
+    clock_gettime(CLOCK_MONOTONIC, &time)
+    return time.tv_sec + time.tv_nsec * 1e-9
+
+
+cdef inline int wait(Stall stall, double timeout, int spins) except -1:
+    """Wait for the stall's `need`. The first microseconds are inline, and keep the GIL."""
+    cdef Condition need = stall.need
     while not holds(need):
         if spins == 0:
-            return wait_patiently(need, bell, stall, timeout)
+            return wait_patiently(stall, timeout)
         spins -= 1
         pause_cpu()
     return 0

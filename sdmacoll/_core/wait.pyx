@@ -8,17 +8,13 @@ import warnings
 
 from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, nanosleep, timespec
+from posix.time cimport nanosleep, timespec
 
-from .._base.native cimport nap
+from .._base.native cimport arm_bell, back_off, sleep_on
 
 from mpi4py import MPI
 
 from .._base.errors import TimeoutError
-
-
-cdef extern from "<sched.h>" nogil:
-    int sched_yield() noexcept
 
 WARN_AFTER_SECONDS = 60.0
 
@@ -34,8 +30,15 @@ cdef list abandoned_requests = []
 cdef class Stall:
     """The reason for a wait."""
 
+    cdef Sign look(self) noexcept nogil:
+        return OVER if self.need.word != NULL and holds(self.need) else STILL
+
     cdef bint is_over(self) except -1:
         """For a wait that has no counter to watch."""
+        return False
+
+    cdef bint has_moved(self) noexcept:
+        """Whether there was progress since the last time of asking, which restarts the clock."""
         return False
 
     cdef int check(self) except -1:
@@ -46,33 +49,42 @@ cdef class Stall:
         """What is waiting, and for whom."""
         raise NotImplementedError
 
+    cdef object timeout_error(self, double timeout):
+        return TimeoutError(
+            f"timed out after {timeout:g} s: {self.explain()}. Check that every rank makes the "
+            "matching call through sdmacoll, or raise the timeout.")
 
-cdef inline double now() noexcept nogil:
-    cdef timespec time
-    clock_gettime(CLOCK_MONOTONIC, &time)
-    return time.tv_sec + time.tv_nsec * 1e-9
 
-
-cdef bint rest(Condition need, Bell* bell, double sleep_from, double until) noexcept nogil:
-    """Give up the CPU until the condition holds, which it returns, or the time comes."""
-    cdef double time = now()
+cdef bint rest(Stall stall, double* sleep_from, double until) noexcept nogil:
+    """Give up the CPU until the wait is over, which it returns, or the time comes."""
+    cdef Bell* armed = NULL
+    cdef Sign sign
+    cdef double time
     cdef timespec length
-    if need.word == NULL:
-        length.tv_sec, length.tv_nsec = 0, <long>(MPI_REST * 1e9)
-        if time < sleep_from:
-            sched_yield()
-        else:
-            nanosleep(&length, NULL)
-        return False
-    while time < until:
-        if time < sleep_from:
-            sched_yield()
-        else:
-            nap(bell, need, until - time)
-        if holds(need):
+    while True:
+        sign = stall.look()
+        if sign == OVER:
             return True
         time = now()
-    return holds(need)
+        if sign == MOVING:
+            sleep_from[0] = time + YIELD_SECONDS
+        if time >= until:
+            return False
+        if sign == MOVING:
+            continue
+        if time < sleep_from[0]:
+            back_off()
+        elif stall.bell == NULL:
+            length.tv_sec, length.tv_nsec = 0, <long>(MPI_REST * 1e9)
+            nanosleep(&length, NULL)
+        elif armed != stall.bell:
+            armed = stall.bell
+            arm_bell(armed)
+        else:
+            sleep_on(armed, until - time)
+            armed = NULL
+        if stall.bell == NULL:
+            return False
 
 
 cdef int poke_mpi() except -1:
@@ -86,7 +98,7 @@ cdef int poke_mpi() except -1:
     return 0
 
 
-cdef int wait_patiently(Condition need, Bell* bell, Stall stall, double timeout) except -1:
+cdef int wait_patiently(Stall stall, double timeout) except -1:
     cdef double time = now(), length = FIRST_REST, sleep_from = time + YIELD_SECONDS, until
     cdef bint over
     if stall.began == 0:
@@ -94,26 +106,24 @@ cdef int wait_patiently(Condition need, Bell* bell, Stall stall, double timeout)
     while True:
         until = min(time + length, stall.began + timeout)
         with nogil:
-            over = rest(need, bell, sleep_from, until)
+            over = rest(stall, &sleep_from, until)
         if over or stall.is_over():
             return 0
-        PyErr_CheckSignals()
-        poke_mpi()
-        stall.check()
-        time = now()
-        if need.word != NULL and holds(need):  # a handler, or the wait for the GIL, took a while
-            return 0
-        if time - stall.began >= timeout:
-            raise TimeoutError(
-                f"timed out after {timeout:g} s: {stall.explain()}. Check that every rank makes "
-                "the matching call through sdmacoll, or raise the timeout.")
+        # `time` is from before that look, so a slow handler or the GIL cannot cause a timeout.
+        if stall.has_moved():
+            stall.began, stall.warned = now(), False
+        elif time - stall.began >= timeout:
+            raise stall.timeout_error(timeout)
         if timeout == INFINITY and not stall.warned and time - stall.began >= WARN_AFTER_SECONDS:
             stall.warned = True
             warnings.warn(
                 f"sdmacoll: after {WARN_AFTER_SECONDS:g} s, {stall.explain()}. It will go on "
                 "waiting; set timeout= or SDMACOLL_TIMEOUT to get an error instead.",
                 RuntimeWarning)
-        length = min(2 * length, LONGEST_REST)
+        PyErr_CheckSignals()
+        poke_mpi()
+        stall.check()
+        time, length = now(), min(2 * length, LONGEST_REST)
 
 
 cdef class Polled(Stall):
@@ -132,7 +142,7 @@ def wait_until(test, str what, timeout):
     cdef Polled stall = Polled()
     stall.test, stall.what = test, what
     if not test():
-        wait_patiently(Condition(NULL, 0), NULL, stall, INFINITY if timeout is None else timeout)
+        wait_patiently(stall, INFINITY if timeout is None else timeout)
 
 
 def wait_request(request, str what, timeout):

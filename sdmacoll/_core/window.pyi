@@ -3,7 +3,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from .fallback import MpiWindow
+from .fallback.windows import MpiWindow
 from .one_sided import WindowExecutor
 
 class Tally:

@@ -7,7 +7,7 @@ from libc.string cimport memmove
 from libcpp.vector cimport vector
 
 from .._base.native cimport kGet, kNoSignal, kPut, u8, u64
-from .buffers cimport FORTRAN_ORDER, READ, WRITE, Buffer, drop, overlap, take
+from .buffers cimport FORTRAN_ORDER, READ, WRITE, Buffer, drop, new_buffer, overlap, take
 from .one_sided cimport WindowExecutor
 from .team cimport enter, leave
 
@@ -54,7 +54,7 @@ cdef class Window:
         self.local, self.rank, self.lengths, self.signals = local, rank, lengths, signals
         self.timeout, self.tally = timeout, tally
         self.executor, self.fallback = executor, fallback
-        self.buffer = Buffer("src")
+        self.buffer = new_buffer("src")
         self.pending = []
 
     def __del__(self):

@@ -9,14 +9,17 @@ never goes stale, however arrays come and go.
 import os
 
 from cpython.pylifecycle cimport Py_AtExit
-from posix.unistd cimport close
+from libc.errno cimport EACCES, EAGAIN, errno
+from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
+from posix.unistd cimport F_TEST, close, lockf
 
+from .._base.native cimport compare_swap_agent, load_system, store_system
 from .mapping cimport Mapping
 
 from .memfile import MemoryFile
 
 
-cdef extern from *:
+cdef extern from * nogil:
     int leading_zeros "__builtin_clzll"(u64 value) noexcept
     int trailing_zeros "__builtin_ctzll"(u64 value) noexcept
 
@@ -32,23 +35,24 @@ cdef int held_descriptor = -1
 
 cdef class Arenas:
     def __cinit__(self, file):
-        self.file = file
+        self.file, self.descriptor = file, file.fileno()
         self.mappings = []
 
     cpdef u64 address_of(self, u64 offset) except 0:
+        """The address of an offset in our own heap."""
         cdef int k = 63 - leading_zeros(offset)
         cdef u64 start = <u64>1 << k
         cdef Mapping mapping
         if not self.mapped & start:
-            mapping = Mapping(self.file, start, start, self.own)
+            mapping = Mapping(self.file, start, start, user_visible=True)
             self.mappings.append(mapping)
             self.bases[k] = <u64>mapping.data
-            self.mapped |= start
+            store_system(&self.mapped, self.mapped | start)  # after the base, for offset_of
         return self.bases[k] + offset - start
 
-    cdef u64 offset_of(self, u64 address, u64 nbytes) noexcept:
+    cdef u64 offset_of(self, u64 address, u64 nbytes) noexcept nogil:
         """The offset of memory that lies inside an arena, or else 0."""
-        cdef u64 left = self.mapped, inside, start
+        cdef u64 left = load_system(&self.mapped), inside, start
         while left:
             start = left & -left
             inside = address - self.bases[trailing_zeros(left)]
@@ -57,11 +61,30 @@ cdef class Arenas:
             left -= start
         return 0
 
+    cdef u64 reach(self, u64 offset) noexcept nogil:
+        """The address of an offset in a peer's heap, or 0 if it cannot be mapped."""
+        cdef int k = 63 - leading_zeros(offset)
+        cdef u64 start = <u64>1 << k
+        cdef void* data
+        if load_system(&self.bases[k]) == 0:
+            data = mmap(NULL, start, PROT_READ | PROT_WRITE, MAP_SHARED, self.descriptor, start)
+            if data == MAP_FAILED:
+                return 0
+            if not compare_swap_agent(&self.bases[k], 0, <u64>data):
+                munmap(data, start)
+        return load_system(&self.bases[k]) + offset - start
+
+    cdef bint has_owner(self) noexcept nogil:
+        """Whether the heap's process is still running, and so holds its lock."""
+        return self.own or (
+            lockf(self.descriptor, F_TEST, 0) != 0 and (errno == EACCES or errno == EAGAIN))
+
     def discard(self, u64 offset, u64 nbytes):
         """Give pages back to the system. They read as zeros afterwards."""
-        cdef int fd = self.file.fileno(), failed
+        cdef int failed
         with nogil:
-            failed = fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, nbytes)
+            failed = fallocate(
+                self.descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, nbytes)
         return not failed
 
 

@@ -43,14 +43,6 @@ class MemoryFile:
         """Take a lock that the kernel drops when this process ends. No child inherits it."""
         fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
-    def is_held(self) -> bool:
-        """Whether another process holds the file."""
-        try:
-            os.lockf(self._descriptor, os.F_TEST, 0)
-        except (PermissionError, BlockingIOError):
-            return True
-        return False
-
 
 def require_memory(nbytes: int) -> None:
     """Refuse what the kernel would answer by killing a process."""

@@ -19,8 +19,15 @@ class Process:
     pid: int  # in our namespace, or 0 if it has none there
     heap: Arenas
 
-    def is_running(self) -> bool:
-        return self.name == _OWN_NAME or self.heap.file.is_held()
+
+@dataclass(frozen=True)
+class Machine:
+    """The ranks of a communicator that share memory, and how this one waits for them."""
+
+    rank: int
+    processes: list[Process]
+    crowded: bool  # they outnumber their CPUs
+    timeout: float | None
 
 
 _known: dict[str, Process] = {}

@@ -16,9 +16,16 @@ class Segment:
 
     mapping: Mapping
     offsets: list[int]  # of each rank's part
+    sizes: list[int]
 
     def address(self, rank: int) -> int:
         return self.mapping.address + self.offsets[rank]
+
+    def split(self, nbytes: int) -> tuple["Segment", "Segment"]:
+        """The first `nbytes` of every part, and the rest."""
+        front = Segment(self.mapping, self.offsets, [nbytes] * len(self.sizes))
+        offsets = [offset + nbytes for offset in self.offsets]
+        return front, Segment(self.mapping, offsets, [size - nbytes for size in self.sizes])
 
 
 def create_segment(boot: Bootstrap, part_bytes: list[int], user_visible: bool = False) -> Segment:
@@ -40,4 +47,4 @@ def create_segment(boot: Bootstrap, part_bytes: list[int], user_visible: bool = 
     boot.attempt("create shared memory", create)
     files += [file for file, _ in hand_over(boot, files[0] if files else None).values()]
     boot.attempt("reserve shared memory", attach)
-    return Segment(mappings[0], offsets)
+    return Segment(mappings[0], offsets, sizes)

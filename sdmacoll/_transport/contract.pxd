@@ -18,20 +18,27 @@ cdef enum Progress:
     FAULTED  # fault() says why
 
 
+# A rank's part of the segment, which holds its counters and staging.
+cdef struct Part:
+    u64 address
+    u64 nbytes
+    Bell* bell  # to be rung after each signal to that rank
+
+
 cdef class Transport:
     cdef readonly str name
     cdef readonly Abilities abilities
     cdef int rank
     cdef int size
     cdef Link* links
-    cdef Bell* bell
+    cdef const Part* parts
     cdef Bell* engine_bell
     cdef bint peer_is_gone  # after FAULTED: the step's peer no longer exists
 
-    cdef int attach(self, Link* links, Bell* bell, u64 segment, u64 nbytes) except -1
+    cdef int attach(self, Link* links, const Part* parts) except -1
     cdef Progress advance(self, const Plan* plan, Cursor* cursor) noexcept nogil
-    cdef int register(self, u64 address, u64 nbytes) except -1
-    cdef void unregister(self) noexcept
-    cdef void settle(self) noexcept
-    cdef void detach(self) noexcept
+    cdef void register(self, u64 address, u64 nbytes) noexcept nogil
+    cdef void unregister(self) noexcept nogil
+    cdef void settle(self) noexcept nogil
+    cdef void detach(self) noexcept nogil
     cdef str fault(self)

@@ -4,30 +4,26 @@
 cdef class Transport:
     """Runs the plans of one communicator or window."""
 
-    cdef int attach(self, Link* links, Bell* bell, u64 segment, u64 nbytes) except -1:
-        """Take on the links to all ranks, whose counters and staging lie in the given segment.
-
-        `bell` must be rung after each signal to a peer.
-        """
+    cdef int attach(self, Link* links, const Part* parts) except -1:
+        """Take on the links to all ranks, and their parts of the segment."""
         self.links = links
-        self.bell = bell
+        self.parts = parts
         return 0
 
     cdef Progress advance(self, const Plan* plan, Cursor* cursor) noexcept nogil:
         """Run the plan as far as it goes without waiting."""
         return FAULTED
 
-    cdef int register(self, u64 address, u64 nbytes) except -1:
+    cdef void register(self, u64 address, u64 nbytes) noexcept nogil:
         """Allow plans to touch memory outside the segment. Only queued transports need it."""
-        return 0
 
-    cdef void unregister(self) noexcept:
+    cdef void unregister(self) noexcept nogil:
         """Withdraw all registered memory, which no step in flight may still use."""
 
-    cdef void settle(self) noexcept:
+    cdef void settle(self) noexcept nogil:
         """Let every step in flight take effect. This needs nothing from peers."""
 
-    cdef void detach(self) noexcept:
+    cdef void detach(self) noexcept nogil:
         """Settle, and let go of the segment."""
 
     cdef str fault(self):

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from mpi4py import MPI
 
 import sdmacoll
 
@@ -46,7 +47,21 @@ with connect(path) as comm:
     assert holds(buffer[HUGE:], 0, 2)
     assert holds(buffer[3:100_003], 1, 2)
 
-    assert comm.stats() == only(path, 3)
+    counts = [HUGE - 5, 100_000]
+    own = fill(buffer[counts[0] * comm.rank :][: counts[comm.rank]], comm.rank, 3)
+    comm.Iallgatherv(own, [buffer, counts]).Wait()
+    assert holds(buffer[: counts[0]], 0, 3)
+    assert holds(buffer[counts[0] : sum(counts)], 1, 3)
+
+    status = MPI.Status()
+    if comm.rank == 0:
+        comm.p2p.Send(fill(buffer[:HUGE], 0, 4), 1)
+    else:
+        comm.p2p.Recv(buffer, status=status)
+        assert holds(buffer[:HUGE], 0, 4)
+        assert status.Get_elements(MPI.BYTE) == HUGE
+
+    assert comm.stats() == only(path, 5)
     # Mapped peers' pages count as ours; nothing else of this size may have been allocated.
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     assert peak < HUGE * (2 if arrays else 1) + (400 << 20), peak

@@ -9,6 +9,7 @@ import resource
 import signal
 import struct
 import sys
+import threading
 import time
 import warnings
 from pathlib import Path
@@ -107,8 +108,8 @@ def forks(transport):
 
 def deny_system_call(name):
     """Install a seccomp filter, as a container would."""
-    numbers = {"process_vm_readv": (310, 270), "memfd_create": (319, 279)}[name]
-    number = numbers[platform.machine() == "aarch64"]
+    numbers = {"process_vm_readv": (310, 270), "memfd_create": (319, 279), "futex_waitv": (449, 449)}
+    number = numbers[name][platform.machine() == "aarch64"]
     load_number, jump_if_equal, answer = 0x20, 0x15, 0x06
     program = ctypes.create_string_buffer(
         struct.pack("HBBI", load_number, 0, 0, 0)
@@ -218,8 +219,76 @@ def killed_in_a_copy():
         os._exit(1)
 
 
+def long_calls(transport):
+    comm = sdmacoll.Comm(WORLD, transport=transport)
+    other, send = 1 - RANK, block(64 << 20, RANK)
+    recv, request = np.empty_like(send), comm.p2p.Isend(send, other)
+    comm.p2p.Recv(recv, other)
+    request.Wait()
+    assert np.array_equal(recv, block(64 << 20, other))
+    comm.Barrier()
+    request = comm.Iallgather(send[: 32 << 20], recv)
+    time.sleep(1)
+    assert request.Test()
+    assert np.array_equal(recv.reshape(2, -1)[other], block(64 << 20, other)[: 32 << 20])
+    report("complete")
+
+
+def pending_at_exit(transport, how):
+    global kept
+    comm = sdmacoll.Comm(WORLD, transport=transport)
+    comm.Ibarrier().Wait()
+    kept = [comm.p2p.Irecv(np.empty(9), tag=1), comm.p2p.Isend(np.ones(1 << 20), 1 - RANK)]
+    kept.append(comm.p2p.Isend(b"never waited for", 1 - RANK))
+    if RANK == 0:
+        kept.append(comm.Iallgather(np.ones(1 << 20), np.ones(2 << 20)))
+    if how == "free":
+        comm.Free()
+    if how == "fork":
+        warnings.simplefilter("ignore", DeprecationWarning)
+        if (child := os.fork()) == 0:
+            with pytest.raises(sdmacoll.Error, match="forked child"):
+                kept[0].Wait()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    if how == "finalize":
+        MPI.Finalize()
+        with pytest.raises(sdmacoll.Error, match=r"called MPI\.Finalize"):
+            kept[0].Wait()
+    report("leaving")
+
+
+def killed_while_mpi_waits():
+    comm = sdmacoll.Comm(WORLD)
+    comm.Barrier()
+    if RANK == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(MPI.Exception):
+        MPI.Request.Waitall([comm.Ibarrier(), comm.p2p.Irecv(np.empty(1))])
+    report("raised")
+    os._exit(1)
+
+
+def one_rank_lacks_threads():
+    comm = sdmacoll.Comm(WORLD)
+    recv = np.zeros((comm.size, 2), np.uint8)
+    MPI.Request.Waitall([comm.Iallgather(block(1, RANK), recv[:, 0]), comm.Ibarrier()])
+    assert np.array_equal(recv[:, 0], gathered(block, 1, comm.size))
+    comm.p2p.Sendrecv(block(2, RANK), 1 - RANK, recvbuf=recv[0])
+    assert np.array_equal(recv[0], block(2, 1 - RANK))
+    with pytest.raises(sdmacoll.Error) as caught:
+        comm.p2p.Irecv(recv)
+    report(f"{comm.stats()} {threading.active_count()} thread: {caught.value}")
+
+
+def overlaps_without_futex_waitv():
+    deny_system_call("futex_waitv")
+    long_calls("shm")
+
+
 def corrupt_command(command):
     """Runs a command over a communicator that delivers one wrong byte to one rank."""
+    from sdmacoll._cli.exchanges import PutSignal
     from sdmacoll._cli.launch import launch
 
     def allgather(self, sendbuf, recvbuf, real=sdmacoll.Comm.Allgather):
@@ -227,9 +296,13 @@ def corrupt_command(command):
         if self.rank == 1 and self.stats()["shm"] > 2:
             recvbuf[-1] ^= 1
 
-    sdmacoll.Comm.Allgather = allgather
+    def ping_pong(self, times, real=PutSignal.run):
+        real(self, times)
+        self.output[-1] ^= RANK
+
+    sdmacoll.Comm.Allgather, PutSignal.run = allgather, ping_pong
     del sys.argv[1:]
-    launch(command, "bench" if command == "bench" else "rounds")
+    launch(command, "rounds" if command == "allgather" else command)
 
 
 RANK = WORLD.rank

@@ -72,3 +72,66 @@ def test_same_results_as_mpi4py(comm, path, seed):
         expected, got = call(comm, common, own, arrays)
         assert np.array_equal(got, expected), (turn, call.__name__)
     assert comm.stats() == only(path, CALLS)
+
+
+def finish(requests, own):
+    own.shuffle(requests)
+    if own.random() < 0.5:
+        MPI.Request.Waitall(requests)
+    for request in requests:
+        request.Wait()
+
+
+def mixed_round(comm, p2p, seed):
+    """Returns all that this rank received. A receive names its source, and its tag or, for a source
+    whose messages are received in order, any tag. So the matching is determined."""
+    common, own = np.random.default_rng(seed), np.random.default_rng([*seed, comm.rank, 1])
+    arrays = Arrays(own, "u1", common.random() < 0.3)
+    ours = isinstance(comm, sdmacoll.Comm)
+    messages = [
+        (*map(int, common.integers(comm.size, size=2)), int(common.integers(3)), random_count(common))
+        for _ in range(12)
+    ]
+    in_order = common.random(comm.size) < 0.5
+    requests, results = [], []
+
+    def collective():
+        count, root = 4 * random_count(common), int(common.integers(comm.size))
+        kind = common.choice(["Allgather", "Bcast", "Barrier", "Iallgather", "Ibcast", "Ibarrier"])
+        send, recv = arrays.pair(count)[ours], arrays.pair(count * comm.size)[ours]
+        arguments = {"r": (send, recv), "t": (recv, root)}[kind[-1]] * ("arrier" not in kind)
+        if request := getattr(comm, kind)(*arguments):
+            requests.append(request)
+        results.append(recv)
+
+    for source, dest, tag, count in messages:
+        if source == comm.rank:
+            requests.append(p2p.Isend(arrays.pair(count)[ours], dest, tag))
+        if common.random() < 0.2:
+            collective()
+    incoming = [message for message in messages if message[1] == comm.rank]
+    turns = own.permutation(3)
+    for source, _, tag, count in sorted(incoming, key=lambda m: 0 if in_order[m[0]] else turns[m[2]]):
+        recv, status = arrays.pair(count + int(own.integers(3)))[ours], MPI.Status()
+        wanted = MPI.ANY_TAG if in_order[source] and own.random() < 0.5 else tag
+        way = own.choice(["Recv", "Probe", "Irecv"])
+        if way == "Probe":
+            p2p.Probe(source, wanted, status)
+            results.append([status.source, status.tag, status.count])
+        if way == "Irecv":
+            requests.append(p2p.Irecv(recv, source, wanted))
+        else:
+            p2p.Recv(recv, source, wanted, status)
+        results += [recv, [status.source, status.tag, status.count] * (way != "Irecv")]
+    collective()
+    finish(requests, own)
+    return results
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_messages_and_nonblocking_calls_give_mpi4pys_results(comm, seed):
+    for turn in range(12):
+        expected = mixed_round(MPI.COMM_WORLD, MPI.COMM_WORLD, [seed, turn])
+        got = mixed_round(comm, comm.p2p, [seed, turn])
+        for index, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
+            assert np.array_equal(ours, theirs), (turn, index)

@@ -5,7 +5,7 @@ from libcpp cimport bool
 from libcpp.vector cimport vector
 
 from ..._base.native cimport Bell, Cursor, Link, Plan, Queue, u64
-from ..contract cimport BLOCKED, FAULTED, FINISHED, Progress, Transport
+from ..contract cimport BLOCKED, FAULTED, FINISHED, Part, Progress, Transport
 
 
 cdef extern from "sdmacoll/interpreter.h" namespace "sdmacoll" nogil:
@@ -20,7 +20,7 @@ cdef extern from "software_engine.h" namespace "sdmacoll" nogil:
         SoftwareEngine() except +
         void start() except +
         const Queue* create_queue(u64 ring_bytes, u64 position) except +
-        void register_memory(const void* owner, u64 address, u64 nbytes, Bell* bell) except +
+        void register_memory(const void* owner, u64 address, u64 nbytes, Bell* bell) noexcept
         void unregister_memory(const void* owner) noexcept
         void wake() noexcept
         void settle() noexcept
@@ -87,32 +87,29 @@ cdef class SdmaTransport(Transport):
 
     # The segment is registered under the address of the links, and buffers under our own.
 
-    cdef int attach(self, Link* links, Bell* bell, u64 segment, u64 nbytes) except -1:
-        Transport.attach(self, links, bell, segment, nbytes)
-        for peer in range(self.size):
-            links[peer].queue = self.queues[peer]
+    cdef int attach(self, Link* links, const Part* parts) except -1:
+        cdef int peer
+        Transport.attach(self, links, parts)
         with nogil:
-            engine.register_memory(links, segment, nbytes, bell)
+            for peer in range(self.size):
+                links[peer].queue = self.queues[peer]
+                engine.register_memory(
+                    links, parts[peer].address, parts[peer].nbytes, parts[peer].bell)
         return 0
 
-    cdef int register(self, u64 address, u64 nbytes) except -1:
-        with nogil:
-            engine.register_memory(<void*>self, address, nbytes, NULL)
-        return 0
+    cdef void register(self, u64 address, u64 nbytes) noexcept nogil:
+        engine.register_memory(<void*>self, address, nbytes, NULL)
 
-    cdef void unregister(self) noexcept:
-        with nogil:
-            engine.unregister_memory(<void*>self)
+    cdef void unregister(self) noexcept nogil:
+        engine.unregister_memory(<void*>self)
 
-    cdef void settle(self) noexcept:
-        with nogil:
-            engine.settle()
+    cdef void settle(self) noexcept nogil:
+        engine.settle()
 
-    cdef void detach(self) noexcept:
+    cdef void detach(self) noexcept nogil:
         self.settle()
         self.unregister()
-        with nogil:
-            engine.unregister_memory(self.links)
+        engine.unregister_memory(self.links)
 
     cdef Progress advance(self, const Plan* plan, Cursor* cursor) noexcept nogil:
         cdef bint finished = interpret(plan[0], self.links, self.rank, cursor[0])

@@ -127,7 +127,7 @@ cdef class ShmTransport(Transport):
             counter = self.links[step.peer].outbox + step.signal
             # Only we write it. The release publishes the copies before it.
             store_system(counter, load_system(counter) + 1)
-            ring_bell(self.bell)
+            ring_bell(self.parts[step.peer].bell)
 
     cdef inline bint is_mapped(self, const Step* step) noexcept nogil:
         cdef const Link* link = &self.links[step.peer]

@@ -1,0 +1,27 @@
+cimport cython
+from libcpp.vector cimport vector
+
+from .._base.native cimport u64
+from .buffers cimport Buffer, drop
+from .planner cimport Call, Operation
+
+
+@cython.final
+cdef class Arguments:
+    cdef Call call
+    cdef Buffer send, recv
+    cdef vector[u64] counts, offsets
+
+    cdef int read(self, Operation operation, sendbuf, recvbuf, int root) except -1
+    cdef inline int take_bcast(self, buf, int root) except -1
+    cdef inline int take_allgather(self, sendbuf, recvbuf) except -1
+    cdef int take_allgatherv(self, sendbuf, recvbuf) except -1
+    cdef inline int take_own_block(self, sendbuf, bint in_place) except -1
+
+
+cdef Arguments new_arguments(int rank, int size)
+
+
+cdef inline void drop_buffers(Arguments arguments) noexcept:
+    drop(arguments.send)
+    drop(arguments.recv)

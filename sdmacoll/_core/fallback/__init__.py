@@ -1,0 +1,1 @@
+"""What MPI carries out, for communicators that our transports cannot serve."""

@@ -1,0 +1,81 @@
+"""MPI's own requests, with our timeout, and with packed copies that are unpacked in time."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+
+from mpi4py import MPI
+
+from ..._base.errors import TruncationError
+from ..datatypes import Bytes
+from ..wait import wait_until
+
+Copies = Sequence[Callable[[], None]]
+
+# Requests that the program let go of. They hold buffers that MPI may still be using.
+_orphans: list[MPI.Request] = []
+
+
+class MpiRequest(MPI.Request):
+    what = "a request"
+    timeout: float | None = None
+
+    def __del__(self) -> None:
+        if self and _orphans is not None:
+            _orphans.append(MPI.Request(self))
+
+    def Wait(self, status: MPI.Status | None = None) -> Literal[True]:
+        if self.timeout is None:
+            with explaining_truncation(self.what):
+                return super().Wait(status)
+        wait_until(lambda: self.Test(status), f"{self.what} is waiting for a peer", self.timeout)
+        return True
+
+    def Test(self, status: MPI.Status | None = None) -> bool:
+        with explaining_truncation(self.what):
+            return super().Test(status)
+
+    def wait(self, status: MPI.Status | None = None) -> None:
+        self.Wait(status)
+
+    def test(self, status: MPI.Status | None = None) -> tuple[bool, None]:
+        return self.Test(status), None
+
+    def Free(self) -> None:
+        self.__del__()
+        MPI.buffer.fromaddress(MPI._addressof(self), MPI._sizeof(self))[:] = _null_handle()
+
+
+def _null_handle() -> MPI.buffer:
+    return MPI.buffer.fromaddress(MPI._addressof(MPI.REQUEST_NULL), MPI._sizeof(MPI.REQUEST_NULL))
+
+
+def adopt(started: MPI.Request, what: str, timeout: float | None) -> MpiRequest:
+    for _ in range(min(len(_orphans), 2)):  # more than can be added, so that the list shrinks
+        with contextlib.suppress(IndexError, MPI.Exception):
+            if not (orphan := _orphans.pop(0)).Test():
+                _orphans.append(orphan)
+    request = MpiRequest(started)
+    request.what, request.timeout = what, timeout
+    return request
+
+
+def copy_out_at_completion(received: Bytes, copies: Copies | None) -> None:
+    """mpi4py drops a request's buffer as it completes, whichever Wait or Test does that. So
+    `received` must be the very array that it was given, and nothing else may keep it."""
+    if copies:
+        weakref.finalize(received, lambda: [copy() for copy in copies]).atexit = False
+
+
+@contextlib.contextmanager
+def explaining_truncation(what: str) -> Iterator[None]:
+    try:
+        yield
+    except MPI.Exception as error:
+        if error.error_class != MPI.ERR_TRUNCATE or isinstance(error, TruncationError):
+            raise
+        raise TruncationError(
+            f"{what} got a message that is longer than its buffer, so it was truncated. Pass a "
+            "larger buffer; Probe tells a message's size."
+        ) from error

@@ -1,0 +1,69 @@
+"""Windows through MPI's one-sided calls."""
+
+import numpy as np
+from mpi4py import MPI
+
+from ..datatypes import Bytes, byte_message
+from ..wait import wait_request, wait_until
+
+_COUNTER_BYTES = 8
+
+
+class MpiWindow:
+    """Each rank exposes its counters, then its array. It owns `comm`."""
+
+    def __init__(
+        self, comm: MPI.Intracomm, nbytes: int, signals: int, timeout: float | None
+    ) -> None:
+        self._comm, self._timeout = comm, timeout
+        self._rank, self._signals = comm.rank, signals
+        self._data_offset = -(-comm.size * signals * _COUNTER_BYTES // 64) * 64
+        memory = np.zeros(self._data_offset + nbytes, np.uint8)
+        self.local = memory[self._data_offset :]
+        self._window = MPI.Win.Create(memory, comm=comm)
+        self._window.Lock_all(MPI.MODE_NOCHECK)
+        _open_windows.add(self)
+
+    def put(self, source: Bytes, peer: int, offset: int, signal: int) -> None:
+        with byte_message(source) as message:
+            self._window.Put(message, peer, (self._data_offset + offset, message[1], message[2]))
+        if signal >= 0:
+            self._window.Flush(peer)  # the data lands before the counter moves
+            one = np.ones(1, np.uint64)
+            self._window.Accumulate(one, peer, self._counter(self._rank, signal))
+            self._window.Flush(peer)
+
+    def get(self, target: Bytes, peer: int, offset: int) -> None:
+        with byte_message(target) as message:
+            self._window.Get(message, peer, (self._data_offset + offset, message[1], message[2]))
+
+    def quiet(self) -> None:
+        self._window.Flush_all()
+
+    def wait_signal(self, peer: int, count: int, signal: int, timeout: float | None) -> None:
+        value = np.zeros(1, np.uint64)
+
+        def has_come() -> bool:
+            counter = self._counter(peer, signal)
+            self._window.Fetch_and_op(value.copy(), value, self._rank, counter, MPI.NO_OP)
+            self._window.Flush(self._rank)
+            return int(value[0]) >= count
+
+        what = f"wait_signal for count {count} of signal {signal} is waiting for rank {peer}"
+        wait_until(has_come, what, timeout)
+        self._window.Sync()
+
+    def close(self) -> None:
+        what = f"closing a window on rank {self._rank} is waiting for the other ranks to close it"
+        wait_request(self._comm.Ibarrier(), what, self._timeout)  # Free would wait without limit
+        self._window.Unlock_all()
+        self._window.Free()
+        self._comm.Free()
+        _open_windows.remove(self)
+
+    def _counter(self, writer: int, signal: int) -> int:
+        return (writer * self._signals + signal) * _COUNTER_BYTES
+
+
+# Freeing is collective, so a window that is merely dropped must keep its memory.
+_open_windows: set[MpiWindow] = set()

@@ -1,0 +1,6 @@
+from .team import Team
+
+class Lane:
+    @property
+    def team(self) -> Team: ...
+    def close(self, reason: str, orderly: bool) -> None: ...

@@ -1,0 +1,260 @@
+"""Who drives lanes: a thread that waits for a task, or else the mover, which never takes the GIL.
+
+Waking a thread costs several small calls. So while the program waits for each request as soon as it
+has started it, the mover is left to find work at its next tick. Otherwise it is woken at once.
+"""
+
+from libcpp.vector cimport vector
+
+from .._base.native cimport (
+    Bell, Lock, arm_bell, back_off, is_armed, kMostBells, load_system, lock_briefly, pause_cpu,
+    ring_bell, sleep_on, sleep_on_any, store_system, try_lock, u64, unlock)
+from . cimport lane as lanes
+from .chain cimport is_empty
+from .lane cimport Job, drive, drive_lightly, release
+from .wait cimport now, wait_patiently
+
+from .._base.errors import TimeoutError
+
+cdef double PROMPT = 30e-6       # a wait this soon after a start left no time for overlap
+cdef double SPIN = 3e-6
+cdef double TICK = 1e-3          # which also bounds the cost of a missed bell
+cdef double BLIND_TICK = 50e-6   # where it cannot sleep on all the bells
+cdef double DOZE_AFTER = 20e-3
+cdef double INSPECT_EVERY = 0.1
+cdef double FOR_EVER = 3600
+
+cdef Lock registry_lock           # guards the next four
+cdef vector[void*]* registry = new vector[void*]()  # never freed, as the mover outlives main()
+cdef void* current = NULL         # the lane that the mover is in
+cdef u64 activity = 0
+cdef bint dozing = True           # it has stopped ticking
+cdef Bell alarm
+
+cdef Bell errand_bell
+cdef u64 errands = 0, errands_seen = 0
+
+# What the program's last requests suggest. Written with the GIL.
+cdef u64 by_mpi_last = False
+cdef bint eager = True
+cdef double started = 0
+
+
+cdef int attend(Task task) except -1:
+    """Drive the task's lane until the task is done."""
+    cdef Lane lane = task.lane
+    cdef int spins = lane.team.spins
+    store_system(&lane.attendants, lane.attendants + 1)
+    try:
+        while not load_system(&task.job.done):
+            if drive_lightly(lane) or spins == 0:
+                break
+            spins -= 1
+            pause_cpu()
+        if not load_system(&task.job.done):
+            wake_for_others(lane)
+            task.began, task.own_moves = 0, task.progress()
+            wait_patiently(task, lane.team.timeout)
+    except TimeoutError as error:
+        if not lane.has_deadline:
+            raise
+        task.abort(error)
+    finally:
+        store_system(&lane.attendants, lane.attendants - 1)
+    return 0
+
+
+cdef int enrol(Lane lane) except -1:
+    """Count a new request. The caller keeps the lane alive until it has withdrawn it."""
+    global started
+    lane.requests += 1
+    if lane.requests == 1:
+        lane.still_since = lane.inspected = 0
+        lane.watched = NULL
+        lock_briefly(&registry_lock)
+        registry.push_back(<void*>lane)
+        unlock(&registry_lock)
+    started = -1  # until the mover has been roused
+    return 0
+
+
+cdef void withdraw(Lane lane) noexcept:
+    cdef size_t index = 0
+    cdef bint inside = True
+    lane.requests -= 1
+    if lane.requests:
+        return
+    lock_briefly(&registry_lock)
+    while registry[0][index] != <void*>lane:
+        index += 1
+    registry.erase(registry.begin() + index)
+    inside = current == <void*>lane
+    unlock(&registry_lock)
+    while inside:
+        with nogil:
+            back_off()
+        lock_briefly(&registry_lock)
+        inside = current == <void*>lane and lane.requests == 0
+        unlock(&registry_lock)
+
+
+cdef void rouse(Lane lane) noexcept:
+    """The caller is leaving a lane that has requests."""
+    global started
+    cdef Bell* bell = lane.bell
+    cdef bint is_needed = lane.has_more or (
+        bell != NULL and not (bell == lane.watched and is_armed(bell)))
+    lane.left_to_tick = is_needed and not eager
+    wake(is_needed and eager)
+    if started < 0:
+        started = now()  # after the wake, in which the mover may have had this CPU
+
+
+cdef void wake_for_others(Lane attended) noexcept:
+    """A long wait begins, and the peer may be waiting for us in another lane."""
+    cdef void* lane
+    for lane in registry[0]:
+        if lane != <void*>attended and (<Lane>lane).left_to_tick:
+            (<Lane>lane).left_to_tick = False
+            wake(True)
+
+
+cdef void wake(bint at_once) noexcept:
+    global activity, dozing
+    lock_briefly(&registry_lock)
+    activity += 1
+    at_once, dozing = at_once or dozing, False
+    unlock(&registry_lock)
+    if at_once:
+        ring_bell(&alarm)
+
+
+cdef void note_retirement(bint by_mpi) noexcept:
+    """The program is waiting for a request itself, or MPI has retired one."""
+    global eager, started
+    store_system(&by_mpi_last, by_mpi)
+    if by_mpi or started:
+        eager, started = by_mpi or now() - started > PROMPT, 0
+
+
+cdef bint mpi_retires() noexcept nogil:
+    return load_system(&by_mpi_last)
+
+
+cdef void send_on_errand() noexcept nogil:
+    store_system(&errands, errands + 1)
+    arm_bell(&errand_bell)  # for its fence: the completer's sleeps are long, so none may be missed
+    ring_bell(&errand_bell)
+
+
+cdef void await_errand() noexcept nogil:
+    """Sleep until the mover has something that needs the GIL."""
+    global errands_seen
+    while True:
+        arm_bell(&errand_bell)
+        if load_system(&errands) != errands_seen:
+            errands_seen = load_system(&errands)
+            return
+        sleep_on(&errand_bell, FOR_EVER)
+
+
+cdef void inspect(Lane lane, double time) noexcept nogil:
+    """Decide whether the lane's tasks need examining. That takes the GIL, so it must be rare."""
+    if lane.moves != lane.moves_seen or lane.still_since == 0 or lane.bell == NULL:
+        lane.moves_seen, lane.still_since = lane.moves, time
+    if lane.inspected == 0:
+        lane.inspected = time
+    cdef bint is_due = time - lane.inspected >= INSPECT_EVERY
+    if is_due:
+        lane.inspected = time
+    if not load_system(&lane.suspect) and (
+            lane.halted or load_system(&lane.team.stopped)
+            or (lane.has_deadline and time - lane.still_since >= lane.team.timeout)
+            or (is_due and lane.bell != NULL and lane.team.is_anyone_gone())):
+        store_system(&lane.suspect, True)
+        send_on_errand()
+
+
+cdef bint visit(Lane lane, Bell** bells, int* count) noexcept nogil:
+    """Returns whether the lane moved. With `bells`, adds the one to sleep on."""
+    cdef u64 moves = lane.moves
+    cdef bint more = drive(lane, False)
+    if bells != NULL and not more and lane.bell != NULL:
+        lane.watched = lane.bell
+        arm_bell(lane.bell)
+        if count[0] < kMostBells:
+            bells[count[0]] = lane.bell
+            count[0] += 1
+        more = drive(lane, False)
+    inspect(lane, now())
+    return more or lane.moves != moves
+
+
+cdef bint sweep(Bell** bells, int* count) noexcept nogil:
+    global current
+    cdef size_t index = 0
+    cdef bint moved = False
+    cdef void* lane
+    lock_briefly(&registry_lock)
+    while index < registry.size():
+        lane = registry[0][index]
+        index += 1
+        if load_system(&(<Lane>lane).attendants) or not try_lock(&(<Lane>lane).lock):
+            continue
+        current = lane
+        unlock(&registry_lock)
+        moved |= visit(<Lane>lane, bells, count)
+        release(<Lane>lane)
+        lock_briefly(&registry_lock)
+        current = NULL
+    unlock(&registry_lock)
+    return moved
+
+
+cdef void pass_on_finished() noexcept nogil:
+    """A request's own Wait is cheapest before the completer has been, so that gets a tick."""
+    lock_briefly(&lanes.finished_lock)
+    cdef bint is_due = not is_empty(&lanes.finished) and (
+        mpi_retires() or (<Job*>lanes.finished.after).finished_in + 1 < lanes.tick)
+    unlock(&lanes.finished_lock)
+    if is_due:
+        send_on_errand()
+
+
+def move_for_ever():
+    global dozing
+    cdef Bell* bells[kMostBells]
+    cdef int count
+    cdef u64 seen = 0
+    cdef double time, moved_at = 0, active_at = 0, ticked_at = 0, length
+    cdef bint is_stale
+    with nogil:
+        while True:
+            time = now()
+            if time - ticked_at >= TICK / 2:
+                ticked_at = time
+                store_system(&lanes.tick, lanes.tick + 1)
+            bells[0], count = &alarm, 1
+            if time - moved_at >= SPIN:
+                arm_bell(&alarm)
+            lock_briefly(&registry_lock)
+            if activity != seen:
+                seen, active_at = activity, time
+            unlock(&registry_lock)
+            if sweep(<Bell**>NULL if time - moved_at < SPIN else &bells[0], &count):
+                moved_at = active_at = now()
+            pass_on_finished()
+            if time - moved_at < SPIN:
+                pause_cpu()
+                continue
+
+            lock_briefly(&registry_lock)
+            is_stale = dozing = activity == seen and time - active_at >= DOZE_AFTER
+            length = TICK if not dozing else FOR_EVER if registry.empty() else INSPECT_EVERY
+            unlock(&registry_lock)
+            if count == 1:
+                sleep_on(&alarm, length)
+            elif not sleep_on_any(bells, count, length):
+                sleep_on(&alarm, 2 * TICK if is_stale else BLIND_TICK)
+            elif now() - time < length:
+                active_at = now()  # a bell rang, and may be missed as it is armed again

@@ -1,0 +1,1 @@
+"""Tagged messages between two ranks, on put-signal."""

@@ -1,0 +1,275 @@
+"""The point-to-point methods: from mpi4py's arguments to a checked Message."""
+
+cimport cython
+cimport numpy as cnp
+from libc.string cimport memset
+
+from ..._base.native cimport back_off, load_system
+from ..buffers cimport READ, UPDATE, Buffer, drop, new_buffer, overlap, take
+from ..lane cimport admit, drive, hold, release
+from ..mover cimport attend
+from ..requests cimport check_status, hand_over, open_request, report_status, step_back
+from ..team cimport leave
+from ..wait cimport poke_mpi
+from .message cimport ANY, NOBODY, PROBING, RECEIVING, SENDING, Message, Role
+from .messenger cimport Messenger
+from .task cimport Counts, MessageTask
+
+from mpi4py import MPI
+
+from ..._base.errors import Error, TimeoutError
+
+cnp.import_array()
+
+cdef int ANY_SOURCE = MPI.ANY_SOURCE, ANY_TAG = MPI.ANY_TAG, PROC_NULL = MPI.PROC_NULL
+
+
+@cython.final
+cdef class PointToPoint:
+    """Tagged messages with mpi4py's call shapes, in a matching space of their own."""
+
+    cdef Messenger messenger
+    cdef object fallback    # used if there is no messenger
+    cdef str no_requests    # why nonblocking calls are refused, or None
+    cdef int size
+    cdef MessageTask spare, second_spare  # so that blocking calls allocate nothing
+    cdef readonly Counts _counts
+
+    def __cinit__(self):
+        self._counts = Counts()
+
+    def _connect(self, int size, Messenger messenger, fallback, str no_requests):
+        self.size, self.messenger, self.fallback = size, messenger, fallback
+        self.no_requests = no_requests
+
+    def Send(self, buf, int dest, int tag=0):
+        """Send, and return once the buffer may be reused."""
+        if self.messenger is None:
+            self.start_in_mpi(SENDING, buf, dest, tag).Wait()
+        else:
+            self.perform(SENDING, buf, dest, tag, None)
+
+    def Recv(self, buf, int source=ANY_SOURCE, int tag=ANY_TAG, status=None):
+        """Receive a message, which may be shorter than the buffer."""
+        if status is not None:
+            check_status(status)
+        if self.messenger is None:
+            request = self.start_in_mpi(RECEIVING, buf, source, tag)
+            self.fallback.wait_for_receive(request, status)
+        else:
+            self.perform(RECEIVING, buf, source, tag, status)
+
+    def Isend(self, buf, int dest, int tag=0):
+        """Start a Send, and return its request."""
+        return self.start(SENDING, buf, dest, tag)
+
+    def Irecv(self, buf, int source=ANY_SOURCE, int tag=ANY_TAG):
+        """Start a Recv, and return its request."""
+        return self.start(RECEIVING, buf, source, tag)
+
+    def Sendrecv(self, sendbuf, int dest, int sendtag=0, recvbuf=None, int source=ANY_SOURCE,
+                 int recvtag=ANY_TAG, status=None):
+        """Send and receive at once. The buffers may overlap."""
+        cdef MessageTask send = self.borrow(), recv = self.borrow()
+        check_status(status)
+        self.admit()
+        try:
+            self.prepare(send, SENDING, sendbuf, dest, sendtag, "sendbuf")
+            self.prepare(recv, RECEIVING, recvbuf, source, recvtag, "recvbuf")
+            if overlap(send.buffer.address, send.buffer.nbytes, recv.buffer.address,
+                       recv.buffer.nbytes):
+                send.buffer.make_private()
+                send.message.address = send.buffer.address
+            if self.messenger is None:
+                incoming = self.hand_to_mpi(recv, source, recvtag)
+                outgoing = self.hand_to_mpi(send, dest, sendtag)
+                try:
+                    self.fallback.wait_for_receive(incoming, status)
+                finally:
+                    outgoing.Wait()
+                return
+            self.submit(recv)
+            try:
+                self.submit(send)
+                self.wait_for(send, None)
+            except BaseException as error:
+                recv.abort(error)
+                recv.conclude()
+                raise
+            self.wait_for(recv, status)
+        finally:
+            self.give_back(send)
+            self.give_back(recv)
+            self.leave()
+
+    def Probe(self, int source=ANY_SOURCE, int tag=ANY_TAG, status=None):
+        """Wait until a message could be received, and describe it in `status`."""
+        return self.probe(source, tag, status, True)
+
+    def Iprobe(self, int source=ANY_SOURCE, int tag=ANY_TAG, status=None):
+        """Say whether a message could be received now, and describe it in `status`."""
+        return self.probe(source, tag, status, False)
+
+    cdef inline int perform(self, Role role, buf, int peer, int tag, status) except -1:
+        admit(self.messenger)
+        cdef MessageTask task = self.borrow()
+        try:
+            self.prepare(task, role, buf, peer, tag, "buf")
+            task.message.helps = True
+            self.submit(task)
+            return self.wait_for(task, status)
+        finally:
+            self.give_back(task)
+            self.leave()
+
+    cdef object start(self, Role role, buf, int peer, int tag):
+        if self.messenger is None:
+            return self.start_in_mpi(role, buf, peer, tag)
+        if self.no_requests is not None:
+            raise Error(self.no_requests)
+        cdef MessageTask task = self.new_task()
+        admit(self.messenger)
+        try:
+            self.prepare(task, role, buf, peer, tag, "buf")
+            open_request(task)
+            self.submit(task)
+            return hand_over(task)
+        finally:
+            leave(self.messenger.team)
+
+    cdef bint probe(self, int source, int tag, status, bint blocking) except -1:
+        check_status(status)
+        cdef MessageTask task = self.borrow()
+        self.admit()
+        try:
+            self.prepare(task, PROBING, None, source, tag, "buf")
+            if self.messenger is None:
+                return self.fallback.probe(source, tag, status, blocking)
+            self.submit(task)
+            if not blocking and not load_system(&task.job.done):
+                task.cancel()
+            if task.cancelled:  # the caller is likely to loop, as a wait does
+                with nogil:
+                    if self.messenger.team.spins == 0:
+                        back_off()
+                poke_mpi()
+                return False
+            self.wait_for(task, status)
+            return True
+        finally:
+            self.give_back(task)
+            self.leave()
+
+    cdef inline int prepare(self, MessageTask task, Role role, buf, int peer, int tag,
+                            str name) except -1:
+        cdef Message* message = &task.message
+        memset(message, 0, sizeof(Message))
+        message.role, message.peer, message.tag = role, peer, tag
+        if not 0 <= peer < self.size or tag < 0:
+            self.read_specials(message)
+        if message.peer != NOBODY and role != PROBING:
+            if task.buffer.role is not name:
+                task.buffer.role = name
+            take(task.buffer, buf, READ if role == SENDING else UPDATE, 1, False)
+            message.address, message.nbytes = task.buffer.address, task.buffer.nbytes
+        return 0
+
+    cdef int read_specials(self, Message* message) except -1:
+        cdef bint sending = message.role == SENDING
+        if message.peer == PROC_NULL:
+            message.peer = NOBODY
+        elif message.peer == ANY_SOURCE and not sending:
+            message.peer = ANY
+        elif not 0 <= message.peer < self.size:
+            raise ValueError(
+                f"{'dest' if sending else 'source'} is {message.peer}, but the communicator has "
+                f"ranks 0 to {self.size - 1}; for no rank, use MPI.PROC_NULL")
+        if message.tag == ANY_TAG and not sending:
+            message.tag = ANY
+        elif message.tag < 0:
+            raise ValueError(
+                f"tag is {message.tag}, but tags are 0 or more, and only a receive or a probe "
+                "takes MPI.ANY_TAG")
+        return 0
+
+    cdef inline int submit(self, MessageTask task) except -1:
+        hold(self.messenger)
+        cdef bint started = self.messenger.submit(&task.message)
+        if not task.job.done or self.messenger.requests:
+            drive(self.messenger, True)
+        release(self.messenger)
+        if not started:
+            task.abort(MemoryError(
+                f"no memory to keep a message of {task.message.nbytes} bytes from a rank to "
+                "itself; post its receive first"))
+        return 0
+
+    cdef inline int wait_for(self, MessageTask task, status) except -1:
+        if not load_system(&task.job.done):
+            try:
+                attend(task)
+            except BaseException as error:
+                task.abort(error)
+                if task.error is not None or not isinstance(error, TimeoutError):
+                    task.conclude()
+                    raise
+        task.conclude()
+        if status is not None:
+            report_status(task, status)
+        if task.error is not None:
+            raise task.error
+        return 0
+
+    cdef object start_in_mpi(self, Role role, buf, int peer, int tag):
+        cdef MessageTask task = self.borrow()
+        self.admit()
+        try:
+            self.prepare(task, role, buf, peer, tag, "buf")
+            return self.hand_to_mpi(task, peer, tag)
+        finally:
+            self.give_back(task)
+
+    cdef object hand_to_mpi(self, MessageTask task, int peer, int tag):
+        cdef Buffer buffer = task.buffer
+        if task.message.role == SENDING:
+            request = self.fallback.send(buffer.as_bytes(), peer, tag)
+        else:
+            request = self.fallback.receive(buffer.as_bytes(), peer, tag, buffer.copies)
+        self._counts.by_mpi += peer != PROC_NULL
+        return request
+
+    cdef int admit(self) except -1:
+        if self.messenger is not None:
+            return admit(self.messenger)
+        if self.fallback is None:
+            raise Error(
+                "comm.p2p is not set up: the communicator is MPI.COMM_NULL, or is from Idup. For "
+                "the latter, call Barrier() on all its ranks first")
+        self.fallback.check_open()
+        return 0
+
+    cdef inline int leave(self) except -1:
+        if self.messenger is not None:
+            leave(self.messenger.team)
+            if self.messenger.requests:
+                step_back(self.messenger)
+        return 0
+
+    cdef MessageTask new_task(self):
+        cdef MessageTask task = MessageTask.__new__(MessageTask)
+        task.lane, task.job, task.counts = self.messenger, &task.message.job, self._counts
+        task.buffer = new_buffer("buf")
+        return task
+
+    cdef inline MessageTask borrow(self):
+        cdef MessageTask task = self.spare
+        if task is None:
+            return self.new_task()
+        self.spare, self.second_spare = self.second_spare, None
+        return task
+
+    cdef inline void give_back(self, MessageTask task) noexcept:
+        drop(task.buffer)
+        task.error, task.cancelled = None, False
+        if task.lane is self.messenger:
+            self.spare, self.second_spare = task, self.spare

@@ -1,0 +1,97 @@
+cimport cython
+from libcpp.vector cimport vector
+
+from ..._base.native cimport Plan, Step, load_system, u8, u64
+from ..team cimport Team
+
+
+cdef enum:
+    SLOTS = 256
+    SHORT_BYTES = 40
+
+
+cdef enum Kind:
+    WHOLE     # a message with all its bytes
+    OFFER     # a message whose bytes stay with the sender until it is matched
+    GRANT     # the receiver asks the sender to deliver from `start` on
+    FRAGMENT  # the next bytes for a grant that has no place
+    TAKEN     # the receiver has read its share
+    PUSHED    # the sender has written its share
+
+
+cdef enum:
+    MAPPED = 1  # the place is a heap offset, not an address
+    HELPS = 2   # the sender is waiting, and can do a share of the copy
+
+
+cdef struct Terms:
+    u64 id  # the sender's number for the message
+    u64 place
+    u64 start
+
+
+cdef union Content:
+    char bytes[SHORT_BYTES]  # longer payloads are in the ring
+    Terms terms
+
+
+# One cache line in the receiver's memory, which only the sender writes.
+cdef struct Envelope:
+    u64 stamp  # a signal: how often the slot has been filled
+    u8 kind
+    u8 flags
+    int tag
+    u64 nbytes
+    Content content
+
+
+# What a sender may use only so much of. The receiver signals for each quantum that it gives back.
+cdef enum Resource:
+    ENVELOPES
+    RING      # bytes of the payload ring
+    BACKLOG   # bytes of whole messages that no receive has taken
+    RESOURCES
+
+
+cdef struct Channel:
+    const Envelope* incoming
+    const char* incoming_ring
+    Envelope* outgoing  # the peer's own, or on a queued transport a local image of them
+    char* outgoing_ring
+    const u64* credits
+    u64 used[3]   # by us as a sender, ever
+    u64 freed[3]  # by us as a receiver, ever
+
+
+@cython.final
+cdef class Channels:
+    cdef Team team
+    cdef vector[Channel] ends
+    cdef bint queued
+    cdef bint faulted
+    cdef u64 largest_payload
+    cdef u64 limit[3]
+    cdef u64 quantum[3]
+    cdef Plan plan
+    cdef Step steps[2]
+
+    cdef bint has_room(self, int peer, Resource resource, u64 amount) noexcept nogil
+    cdef bint send(self, int peer, Envelope* envelope, const char* payload) noexcept nogil
+    cdef void put_from_image(self, int peer, u64 slot, u64 position, u64 nbytes) noexcept nogil
+    cdef const char* payload_of(self, int peer, const Envelope* envelope) noexcept nogil
+    cdef void consume(self, int peer, const Envelope* envelope) noexcept nogil
+    cdef void give_back(self, int peer, Resource resource, u64 amount) noexcept nogil
+    cdef bint copy(self, u8 kind, int peer, u64 ours, u64 theirs, bint mapped, u64 nbytes,
+                   u64 footprint) noexcept nogil
+    cdef bint run_plan(self) noexcept nogil
+    cdef inline u64 ring_cost(self, u64 position, u64 nbytes) noexcept nogil
+
+
+cdef inline const Envelope* next_arrival(const Channel* channel) noexcept nogil:
+    cdef u64 count = channel.freed[<int>ENVELOPES]
+    cdef const Envelope* envelope = channel.incoming + count % SLOTS
+    return envelope if load_system(&envelope.stamp) > count // SLOTS else NULL
+
+
+cdef inline u64 backlog_cost(u64 nbytes) noexcept nogil:
+    return sizeof(Envelope) + nbytes

@@ -1,0 +1,8 @@
+from ..._memory.processes import Machine
+from ..._memory.segment import Segment
+from ..._transport.contract import Transport
+
+class Channels:
+    @staticmethod
+    def part_bytes(transport: Transport, size: int) -> int: ...
+    def __init__(self, machine: Machine, transport: Transport, segment: Segment) -> None: ...

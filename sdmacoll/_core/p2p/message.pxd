@@ -1,0 +1,40 @@
+from ..._base.native cimport u64
+from ..lane cimport Job
+from ..planner cimport Route
+
+
+cdef enum:
+    ANY = -1     # source or tag
+    NOBODY = -2  # MPI.PROC_NULL
+
+
+cdef enum Role:
+    SENDING
+    RECEIVING
+    PROBING
+
+
+# One side of a message. Once matched, the receiver copies the bytes before a split, and the sender
+# those after it. Either share may be empty.
+cdef struct Message:
+    Job job
+    Role role
+    int peer         # a receive's may be ANY until it is matched, and so may its tag
+    int tag
+    u64 address      # of this side's buffer
+    u64 nbytes
+    u64 length       # of the message, once matched
+    bint helps       # a send whose thread waits for nothing else
+    bint committed   # it has been matched or offered, and cannot be taken back
+    Route route
+
+    u64 id
+    u64 place        # the other side's buffer, or 0 if the bytes go as fragments
+    bint mapped
+    u64 next         # this side has still to copy from here to `end`
+    u64 end
+    u64 wanted       # the bytes that fit
+    u64 delivered    # the end of the fragments so far
+    bint owes_grant
+    bint owes_word   # TAKEN or PUSHED
+    bint awaits_peer

@@ -1,0 +1,5 @@
+from ..lane import Lane
+from .channels import Channels
+
+class Messenger(Lane):
+    def __init__(self, channels: Channels) -> None: ...

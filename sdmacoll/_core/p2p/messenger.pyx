@@ -1,0 +1,258 @@
+"""Matches messages as MPI does, and takes each to its end. The lane's lock guards all of it.
+
+A short message is sent whole while the receiver's backlog has room for it. Any other is offered,
+and stays with its sender. So memory is bounded, and yet no message holds up those behind it.
+"""
+
+cimport cython
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy, memmove
+
+from ..._base.native cimport load_system, store_system
+from ..chain cimport append, clear, is_empty, remove
+from ..lane cimport finish
+from ..planner cimport EAGER
+from .channels cimport (
+    BACKLOG, GRANT, OFFER, RING, SLOTS, TAKEN, WHOLE, Channel, backlog_cost, next_arrival)
+from .message cimport ANY, NOBODY, PROBING, RECEIVING, SENDING
+from .rendezvous cimport (
+    LONG_COPY, NO_ROOM, RESTING, UNMAPPABLE, Work, accept, has_work, hear, offer, work)
+
+from ..._base.errors import Error
+
+
+cdef inline bint fits(const Message* wish, int source, int tag) noexcept nogil:
+    return (wish.peer == source or wish.peer == ANY) and (wish.tag == tag or wish.tag == ANY)
+
+
+cdef inline Message* first_fit(Node* wishes, int source, int tag) noexcept nogil:
+    cdef Node* node = wishes.after
+    while node != wishes and not fits(<Message*>node, source, tag):
+        node = node.after
+    return <Message*>NULL if node == wishes else <Message*>node
+
+
+cdef Message* find(Node* messages, bint sending, u64 id) noexcept nogil:
+    cdef Node* node = messages.after
+    while node != messages:
+        if (<Message*>node).id == id and ((<Message*>node).role == SENDING) == sending:
+            return <Message*>node
+        node = node.after
+    return NULL
+
+
+@cython.final
+cdef class Messenger(Lane):
+    def __cinit__(self):
+        clear(&self.receives)
+        clear(&self.probes)
+        clear(&self.arrivals)
+
+    def __init__(self, Channels channels):
+        self.channels, self.team, self.unmappable = channels, channels.team, -1
+        self.traffic.resize(self.team.size)
+        for peer in range(self.team.size):
+            clear(&self.traffic[peer].unsent)
+            clear(&self.traffic[peer].working)
+            clear(&self.traffic[peer].resting)
+
+    def __dealloc__(self):
+        cdef Node* arrival
+        while not is_empty(&self.arrivals):
+            arrival = self.arrivals.after
+            remove(arrival)
+            free(arrival)
+
+    cdef bint submit(self, Message* message) noexcept nogil:
+        """Start a message. Returns False if one to this rank itself finds no memory."""
+        cdef Arrival* arrival = <Arrival*>self.arrivals.after
+        clear(&message.job.node)
+        self.unfinished += 1
+        if message.peer == NOBODY:
+            self.end(message)
+        elif message.role != SENDING:
+            while arrival != <Arrival*>&self.arrivals:
+                if fits(message, arrival.source, arrival.envelope.tag):
+                    break
+                arrival = <Arrival*>arrival.node.after
+            else:
+                append(&self.probes if message.role == PROBING else &self.receives,
+                       &message.job.node)
+                return True
+            if message.role == PROBING:
+                self.match(message, arrival.source, &arrival.envelope, NULL)
+            else:
+                remove(&arrival.node)
+                self.match(message, arrival.source, &arrival.envelope, <char*>(arrival + 1))
+                free(arrival)
+        elif message.peer == self.team.rank:
+            return self.send_to_self(message)
+        elif not (is_empty(&self.traffic[message.peer].unsent) and self.announce(message)):
+            append(&self.traffic[message.peer].unsent, &message.job.node)
+        return True
+
+    cdef void end(self, Message* message) noexcept nogil:
+        self.unfinished -= 1
+        finish(&message.job)
+
+    cdef inline bint announce(self, Message* message) noexcept nogil:
+        """Send it whole, or offer it. Returns False if the channel has no room."""
+        cdef Envelope envelope
+        cdef Channel* channel = &self.channels.ends[message.peer]
+        cdef u64 cost = backlog_cost(message.nbytes)
+        if (message.nbytes <= self.channels.largest_payload
+                and self.channels.has_room(message.peer, BACKLOG, cost)):
+            envelope.kind, envelope.flags = WHOLE, 0
+            envelope.tag, envelope.nbytes = message.tag, message.nbytes
+            if not self.channels.send(message.peer, &envelope, <char*>message.address):
+                return False
+            channel.used[<int>BACKLOG] += cost
+            message.route = EAGER
+            self.end(message)
+            return True
+        message.id = self.last_id + 1
+        if not offer(self.channels, message):
+            return False
+        self.last_id += 1
+        message.committed = True
+        self.file(message)
+        return True
+
+    cdef bint send_to_self(self, Message* message) noexcept nogil:
+        """It goes whole at any size, since slowing this sender would only deadlock it."""
+        cdef Envelope envelope
+        envelope.kind, envelope.tag, envelope.nbytes = WHOLE, message.tag, message.nbytes
+        if not self.arrive(self.team.rank, &envelope, <char*>message.address):
+            return False
+        message.route = EAGER
+        self.end(message)
+        return True
+
+    cdef bint advance(self, bint lightly) noexcept nogil:
+        """Channels are read only while something is unfinished, so that a message which comes
+        before its receive is seldom copied twice."""
+        cdef int peer = self.first_peer
+        cdef bint more = False
+        if self.halted or load_system(&self.team.stopped):
+            return False
+        for _ in range(self.team.size):
+            if not self.unfinished:
+                break
+            peer = peer + 1 if peer + 1 < self.team.size else 0
+            if next_arrival(&self.channels.ends[peer]) != NULL:
+                self.first_peer = peer
+                more |= self.read(peer)
+            if not (is_empty(&self.traffic[peer].unsent) and is_empty(&self.traffic[peer].working)):
+                more |= self.serve(peer, lightly)
+        if self.channels.faulted:
+            store_system(&self.halted, True)
+        self.bell = &self.team.presences[self.team.rank].bell if self.unfinished else NULL
+        return more and self.unfinished != 0
+
+    cdef inline bint read(self, int peer) noexcept nogil:
+        """Reads all that had come, and little more. Returns whether there may be more."""
+        cdef const Envelope* envelope
+        cdef const char* payload
+        cdef const Channel* channel = &self.channels.ends[peer]
+        cdef u64 ring_end = channel.freed[<int>RING] + self.channels.limit[<int>RING]
+        for _ in range(<int>SLOTS):
+            envelope = next_arrival(channel)
+            if envelope == NULL or not self.unfinished:
+                return False
+            payload = self.channels.payload_of(peer, envelope)
+            if envelope.kind != WHOLE and envelope.kind != OFFER:
+                self.pass_on(peer, envelope, payload)
+            elif not self.arrive(peer, envelope, payload):
+                store_system(&self.halted, True)
+                return False
+            self.channels.consume(peer, envelope)
+            store_system(&self.moves, self.moves + 1)
+            if channel.freed[<int>RING] > ring_end:
+                break
+        return True
+
+    cdef bint arrive(self, int source, const Envelope* envelope,
+                     const char* payload) noexcept nogil:
+        """Returns False if there is no memory to keep it."""
+        cdef Message* wish = first_fit(&self.receives, source, envelope.tag)
+        if wish != NULL:
+            self.match(wish, source, envelope, payload)
+            return True
+        cdef u64 nbytes = envelope.nbytes if envelope.kind == WHOLE else 0
+        cdef Arrival* arrival = <Arrival*>malloc(sizeof(Arrival) + nbytes)
+        if arrival == NULL:
+            return False
+        arrival.source, arrival.envelope = source, envelope[0]
+        if nbytes:
+            memcpy(arrival + 1, payload, nbytes)
+        append(&self.arrivals, &arrival.node)
+        while (wish := first_fit(&self.probes, source, envelope.tag)) != NULL:
+            self.match(wish, source, envelope, NULL)
+        return True
+
+    cdef void match(self, Message* message, int source, const Envelope* envelope,
+                    const char* payload) noexcept nogil:
+        message.peer, message.tag, message.length = source, envelope.tag, envelope.nbytes
+        message.committed = True
+        if message.role == RECEIVING and envelope.kind == OFFER:
+            accept(self.channels, message, envelope)
+            self.file(message)
+            return
+        if message.role == RECEIVING:
+            if message.length and message.nbytes:
+                memmove(<char*>message.address, payload, min(message.length, message.nbytes))
+            if source != self.team.rank:
+                self.channels.give_back(source, BACKLOG, backlog_cost(message.length))
+            message.route = EAGER
+        self.end(message)
+
+    cdef void pass_on(self, int peer, const Envelope* envelope, const char* payload) noexcept nogil:
+        cdef bint sending = envelope.kind == GRANT or envelope.kind == TAKEN
+        cdef u64 id = envelope.content.terms.id
+        cdef Message* message = find(&self.traffic[peer].resting, sending, id)
+        if message != NULL:
+            hear(message, envelope, payload)
+            if has_work(message) or not message.awaits_peer:
+                self.file(message)
+        elif (message := find(&self.traffic[peer].working, sending, id)) != NULL:
+            hear(message, envelope, payload)
+
+    cdef bint serve(self, int peer, bint lightly) noexcept nogil:
+        """Returns whether more could be done now."""
+        cdef Traffic* traffic = &self.traffic[peer]
+        cdef Message* message
+        cdef Work result
+        cdef u64 copied
+        while not is_empty(&traffic.unsent) and self.announce(<Message*>traffic.unsent.after):
+            store_system(&self.moves, self.moves + 1)
+        while not is_empty(&traffic.working):
+            message = <Message*>traffic.working.after
+            copied = message.next
+            result = work(self.channels, message, lightly)
+            if result == UNMAPPABLE:
+                self.unmappable = peer
+                store_system(&self.halted, True)
+            if result == NO_ROOM or result == UNMAPPABLE or result == LONG_COPY:
+                return result == LONG_COPY
+            store_system(&self.moves, self.moves + 1)
+            if result == RESTING:
+                self.file(message)
+            elif message.next != copied and message.next < message.end:
+                return True
+        return False
+
+    cdef void file(self, Message* message) noexcept nogil:
+        """Put a rendezvous in the list that its state calls for, or end it."""
+        cdef Traffic* traffic = &self.traffic[message.peer]
+        if has_work(message) or message.awaits_peer:
+            remove(&message.job.node)
+            append(&traffic.working if has_work(message) else &traffic.resting, &message.job.node)
+        else:
+            self.end(message)
+
+    cdef object halt_error(self, str doing):
+        if self.unmappable >= 0:
+            return self.team.mapping_error(self.unmappable, doing)
+        if self.channels.faulted:
+            return Error(f"{doing} failed: {self.team.transport.fault()}")
+        return MemoryError(f"{doing} has no memory for a message that came before its receive")

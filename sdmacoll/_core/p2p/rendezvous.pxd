@@ -1,0 +1,20 @@
+from .channels cimport Channels, Envelope
+from .message cimport Message
+
+
+cdef enum Work:
+    NO_ROOM     # in the channel
+    LONG_COPY   # is next
+    WORKED      # and there is more
+    RESTING     # this side has done all it can
+    UNMAPPABLE
+
+
+cdef bint offer(Channels channels, Message* message) noexcept nogil
+cdef void accept(Channels channels, Message* message, const Envelope* offer) noexcept nogil
+cdef void hear(Message* message, const Envelope* envelope, const char* payload) noexcept nogil
+cdef Work work(Channels channels, Message* message, bint lightly) noexcept nogil
+
+
+cdef inline bint has_work(const Message* message) noexcept nogil:
+    return message.owes_grant or message.next < message.end or message.owes_word

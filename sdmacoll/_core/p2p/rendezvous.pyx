@@ -1,0 +1,130 @@
+"""Moves a message that was offered rather than sent whole. The receiver chooses the route."""
+
+from libc.string cimport memcpy
+
+from ..._base.native cimport kGet, kPut, load_system, u64
+from ..._memory.arenas cimport Arenas
+from ..._transport.contract cimport Abilities
+from ..executor cimport GIL_FREE_BYTES
+from ..planner cimport PULL, PUSH, SPLIT, STAGED
+from ..team cimport PRESENT
+from .channels cimport FRAGMENT, GRANT, HELPS, MAPPED, OFFER, PUSHED, TAKEN
+from .message cimport SENDING
+
+
+cdef enum:
+    CACHE_LINE = 64
+    SLICE = 1 << 20  # the most that is copied under one hold of the lane's lock
+    SMALLEST_SPLIT = 32 << 10
+
+
+cdef inline u64 heap_offset(Channels channels, const Message* message) noexcept nogil:
+    cdef void* heap = channels.team.heaps[channels.team.rank]
+    return (<Arenas>heap).offset_of(message.address, message.nbytes)
+
+
+cdef inline void name_buffer(Channels channels, const Message* message,
+                             Envelope* envelope) noexcept nogil:
+    cdef u64 offset = heap_offset(channels, message)
+    envelope.flags = MAPPED if offset else 0
+    envelope.content.terms.place = offset if offset else message.address
+
+
+cdef bint offer(Channels channels, Message* message) noexcept nogil:
+    """Returns False if the channel has no room."""
+    cdef Envelope envelope
+    envelope.kind, envelope.tag, envelope.nbytes = OFFER, message.tag, message.nbytes
+    envelope.content.terms.id = message.id
+    name_buffer(channels, message, &envelope)
+    if message.helps:
+        envelope.flags |= HELPS
+    message.route, message.awaits_peer = PULL, True
+    return channels.send(message.peer, &envelope, NULL)
+
+
+cdef void accept(Channels channels, Message* message, const Envelope* offer) noexcept nogil:
+    cdef const Abilities* can = &channels.team.transport.abilities
+    cdef bint send_mapped = offer.flags & MAPPED, recv_mapped = heap_offset(channels, message) != 0
+    cdef bint can_pull = can.pull and (send_mapped or can.any_memory)
+    cdef bint can_push = recv_mapped or can.any_memory
+    message.id, message.place = offer.content.terms.id, offer.content.terms.place
+    message.mapped = send_mapped
+    message.wanted = min(message.length, message.nbytes)
+    if message.wanted == 0:
+        message.route = PULL
+    elif can_pull and can_push and offer.flags & HELPS and message.wanted >= SMALLEST_SPLIT:
+        message.route, message.end = SPLIT, message.wanted // 2 // CACHE_LINE * CACHE_LINE
+    elif can_pull and (send_mapped or not recv_mapped):
+        message.route, message.end = PULL, message.wanted
+    else:
+        message.route = PUSH if can_push else STAGED
+    message.owes_grant = message.awaits_peer = message.route != PULL
+    message.owes_word = message.route == PULL or message.route == SPLIT
+
+
+cdef void hear(Message* message, const Envelope* envelope, const char* payload) noexcept nogil:
+    """Take note of what the other side says about a message."""
+    if envelope.kind == GRANT:
+        message.place, message.mapped = envelope.content.terms.place, envelope.flags & MAPPED
+        message.next = envelope.content.terms.start
+        message.end = message.wanted = envelope.nbytes
+        message.route = SPLIT if message.next else PUSH if message.place else STAGED
+        message.owes_word = message.route != STAGED
+        message.awaits_peer = message.route == SPLIT
+    elif envelope.kind == FRAGMENT:
+        memcpy(<char*>message.address + message.delivered, payload, envelope.nbytes)
+        message.delivered += envelope.nbytes
+        message.awaits_peer = message.delivered < message.wanted
+    else:
+        message.awaits_peer = False
+
+
+cdef Work work(Channels channels, Message* message, bint lightly) noexcept nogil:
+    """Take this side's next step."""
+    cdef Envelope envelope
+    envelope.flags = envelope.tag = envelope.nbytes = 0
+    envelope.content.terms.id = message.id
+    if message.owes_grant:
+        envelope.kind, envelope.nbytes = GRANT, message.wanted
+        envelope.content.terms.start, envelope.content.terms.place = message.end, 0
+        if message.route != STAGED:
+            name_buffer(channels, message, &envelope)
+        if not channels.send(message.peer, &envelope, NULL):
+            return NO_ROOM
+        message.owes_grant = False
+    elif message.next < message.end:
+        if lightly and message.wanted >= GIL_FREE_BYTES:
+            return LONG_COPY
+        if message.route != STAGED:
+            return copy_slice(channels, message)
+        envelope.kind = FRAGMENT
+        envelope.nbytes = min(message.end - message.next, channels.largest_payload)
+        if not channels.send(message.peer, &envelope, <char*>message.address + message.next):
+            return NO_ROOM
+        message.next += envelope.nbytes
+    elif message.owes_word:
+        envelope.kind = PUSHED if message.role == SENDING else TAKEN
+        if not channels.send(message.peer, &envelope, NULL):
+            return NO_ROOM
+        message.owes_word = False
+    return WORKED if has_work(message) else RESTING
+
+
+cdef Work copy_slice(Channels channels, Message* message) noexcept nogil:
+    cdef const u64* state = &channels.team.presences[message.peer].state
+    cdef u64 nbytes = min(message.end - message.next, <u64>SLICE), theirs = message.place
+    if message.mapped:
+        theirs = channels.team.reach(message.peer, message.place)
+        if theirs == 0:
+            return UNMAPPABLE
+    # A peer that goes before the end takes its buffer back, and may be changing it.
+    if load_system(state) == PRESENT and channels.copy(
+            kPut if message.role == SENDING else kGet, message.peer,
+            message.address + message.next, theirs + message.next, message.mapped, nbytes,
+            message.wanted) and load_system(state) == PRESENT:
+        message.next += nbytes
+        return WORKED
+    # It now waits for ever, and so is found to have lost its peer.
+    message.end, message.owes_word, message.awaits_peer = message.next, False, True
+    message.id = 0
+    return RESTING

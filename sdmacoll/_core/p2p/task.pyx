@@ -1,0 +1,160 @@
+"""A send, receive or probe as its caller sees it: its status, and why it stalls or fails."""
+
+cimport cython
+from libcpp.pair cimport pair
+from libcpp.vector cimport vector
+
+from ..._base.native cimport load_system
+from .. cimport lane as lanes
+from ..buffers cimport drop
+from ..lane cimport hold, release
+from ..team cimport Team
+from .channels cimport next_arrival
+from .message cimport ANY, NOBODY, PROBING, RECEIVING, SENDING
+from .messenger cimport Arrival, Messenger
+
+from mpi4py import MPI
+
+from ..._base.errors import TruncationError
+from ..planner import Route
+
+
+cdef enum:
+    MOST_LISTED = 4
+
+
+cdef class Counts:
+    """Messages sent and received."""
+
+    def routes(self):
+        return {route.name.lower(): self.by_route[<int>route] for route in Route}
+
+
+@cython.final
+cdef class MessageTask(Task):
+    cdef u64 progress(self) noexcept:
+        return self.message.committed + self.message.next + self.message.delivered
+
+    cdef bint can_take_back(self) noexcept:
+        """Nothing has been promised, or only to a rank that is gone."""
+        if load_system(&self.lane.halted):
+            return False
+        if self.message.committed:
+            if not self.lane.team.is_gone(self.message.peer):
+                return False
+            lanes.quarantine.append(self.buffer.owner)  # an exiting process may still be writing
+        return True
+
+    cdef int fail_lane(self, error) except -1:
+        if self.message.committed:
+            lanes.quarantine.append(self.buffer.owner)
+        return self.lane.team.fail(error, 0)
+
+    cdef void unlink(self) noexcept:
+        (<Messenger>self.lane).end(&self.message)
+
+    cdef int cancel(self) except -1:
+        hold(self.lane)
+        if not self.job.done and not self.message.committed:
+            self.cancelled = True
+            self.unlink()
+        release(self.lane)
+        return 0
+
+    cdef int conclude(self) except -1:
+        cdef Message* message = &self.message
+        try:
+            if self.error is not None or self.cancelled or message.peer == NOBODY:
+                return 0
+            if self.buffer.copies is not None:
+                self.buffer.deliver()
+            if message.role == RECEIVING and message.length > message.nbytes:
+                self.error = TruncationError(
+                    f"rank {self.lane.team.rank} got a message of {message.length} bytes from rank "
+                    f"{message.peer} with tag {message.tag}, but its buffer holds "
+                    f"{message.nbytes}, so it was truncated. Pass a larger buffer; Probe tells a "
+                    "message's size.")
+            elif message.role != PROBING:
+                self.counts.by_route[<int>message.route] += 1
+        finally:
+            drop(self.buffer)
+        return 0
+
+    cdef int describe(self, status) except -1:
+        cdef Message* message = &self.message
+        if self.cancelled:
+            status.Set_cancelled(True)
+        elif message.role == SENDING:
+            pass
+        elif message.peer == NOBODY:
+            status.Set_source(MPI.PROC_NULL)
+        elif message.committed:
+            status.Set_source(message.peer)
+            status.Set_tag(message.tag)
+            status.Set_elements(
+                MPI.BYTE,
+                message.length if message.role == PROBING else min(message.length, message.nbytes))
+        return 0
+
+    cdef object trouble(self):
+        cdef Messenger messenger = <Messenger>self.lane
+        cdef Team team = messenger.team
+        cdef int peer, wanted = self.message.peer
+        if team.refusal is not None:
+            return team.refusal[0](team.refusal[1])
+        if load_system(&messenger.halted):
+            return messenger.halt_error(self.doing())
+        # Any source will do, so a rank that left in good order matters only if it was the last.
+        lacking = self.lacking()
+        gone = [peer for peer in lacking if team.is_gone(peer)]
+        if len(gone) < len(lacking):
+            gone = [peer for peer in gone if not team.presences[peer].orderly]
+        if not gone:
+            return None
+        hold(messenger)
+        cdef bint is_hopeless = wanted == self.message.peer
+        for peer in range(team.size):  # what they sent before they went may not have been read
+            if wanted == ANY or wanted == peer:
+                is_hopeless &= next_arrival(&messenger.channels.ends[peer]) == NULL
+        release(messenger)
+        return team.loss_of(gone[0], self.doing()) if is_hopeless else None
+
+    cdef list lacking(self):
+        cdef Team team = self.lane.team
+        if self.message.peer == ANY:
+            return [peer for peer in range(team.size) if peer != team.rank]
+        return [self.message.peer]
+
+    cdef str doing(self):
+        cdef Message* message = &self.message
+        tag = "any tag" if message.tag == ANY else f"tag {message.tag}"
+        if message.role == SENDING:
+            what = f"send of {message.nbytes} bytes"
+        else:
+            what = "probe" if message.role == PROBING else "receive"
+        return f"a {what} with {tag} on rank {self.lane.team.rank}"
+
+    cdef str explain(self):
+        cdef Message* message = &self.message
+        who = "any rank" if message.peer == ANY else self.lane.team.name(message.peer)
+        if message.role != SENDING:
+            need = "deliver it" if message.committed else "send one"
+        else:
+            need = "receive it" if message.committed else "receive the messages before it"
+        return f"{self.doing()} is waiting for {who} to {need}{self.near_misses()}"
+
+    cdef str near_misses(self):
+        """A wrong tag or source is the usual reason that a receive waits."""
+        cdef Messenger messenger = <Messenger>self.lane
+        cdef Arrival* arrival
+        if self.message.role == SENDING or self.message.committed:
+            return ""
+        cdef vector[pair[int, int]] waiting
+        hold(messenger)
+        arrival = <Arrival*>messenger.arrivals.after
+        while arrival != <Arrival*>&messenger.arrivals and waiting.size() < MOST_LISTED:
+            waiting.push_back(pair[int, int](arrival.source, arrival.envelope.tag))
+            arrival = <Arrival*>arrival.node.after
+        release(messenger)
+        listed = ", ".join([f"tag {tag} from rank {source}" for source, tag in <list>waiting])
+        return listed and f" (the first messages that nothing has received: {listed})"
