@@ -141,7 +141,11 @@ def test_mpis_own_wait_ends_when_a_rank_is_killed():
 
 
 def test_below_thread_multiple_all_ranks_agree():
-    lowering = ["sh", "-c", '[ $PMI_RANK = 0 ] || export MPI4PY_RC_THREAD_LEVEL=funneled; exec "$@"']
+    lowering = [
+        "sh",
+        "-c",
+        '[ $PMI_RANK = 0 ] || export MPI4PY_RC_THREAD_LEVEL=funneled; exec "$@"',
+    ]
     output = succeeded(scenario(2, "one_rank_lacks_threads", wrapper=[*lowering, "sh"]))
     expected = "'shm': 2, .* 'mpi': 2} 1 thread: .*MPI_THREAD_MULTIPLE.* rank 1's MPI"
     assert reports(output, expected) == [0, 1]

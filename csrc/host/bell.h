@@ -33,7 +33,9 @@ inline void arm_bell(Bell* bell) {
   __atomic_thread_fence(__ATOMIC_SEQ_CST);  // the flag is visible before that look
 }
 
-inline bool is_armed(const Bell* bell) { return __atomic_load_n(&bell->sleepers, __ATOMIC_RELAXED); }
+inline bool is_armed(const Bell* bell) {
+  return __atomic_load_n(&bell->sleepers, __ATOMIC_RELAXED);
+}
 
 // Sleeps until the bell rings, a signal arrives or the time has passed.
 inline void sleep_on(Bell* bell, double seconds) {

@@ -10,7 +10,9 @@ TILE, STEPS = 64, 50
 
 def diffuse(field):
     """One step for the inside of a field that has a border of one cell."""
-    field[1:-1, 1:-1] = (field[:-2, 1:-1] + field[2:, 1:-1] + field[1:-1, :-2] + field[1:-1, 2:]) / 4
+    field[1:-1, 1:-1] = (
+        field[:-2, 1:-1] + field[2:, 1:-1] + field[1:-1, :-2] + field[1:-1, 2:]
+    ) / 4
 
 
 world = sdmacoll.Comm(MPI.COMM_WORLD)

@@ -126,7 +126,9 @@ def is_on_one_machine(comm: MPI.Intracomm) -> bool:
 def _join_machine(boot: Bootstrap, options: Options, crowded: bool) -> Lanes:
     machine = Machine(boot.rank, meet_processes(boot), crowded, options.timeout)
     transport = TRANSPORTS[options.transport](boot, machine.processes)
-    first, second = (user.part_bytes(transport, boot.size) for user in (CollectiveExecutor, Channels))
+    first, second = (
+        user.part_bytes(transport, boot.size) for user in (CollectiveExecutor, Channels)
+    )
     front, back = create_segment(boot, [first + second] * boot.size).split(first)
     messages = Messenger(Channels(machine, transport.sibling(), back))
     return Lanes(machine, CollectiveExecutor(machine, transport, front), messages)

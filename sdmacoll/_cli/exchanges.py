@@ -75,7 +75,7 @@ class MpiPutSignal(PingPong):
     def __init__(self, comm: MPI.Intracomm, nbytes: int, allocate: Allocator) -> None:
         super().__init__(comm, nbytes, allocate)
         self._window = MPI.Win.Allocate(_COUNTER_BYTES + len(self.output), comm=comm)
-        memory = np.frombuffer(self._window.tomemory(), np.uint8)
+        memory = np.asarray(self._window.tomemory(), np.uint8)
         memory[:] = 0
         self.output = memory[_COUNTER_BYTES:][: len(self.output)]
         self._arrived = memory[:8].data.cast("Q")

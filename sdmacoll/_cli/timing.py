@@ -51,8 +51,8 @@ def measure(
     make = OPERATIONS[operation]
     contenders = {"mpi": make(MPI.COMM_WORLD, nbytes, np.empty)}
     contenders |= {name: make(comm, nbytes, allocate) for name, allocate in ARRAYS.items()}
-    for index, workload in enumerate(contenders["mpi"].floors() if floor else ()):
-        contenders[f"floor {index}"] = workload
+    for number, workload in enumerate(contenders["mpi"].floors() if floor else ()):
+        contenders[f"floor {number}"] = workload
     routes = {name: _route_of(comm, contenders[name]) for name in ARRAYS}
 
     workloads = list(contenders.values())

@@ -100,6 +100,9 @@ cdef class Calls:
             # A header may be from a rank that has since given up. A second one shows it has not.
             for _ in range(2):
                 self.run()
+        except BaseException as error:
+            self.give_up(error)
+            raise
         finally:
             self.end()
 
@@ -114,6 +117,9 @@ cdef class Calls:
             return 0 if self.arguments.recv.copies is None else self.arguments.recv.deliver()
         except DeviceArrayError:
             pass
+        except BaseException as error:
+            self.give_up(error)
+            raise
         finally:
             self.end()
         self.meet(DEVICE_CALL)
@@ -123,11 +129,12 @@ cdef class Calls:
     cdef inline int run(self) except -1:
         if self.last is not None:
             self.finish_queue()
-        try:
-            return self.executor.run(self.arguments)
-        except BaseException as error:
+        return self.executor.run(self.arguments)
+
+    cdef int give_up(self, error) except -1:
+        if self.executor is not None and self.executor.is_in(self.arguments):
             self.executor.abandon(error, self.arguments)
-            raise
+        return 0
 
     cdef int finish_queue(self) except -1:
         cdef CollectiveTask last = self.last
@@ -156,7 +163,7 @@ cdef class Calls:
         cdef CollectiveTask task = CollectiveTask.__new__(CollectiveTask)
         task.lane, task.job, task.calls = self.executor, &task.queued.job, self
         task.arguments, task.queued.arguments = arguments, <void*>arguments
-        open_request(task)
+        open_request(task, arguments.call.total)
         self.last = task
         self.executor.enqueue(&task.queued)
         drive_lightly(self.executor)

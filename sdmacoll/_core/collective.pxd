@@ -20,7 +20,7 @@ cdef enum Phase:
 cdef enum Outcome:
     DONE
     WAITING     # for `need`
-    LONG_COPY   # is next, and the caller asked for light work only
+    LONG_COPY   # is next, and the caller allowed only shorter ones
     # The rest are failures, with `culprit`.
     DISAGREED
     UNMAPPABLE
@@ -55,11 +55,12 @@ cdef class CollectiveExecutor(Lane):
     cdef int culprit
 
     cdef int run(self, Arguments arguments) except -1
+    cdef bint is_in(self, Arguments arguments) noexcept
     cdef int abandon(self, error, Arguments arguments) except -1
     cdef void enqueue(self, Queued* queued) noexcept
     cdef Queued* first_queued(self) noexcept nogil
     cdef inline void open(self, Arguments arguments) noexcept nogil
-    cdef inline Outcome step(self, bint lightly) noexcept nogil
+    cdef inline Outcome step(self, u64 most) noexcept nogil
     cdef inline Outcome await_headers(self) noexcept nogil
     cdef inline void copy_inline_blocks(self) noexcept nogil
     cdef Outcome begin_body(self) noexcept nogil

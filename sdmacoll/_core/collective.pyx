@@ -8,7 +8,7 @@ cimport cython
 from libc.string cimport memcpy
 
 from .._base.native cimport (
-    Condition, Link, holds, kRecv, kSend, kSignals, kStage, load_system, lock_briefly,
+    Condition, Link, holds, kRecv, kSend, kSignals, kStage, kWhole, load_system, lock_briefly,
     store_system, unlock)
 from .._memory.arenas cimport Arenas
 from .._transport.contract cimport BLOCKED, FINISHED, Progress, Transport
@@ -53,24 +53,28 @@ cdef class CollectiveExecutor(Lane):
         the queue empty, and reports any failure."""
         self.open(arguments)
         self.began = 0  # one deadline for all peers' headers
-        cdef Outcome outcome = self.step(True)
+        cdef Outcome outcome = self.step(GIL_FREE_BYTES)
         while outcome != DONE:
             if outcome == WAITING:
                 if self.phase == BODY:
                     self.began = 0
                 wait(self, self.team.timeout, self.team.spins)
-                outcome = self.step(True)
+                outcome = self.step(GIL_FREE_BYTES)
             elif outcome == LONG_COPY:
                 with nogil:
-                    outcome = self.step(False)
+                    outcome = self.step(kWhole)
             else:
                 self.failure = outcome
                 raise self.failure_error()
         return self.route
 
+    cdef bint is_in(self, Arguments arguments) noexcept:
+        """Whether that call has posted its header, and has not finished."""
+        return self.phase != IDLE and self.call == &arguments.call
+
     cdef int abandon(self, error, Arguments arguments) except -1:
         """A call ends with an error. That is fatal to the communicator."""
-        if self.phase != IDLE and self.call == &arguments.call and not self.offer & INLINE:
+        if self.is_in(arguments) and not self.offer & INLINE:
             lanes.quarantine.append((arguments.send.owner, arguments.recv.owner))
         return self.team.fail(error, self.board.sequence + (self.phase == IDLE))
 
@@ -85,7 +89,7 @@ cdef class CollectiveExecutor(Lane):
         unlock(&self.queue_lock)
         return queued
 
-    cdef bint advance(self, bint lightly) noexcept nogil:
+    cdef bint advance(self, u64 most) noexcept nogil:
         cdef Queued* queued
         cdef Outcome outcome
         while not self.halted and not load_system(&self.team.stopped):
@@ -98,7 +102,7 @@ cdef class CollectiveExecutor(Lane):
                 return False
             store_system(&self.moves, self.moves + 1)
             self.need.word = NULL
-            outcome = self.step(lightly)
+            outcome = self.step(most)
             if outcome == WAITING or outcome == LONG_COPY:
                 if outcome == LONG_COPY:
                     self.need.word = NULL
@@ -113,7 +117,7 @@ cdef class CollectiveExecutor(Lane):
             remove(&queued.job.node)
             unlock(&self.queue_lock)
             finish(&queued.job)
-            if not lightly:  # so that the caller sees to it before the next long copy
+            if most == kWhole:  # so that the caller sees to it before the next long copy
                 return self.first_queued() != NULL
         return False
 
@@ -141,7 +145,7 @@ cdef class CollectiveExecutor(Lane):
         if self.offer & INLINE:  # while the headers are on their way
             plan_body(&self.plan, call, &self.can, EAGER)
 
-    cdef inline Outcome step(self, bint lightly) noexcept nogil:
+    cdef inline Outcome step(self, u64 most) noexcept nogil:
         cdef Outcome outcome
         if self.phase == OPENING:
             outcome = self.await_headers()
@@ -155,7 +159,7 @@ cdef class CollectiveExecutor(Lane):
             outcome = self.begin_body()
             if outcome != DONE:
                 return outcome
-        if lightly and self.plan.footprint >= GIL_FREE_BYTES:
+        if self.plan.footprint >= most:
             return LONG_COPY
         return self.run_body()
 

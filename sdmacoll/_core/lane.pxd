@@ -1,6 +1,6 @@
 from .._base.native cimport Bell, Lock, ring_bell, store_system, try_lock, u64, unlock
 from .chain cimport Node, remove
-from .executor cimport Executor
+from .executor cimport GIL_FREE_BYTES, Executor
 from .team cimport enter
 from .wait cimport Stall
 
@@ -23,6 +23,7 @@ cdef class Lane(Executor):
     cdef u64 halted        # it met a fault, and does nothing more
     cdef bint has_deadline  # the timeout applies even while nobody waits
     cdef int requests      # tasks with a request that are not concluded
+    cdef u64 largest       # the bytes of the largest of those
     cdef bint left_to_tick  # it has work, for which the mover was not woken
     cdef str closing       # the reason, once it is to close after those
 
@@ -33,7 +34,7 @@ cdef class Lane(Executor):
     cdef double inspected
     cdef u64 suspect
 
-    cdef bint advance(self, bint lightly) noexcept nogil
+    cdef bint advance(self, u64 most) noexcept nogil
     cdef void seize(self) noexcept
     cdef int refuse(self) except -1
 
@@ -89,9 +90,9 @@ cdef inline void hold(Lane lane) noexcept:
         lane.seize()
 
 
-cdef inline bint drive(Lane lane, bint lightly) noexcept nogil:
+cdef inline bint drive(Lane lane, u64 most) noexcept nogil:
     """With the lock held. Returns whether more could be done now."""
-    lane.has_more = lane.advance(lightly)
+    lane.has_more = lane.advance(most)
     return lane.has_more
 
 
@@ -99,6 +100,6 @@ cdef inline bint drive_lightly(Lane lane) noexcept nogil:
     """Do what takes little time, if the lane is free. Returns whether more could be done now."""
     if not try_lock(&lane.lock):
         return False
-    cdef bint more = drive(lane, True)
+    cdef bint more = drive(lane, GIL_FREE_BYTES)
     release(lane)
     return more

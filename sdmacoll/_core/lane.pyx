@@ -4,7 +4,7 @@ A lane holds tasks. A thread that waits for a task drives its lane, and the move
 that nobody attends. Driving needs no GIL. Whatever does is put off until the task is concluded.
 """
 
-from .._base.native cimport arm_bell, back_off, is_held, load_system, lock_briefly, sleep_on
+from .._base.native cimport arm_bell, back_off, is_held, kWhole, load_system, lock_briefly, sleep_on
 from .chain cimport append, clear
 from .wait cimport MOVING, OVER, STILL, Sign
 
@@ -27,9 +27,10 @@ cdef void report(Job* job) noexcept nogil:
 
 
 cdef class Lane(Executor):
-    cdef bint advance(self, bint lightly) noexcept nogil:
-        """With the lock held, do what can be done without waiting, or some of it; `lightly` leaves
-        out long copies. Returns whether more could be done now. Sets `bell`, to NULL if idle."""
+    cdef bint advance(self, u64 most) noexcept nogil:
+        """With the lock held, do what can be done without waiting, or some of it, but no
+        copy of `most` bytes or more. Returns whether more could be done now. Sets `bell`, to NULL
+        if there is no work."""
         return False
 
     cdef void seize(self) noexcept:
@@ -65,7 +66,7 @@ cdef class Task(Stall):
         if not try_lock(&self.lane.lock):
             self.bell = &self.lane.unlocked
             return STILL
-        cdef bint more = drive(self.lane, False) or self.lane.moves != self.lane_moves
+        cdef bint more = drive(self.lane, kWhole) or self.lane.moves != self.lane_moves
         self.lane_moves = self.lane.moves
         self.bell = self.lane.bell if self.lane.bell != NULL else &self.lane.unlocked
         release(self.lane)

@@ -1,23 +1,21 @@
-"""Who drives lanes: a thread that waits for a task, or else the mover, which never takes the GIL.
-
-Waking a thread costs several small calls. So while the program waits for each request as soon as it
-has started it, the mover is left to find work at its next tick. Otherwise it is woken at once.
-"""
+"""Who drives lanes: a thread that waits for a task, or else the mover, which has no GIL."""
 
 from libcpp.vector cimport vector
 
 from .._base.native cimport (
-    Bell, Lock, arm_bell, back_off, is_armed, kMostBells, load_system, lock_briefly, pause_cpu,
-    ring_bell, sleep_on, sleep_on_any, store_system, try_lock, u64, unlock)
-from . cimport lane as lanes
+    Bell, Lock, arm_bell, back_off, is_armed, kMostBells, kWhole, load_system, lock_briefly,
+    pause_cpu, ring_bell, sleep_on, sleep_on_any, store_system, try_lock, u64, unlock)
+from . cimport habits, lane as lanes
 from .chain cimport is_empty
+from .habits cimport WORTH_A_THREAD
 from .lane cimport Job, drive, drive_lightly, release
 from .wait cimport now, wait_patiently
 
 from .._base.errors import TimeoutError
 
-cdef double PROMPT = 30e-6       # a wait this soon after a start left no time for overlap
+cdef double LINGER = 200e-6      # more than it takes to wake both threads, or two ranks take turns
 cdef double SPIN = 3e-6
+cdef double WAITER_SPIN = 10e-6
 cdef double TICK = 1e-3          # which also bounds the cost of a missed bell
 cdef double BLIND_TICK = 50e-6   # where it cannot sleep on all the bells
 cdef double DOZE_AFTER = 20e-3
@@ -34,11 +32,6 @@ cdef Bell alarm
 cdef Bell errand_bell
 cdef u64 errands = 0, errands_seen = 0
 
-# What the program's last requests suggest. Written with the GIL.
-cdef u64 by_mpi_last = False
-cdef bint eager = True
-cdef double started = 0
-
 
 cdef int attend(Task task) except -1:
     """Drive the task's lane until the task is done."""
@@ -54,6 +47,7 @@ cdef int attend(Task task) except -1:
         if not load_system(&task.job.done):
             wake_for_others(lane)
             task.began, task.own_moves = 0, task.progress()
+            task.spin_seconds = WAITER_SPIN if lane.team.spins else 0
             wait_patiently(task, lane.team.timeout)
     except TimeoutError as error:
         if not lane.has_deadline:
@@ -64,9 +58,31 @@ cdef int attend(Task task) except -1:
     return 0
 
 
-cdef int enrol(Lane lane) except -1:
+cdef bint linger(Lane lane) noexcept:
+    """Drive the lane for a moment, and return whether that finished its work."""
+    cdef double until = now() + LINGER, latest = now() + TICK
+    cdef bint is_idle = False
+    cdef u64 moves
+    store_system(&lane.attendants, lane.attendants + 1)
+    with nogil:
+        while not is_idle and now() < until and try_lock(&lane.lock):
+            moves = lane.moves
+            drive(lane, WORTH_A_THREAD)
+            if lane.moves != moves:
+                until = min(now() + LINGER, latest)
+            is_idle = lane.bell == NULL and not lane.has_more
+            release(lane)
+            if lane.has_more and lane.largest >= WORTH_A_THREAD:
+                break
+            if lane.team.spins == 0 and not is_idle:
+                back_off()
+    store_system(&lane.attendants, lane.attendants - 1)
+    return is_idle
+
+
+cdef int enrol(Lane lane, u64 nbytes) except -1:
     """Count a new request. The caller keeps the lane alive until it has withdrawn it."""
-    global started
+    lane.largest = max(lane.largest, nbytes) if lane.requests else nbytes
     lane.requests += 1
     if lane.requests == 1:
         lane.still_since = lane.inspected = 0
@@ -74,7 +90,6 @@ cdef int enrol(Lane lane) except -1:
         lock_briefly(&registry_lock)
         registry.push_back(<void*>lane)
         unlock(&registry_lock)
-    started = -1  # until the mover has been roused
     return 0
 
 
@@ -100,14 +115,13 @@ cdef void withdraw(Lane lane) noexcept:
 
 cdef void rouse(Lane lane) noexcept:
     """The caller is leaving a lane that has requests."""
-    global started
     cdef Bell* bell = lane.bell
     cdef bint is_needed = lane.has_more or (
         bell != NULL and not (bell == lane.watched and is_armed(bell)))
-    lane.left_to_tick = is_needed and not eager
-    wake(is_needed and eager)
-    if started < 0:
-        started = now()  # after the wake, in which the mover may have had this CPU
+    cdef bint at_once = is_needed and habits.is_worth_waking(lane.largest)
+    lane.left_to_tick = is_needed and not at_once
+    wake(at_once)
+    habits.note_return()  # after the wake, in which the mover may have had this CPU
 
 
 cdef void wake_for_others(Lane attended) noexcept:
@@ -127,18 +141,6 @@ cdef void wake(bint at_once) noexcept:
     unlock(&registry_lock)
     if at_once:
         ring_bell(&alarm)
-
-
-cdef void note_retirement(bint by_mpi) noexcept:
-    """The program is waiting for a request itself, or MPI has retired one."""
-    global eager, started
-    store_system(&by_mpi_last, by_mpi)
-    if by_mpi or started:
-        eager, started = by_mpi or now() - started > PROMPT, 0
-
-
-cdef bint mpi_retires() noexcept nogil:
-    return load_system(&by_mpi_last)
 
 
 cdef void send_on_errand() noexcept nogil:
@@ -178,14 +180,14 @@ cdef void inspect(Lane lane, double time) noexcept nogil:
 cdef bint visit(Lane lane, Bell** bells, int* count) noexcept nogil:
     """Returns whether the lane moved. With `bells`, adds the one to sleep on."""
     cdef u64 moves = lane.moves
-    cdef bint more = drive(lane, False)
+    cdef bint more = drive(lane, kWhole)
     if bells != NULL and not more and lane.bell != NULL:
         lane.watched = lane.bell
         arm_bell(lane.bell)
         if count[0] < kMostBells:
             bells[count[0]] = lane.bell
             count[0] += 1
-        more = drive(lane, False)
+        more = drive(lane, kWhole)
     inspect(lane, now())
     return more or lane.moves != moves
 
@@ -215,7 +217,7 @@ cdef void pass_on_finished() noexcept nogil:
     """A request's own Wait is cheapest before the completer has been, so that gets a tick."""
     lock_briefly(&lanes.finished_lock)
     cdef bint is_due = not is_empty(&lanes.finished) and (
-        mpi_retires() or (<Job*>lanes.finished.after).finished_in + 1 < lanes.tick)
+        habits.mpi_retires() or (<Job*>lanes.finished.after).finished_in + 1 < lanes.tick)
     unlock(&lanes.finished_lock)
     if is_due:
         send_on_errand()

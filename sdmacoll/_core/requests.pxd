@@ -1,7 +1,8 @@
+from .._base.native cimport u64
 from .lane cimport Lane, Task
 
 
-cdef int open_request(Task task) except -1
+cdef int open_request(Task task, u64 nbytes) except -1
 cdef object hand_over(Task task)
 cdef int check_status(status) except -1
 cdef int report_status(Task task, status) except -1

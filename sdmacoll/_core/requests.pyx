@@ -15,10 +15,10 @@ from cpython.ref cimport Py_INCREF
 from libc.string cimport memcmp, memcpy
 
 from .._base.native cimport back_off, load_system, lock_briefly, store_system, unlock
-from . cimport lane as lanes
+from . cimport habits, lane as lanes
 from .chain cimport first, remove
 from .lane cimport Job
-from .mover cimport attend, await_errand, enrol, mpi_retires, note_retirement, rouse, withdraw
+from .mover cimport attend, await_errand, enrol, linger, rouse, withdraw
 from .team cimport leave
 from .wait cimport STILL, Sign, now, poke_mpi
 
@@ -66,7 +66,7 @@ cdef class Ticket:
 
     def on_free(self):
         if not self.is_explained:
-            note_retirement(True)
+            habits.note_retirement(True)
         self.task.ticket = None
 
     def on_cancel(self, completed):
@@ -79,7 +79,7 @@ cdef class Ticket:
         spare_tickets.append(self)
 
 
-cdef int open_request(Task task) except -1:
+cdef int open_request(Task task, u64 nbytes) except -1:
     """Call it before the task joins its lane, from a call that has entered the lane's team."""
     if not has_threads:
         start_threads()
@@ -88,20 +88,23 @@ cdef int open_request(Task task) except -1:
     task.job.has_request, task.job.task = True, <void*>task
     outstanding[task] = ticket
     task.lane.team.users += 1
-    return enrol(task.lane)
+    habits.note_start()
+    return enrol(task.lane, nbytes)
 
 
 cdef object hand_over(Task task):
     """The request of a task that has joined its lane."""
     request = Request((<Ticket>task.ticket).handle)
     request._task = task
+    if habits.should_linger():
+        habits.note_linger(linger(task.lane))
     step_back(task.lane)
     return request
 
 
 cdef int step_back(Lane lane) except -1:
     """The caller has driven the lane, and returns to the program."""
-    if mpi_retires():
+    if habits.mpi_retires():
         complete_finished()
     if lane.requests:
         rouse(lane)
@@ -276,7 +279,7 @@ cdef class Methods:
         if task is None:
             return Base.Wait(self, status)
         check_status(status)
-        note_retirement(False)
+        habits.note_retirement(False)
         try:
             attend(task)
         except BaseException:
@@ -293,7 +296,7 @@ cdef class Methods:
         check_status(status)
         if not poll(task):
             return False
-        note_retirement(False)
+        habits.note_retirement(False)
         retire(self, task, status)
         return True
 

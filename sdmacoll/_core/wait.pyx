@@ -55,24 +55,24 @@ cdef class Stall:
             "matching call through sdmacoll, or raise the timeout.")
 
 
-cdef bint rest(Stall stall, double* sleep_from, double until) noexcept nogil:
+cdef bint rest(Stall stall, double* moved_at, double until) noexcept nogil:
     """Give up the CPU until the wait is over, which it returns, or the time comes."""
     cdef Bell* armed = NULL
     cdef Sign sign
-    cdef double time
+    cdef double time, latest = until + LONGEST_REST
     cdef timespec length
     while True:
         sign = stall.look()
         if sign == OVER:
             return True
         time = now()
-        if sign == MOVING:
-            sleep_from[0] = time + YIELD_SECONDS
+        if sign == MOVING:  # so there is no hurry to ask what is wrong
+            moved_at[0], until = time, min(max(until, time + FIRST_REST), latest)
         if time >= until:
             return False
-        if sign == MOVING:
-            continue
-        if time < sleep_from[0]:
+        if sign == MOVING or time < moved_at[0] + stall.spin_seconds:
+            pause_cpu()
+        elif time < moved_at[0] + YIELD_SECONDS:
             back_off()
         elif stall.bell == NULL:
             length.tv_sec, length.tv_nsec = 0, <long>(MPI_REST * 1e9)
@@ -99,14 +99,14 @@ cdef int poke_mpi() except -1:
 
 
 cdef int wait_patiently(Stall stall, double timeout) except -1:
-    cdef double time = now(), length = FIRST_REST, sleep_from = time + YIELD_SECONDS, until
+    cdef double time = now(), length = FIRST_REST, moved_at = time, until
     cdef bint over
     if stall.began == 0:
         stall.began, stall.warned = time, False
     while True:
         until = min(time + length, stall.began + timeout)
         with nogil:
-            over = rest(stall, &sleep_from, until)
+            over = rest(stall, &moved_at, until)
         if over or stall.is_over():
             return 0
         # `time` is from before that look, so a slow handler or the GIL cannot cause a timeout.

@@ -108,7 +108,11 @@ def forks(transport):
 
 def deny_system_call(name):
     """Install a seccomp filter, as a container would."""
-    numbers = {"process_vm_readv": (310, 270), "memfd_create": (319, 279), "futex_waitv": (449, 449)}
+    numbers = {
+        "process_vm_readv": (310, 270),
+        "memfd_create": (319, 279),
+        "futex_waitv": (449, 449),
+    }
     number = numbers[name][platform.machine() == "aarch64"]
     load_number, jump_if_equal, answer = 0x20, 0x15, 0x06
     program = ctypes.create_string_buffer(

@@ -51,7 +51,12 @@ ROUTES = {  # by whether the send buffer and the receive buffer are shared: for 
         (1, 0): "pull pull",
         (1, 1): "split pull",
     },
-    "sdma": {(0, 0): "staged staged", (0, 1): "push push", (1, 0): "staged staged", (1, 1): "push push"},
+    "sdma": {
+        (0, 0): "staged staged",
+        (0, 1): "push push",
+        (1, 0): "staged staged",
+        (1, 1): "push push",
+    },
 }
 
 

@@ -89,7 +89,11 @@ def mixed_round(comm, p2p, seed):
     arrays = Arrays(own, "u1", common.random() < 0.3)
     ours = isinstance(comm, sdmacoll.Comm)
     messages = [
-        (*map(int, common.integers(comm.size, size=2)), int(common.integers(3)), random_count(common))
+        (
+            *map(int, common.integers(comm.size, size=2)),
+            int(common.integers(3)),
+            random_count(common),
+        )
         for _ in range(12)
     ]
     in_order = common.random(comm.size) < 0.5
@@ -111,7 +115,9 @@ def mixed_round(comm, p2p, seed):
             collective()
     incoming = [message for message in messages if message[1] == comm.rank]
     turns = own.permutation(3)
-    for source, _, tag, count in sorted(incoming, key=lambda m: 0 if in_order[m[0]] else turns[m[2]]):
+    for source, _, tag, count in sorted(
+        incoming, key=lambda m: 0 if in_order[m[0]] else turns[m[2]]
+    ):
         recv, status = arrays.pair(count + int(own.integers(3)))[ours], MPI.Status()
         wanted = MPI.ANY_TAG if in_order[source] and own.random() < 0.5 else tag
         way = own.choice(["Recv", "Probe", "Irecv"])

@@ -311,7 +311,9 @@ def test_threads_may_share_p2p(comm):
         for turn in range(30):
             nbytes = (8, 5000, LARGE)[(tag + turn) % 3]
             recv = np.zeros(nbytes, np.uint8)
-            comm.p2p.Sendrecv(block(nbytes, comm.rank, tag * 99 + turn), RIGHT, tag, recv, LEFT, tag)
+            comm.p2p.Sendrecv(
+                block(nbytes, comm.rank, tag * 99 + turn), RIGHT, tag, recv, LEFT, tag
+            )
             assert np.array_equal(recv, block(nbytes, LEFT, tag * 99 + turn))
 
     with ThreadPoolExecutor(3) as pool:

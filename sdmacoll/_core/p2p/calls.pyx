@@ -6,6 +6,7 @@ from libc.string cimport memset
 
 from ..._base.native cimport back_off, load_system
 from ..buffers cimport READ, UPDATE, Buffer, drop, new_buffer, overlap, take
+from ..executor cimport GIL_FREE_BYTES
 from ..lane cimport admit, drive, hold, release
 from ..mover cimport attend
 from ..requests cimport check_status, hand_over, open_request, report_status, step_back
@@ -72,7 +73,7 @@ cdef class PointToPoint:
         """Send and receive at once. The buffers may overlap."""
         cdef MessageTask send = self.borrow(), recv = self.borrow()
         check_status(status)
-        self.admit()
+        self.begin()
         try:
             self.prepare(send, SENDING, sendbuf, dest, sendtag, "sendbuf")
             self.prepare(recv, RECEIVING, recvbuf, source, recvtag, "recvbuf")
@@ -100,7 +101,7 @@ cdef class PointToPoint:
         finally:
             self.give_back(send)
             self.give_back(recv)
-            self.leave()
+            self.end()
 
     def Probe(self, int source=ANY_SOURCE, int tag=ANY_TAG, status=None):
         """Wait until a message could be received, and describe it in `status`."""
@@ -120,7 +121,7 @@ cdef class PointToPoint:
             return self.wait_for(task, status)
         finally:
             self.give_back(task)
-            self.leave()
+            self.end()
 
     cdef object start(self, Role role, buf, int peer, int tag):
         if self.messenger is None:
@@ -131,7 +132,7 @@ cdef class PointToPoint:
         admit(self.messenger)
         try:
             self.prepare(task, role, buf, peer, tag, "buf")
-            open_request(task)
+            open_request(task, task.message.nbytes)
             self.submit(task)
             return hand_over(task)
         finally:
@@ -140,7 +141,7 @@ cdef class PointToPoint:
     cdef bint probe(self, int source, int tag, status, bint blocking) except -1:
         check_status(status)
         cdef MessageTask task = self.borrow()
-        self.admit()
+        self.begin()
         try:
             self.prepare(task, PROBING, None, source, tag, "buf")
             if self.messenger is None:
@@ -158,7 +159,7 @@ cdef class PointToPoint:
             return True
         finally:
             self.give_back(task)
-            self.leave()
+            self.end()
 
     cdef inline int prepare(self, MessageTask task, Role role, buf, int peer, int tag,
                             str name) except -1:
@@ -196,7 +197,7 @@ cdef class PointToPoint:
         hold(self.messenger)
         cdef bint started = self.messenger.submit(&task.message)
         if not task.job.done or self.messenger.requests:
-            drive(self.messenger, True)
+            drive(self.messenger, GIL_FREE_BYTES)
         release(self.messenger)
         if not started:
             task.abort(MemoryError(
@@ -222,7 +223,7 @@ cdef class PointToPoint:
 
     cdef object start_in_mpi(self, Role role, buf, int peer, int tag):
         cdef MessageTask task = self.borrow()
-        self.admit()
+        self.begin()
         try:
             self.prepare(task, role, buf, peer, tag, "buf")
             return self.hand_to_mpi(task, peer, tag)
@@ -238,7 +239,7 @@ cdef class PointToPoint:
         self._counts.by_mpi += peer != PROC_NULL
         return request
 
-    cdef int admit(self) except -1:
+    cdef int begin(self) except -1:
         if self.messenger is not None:
             return admit(self.messenger)
         if self.fallback is None:
@@ -248,7 +249,7 @@ cdef class PointToPoint:
         self.fallback.check_open()
         return 0
 
-    cdef inline int leave(self) except -1:
+    cdef inline int end(self) except -1:
         if self.messenger is not None:
             leave(self.messenger.team)
             if self.messenger.requests:

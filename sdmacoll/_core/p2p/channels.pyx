@@ -97,7 +97,7 @@ cdef class Channels:
         cdef Channel* channel = &self.ends[peer]
         cdef u64 count = channel.used[<int>ENVELOPES], nbytes = carried(envelope)
         cdef u64 cost = self.ring_cost(channel.used[<int>RING], nbytes), position = 0
-        if not self.has_room(peer, ENVELOPES, 1) or (nbytes and not self.has_room(peer, RING, cost)):
+        if not self.has_room(peer, ENVELOPES, 1) or (cost and not self.has_room(peer, RING, cost)):
             return False
         channel.used[<int>ENVELOPES] += 1
         if nbytes:

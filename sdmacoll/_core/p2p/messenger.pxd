@@ -44,6 +44,6 @@ cdef class Messenger(Lane):
     cdef void match(self, Message* message, int source, const Envelope* envelope,
                     const char* payload) noexcept nogil
     cdef void pass_on(self, int peer, const Envelope* envelope, const char* payload) noexcept nogil
-    cdef bint serve(self, int peer, bint lightly) noexcept nogil
+    cdef bint serve(self, int peer, u64 most) noexcept nogil
     cdef void file(self, Message* message) noexcept nogil
     cdef object halt_error(self, str doing)

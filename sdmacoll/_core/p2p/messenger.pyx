@@ -128,7 +128,7 @@ cdef class Messenger(Lane):
         self.end(message)
         return True
 
-    cdef bint advance(self, bint lightly) noexcept nogil:
+    cdef bint advance(self, u64 most) noexcept nogil:
         """Channels are read only while something is unfinished, so that a message which comes
         before its receive is seldom copied twice."""
         cdef int peer = self.first_peer
@@ -143,7 +143,7 @@ cdef class Messenger(Lane):
                 self.first_peer = peer
                 more |= self.read(peer)
             if not (is_empty(&self.traffic[peer].unsent) and is_empty(&self.traffic[peer].working)):
-                more |= self.serve(peer, lightly)
+                more |= self.serve(peer, most)
         if self.channels.faulted:
             store_system(&self.halted, True)
         self.bell = &self.team.presences[self.team.rank].bell if self.unfinished else NULL
@@ -217,7 +217,7 @@ cdef class Messenger(Lane):
         elif (message := find(&self.traffic[peer].working, sending, id)) != NULL:
             hear(message, envelope, payload)
 
-    cdef bint serve(self, int peer, bint lightly) noexcept nogil:
+    cdef bint serve(self, int peer, u64 most) noexcept nogil:
         """Returns whether more could be done now."""
         cdef Traffic* traffic = &self.traffic[peer]
         cdef Message* message
@@ -228,7 +228,7 @@ cdef class Messenger(Lane):
         while not is_empty(&traffic.working):
             message = <Message*>traffic.working.after
             copied = message.next
-            result = work(self.channels, message, lightly)
+            result = work(self.channels, message, most)
             if result == UNMAPPABLE:
                 self.unmappable = peer
                 store_system(&self.halted, True)

@@ -1,3 +1,4 @@
+from ..._base.native cimport u64
 from .channels cimport Channels, Envelope
 from .message cimport Message
 
@@ -13,7 +14,7 @@ cdef enum Work:
 cdef bint offer(Channels channels, Message* message) noexcept nogil
 cdef void accept(Channels channels, Message* message, const Envelope* offer) noexcept nogil
 cdef void hear(Message* message, const Envelope* envelope, const char* payload) noexcept nogil
-cdef Work work(Channels channels, Message* message, bint lightly) noexcept nogil
+cdef Work work(Channels channels, Message* message, u64 most) noexcept nogil
 
 
 cdef inline bint has_work(const Message* message) noexcept nogil:

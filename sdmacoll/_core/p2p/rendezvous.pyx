@@ -2,10 +2,9 @@
 
 from libc.string cimport memcpy
 
-from ..._base.native cimport kGet, kPut, load_system, u64
+from ..._base.native cimport kGet, kPut, load_system
 from ..._memory.arenas cimport Arenas
 from ..._transport.contract cimport Abilities
-from ..executor cimport GIL_FREE_BYTES
 from ..planner cimport PULL, PUSH, SPLIT, STAGED
 from ..team cimport PRESENT
 from .channels cimport FRAGMENT, GRANT, HELPS, MAPPED, OFFER, PUSHED, TAKEN
@@ -79,7 +78,7 @@ cdef void hear(Message* message, const Envelope* envelope, const char* payload) 
         message.awaits_peer = False
 
 
-cdef Work work(Channels channels, Message* message, bint lightly) noexcept nogil:
+cdef Work work(Channels channels, Message* message, u64 most) noexcept nogil:
     """Take this side's next step."""
     cdef Envelope envelope
     envelope.flags = envelope.tag = envelope.nbytes = 0
@@ -93,7 +92,7 @@ cdef Work work(Channels channels, Message* message, bint lightly) noexcept nogil
             return NO_ROOM
         message.owes_grant = False
     elif message.next < message.end:
-        if lightly and message.wanted >= GIL_FREE_BYTES:
+        if message.wanted >= most:
             return LONG_COPY
         if message.route != STAGED:
             return copy_slice(channels, message)
