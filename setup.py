@@ -1,13 +1,18 @@
 """Builds the Cython core. It needs a C++17 compiler, and neither MPI nor a GPU toolkit."""
 
+import copy
 import os
+import shutil
 from pathlib import Path
 
 import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 CPP_SOURCES = {
+    "sdmacoll._gpu.proxy_thread": ["csrc/host/decoder.cpp", "csrc/host/proxy_engine.cpp"],
     "sdmacoll._transport.shm.copy": ["csrc/host/copy.cpp"],
     "sdmacoll._transport.sdma.transport": [
         "csrc/host/decoder.cpp",
@@ -26,11 +31,33 @@ def extension(source: Path) -> Extension:
         depends=sorted(map(str, Path("csrc").rglob("*.h"))),
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
         extra_compile_args=["-std=c++17", "-O2", "-g0", "-fno-plt", "-pthread", "-Wno-unused"],
-        extra_link_args=["-pthread"],
+        extra_link_args=["-pthread", "-ldl"],
     )
 
 
+class BuildWithKernelSources(build_py):
+    """Kernels are compiled on the user's machine, so their sources go into the wheel."""
+
+    def run(self) -> None:
+        super().run()
+        if not self.editable_mode:
+            shipped = Path(self.build_lib, "sdmacoll", "_csrc")
+            shutil.rmtree(shipped, ignore_errors=True)  # a stale kernel would be compiled too
+            for folder in ("include", "kernels"):
+                shutil.copytree(Path("csrc", folder), shipped / folder)
+
+
+class BuildApart(build_ext):
+    """Extensions that share a C++ source must not write its object file at the same time."""
+
+    def build_extension(self, ext: Extension) -> None:
+        private = copy.copy(self)
+        private.build_temp = os.path.join(self.build_temp, ext.name)
+        build_ext.build_extension(private, ext)
+
+
 setup(
+    cmdclass={"build_py": BuildWithKernelSources, "build_ext": BuildApart},
     ext_modules=cythonize(
         [extension(source) for source in sorted(Path("sdmacoll").rglob("*.pyx"))],
         build_dir="build/cython",

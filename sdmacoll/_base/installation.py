@@ -1,4 +1,4 @@
-"""Explains an incomplete installation, in words that say what to type."""
+"""Finds the installed files, and explains an incomplete installation."""
 
 import importlib
 import importlib.util
@@ -7,6 +7,18 @@ import sys
 from pathlib import Path
 
 _LAUNCHER_SIZES = {"OMPI_COMM_WORLD_SIZE": "Open MPI's", "PMI_SIZE": "an MPICH-family"}
+
+
+def native_sources() -> Path:
+    """The folder that holds `include` and `kernels`: inside a wheel, beside a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    shipped = package / "_csrc"
+    return shipped if shipped.is_dir() else package.parent / "csrc"
+
+
+def get_include() -> str:
+    """Return the folder that holds sdmacoll/*.h, for a compiler's -I option."""
+    return str(native_sources() / "include")
 
 
 def check_installation() -> None:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
+from pathlib import Path
 from typing import Generic, TypeVar
 
 from .sizes import parse_size
@@ -47,10 +48,18 @@ def _switch(text: str) -> bool:
     return text == "1"
 
 
+def _cache_folder(text: str) -> Path | None:
+    if text == "auto":
+        text = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sdmacoll")
+    text = os.path.expanduser(text)
+    return None if text == "none" or text.startswith("~") else Path(text)  # "~": there is no home
+
+
 TIMEOUT = Setting(
     "SDMACOLL_TIMEOUT", "none", _seconds, "seconds that a wait may last when Comm has no timeout"
 )
 CMA = Setting("SDMACOLL_CMA", "1", _switch, "0 stages ordinary arrays without process_vm_readv")
 POOL = Setting("SDMACOLL_POOL", "256M", parse_size, "bytes of freed shared arrays kept for reuse")
+CACHE = Setting("SDMACOLL_CACHE", "auto", _cache_folder, "folder for compiled GPU kernels, or none")
 
-ALL = (TIMEOUT, CMA, POOL)
+ALL = (TIMEOUT, CMA, POOL, CACHE)

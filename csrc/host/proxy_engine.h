@@ -1,0 +1,111 @@
+// Serves rings of SDMA packets with the GPU runtime's copies, from a host thread.
+//
+// A COPY becomes an asynchronous copy on one private stream. An ATOMIC is done by the CPU, once the
+// earlier copies of its ring have landed. Anything else, or a failed copy, stops it for good.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "bell.h"
+#include "decoder.h"
+#include "gpu_runtime.h"
+
+namespace sdmacoll {
+
+// The words beside a ring. They start as zeros.
+struct RingControl {
+  alignas(128) u64 wptr;  // producers write these two
+  u64 doorbell;
+  alignas(128) u64 rptr;  // the proxy writes these two
+  u64 quiets_done;
+};
+
+// Never destroyed, so that wake() and host queues stay safe to touch after the thread has ended.
+class ProxyThread {
+ public:
+  ProxyThread(GpuRuntime* runtime, int device, u64 stream);
+
+  // Serves a ring that kernels write. All are host addresses; `bytes` is a power of two.
+  void add_ring(const u32* words, u64 bytes, RingControl* control);
+  // Makes a ring for host threads to write.
+  const Queue* create_host_queue(u64 bytes);
+
+  // An ATOMIC may name these words by either address. `bell`, if any, is rung after it.
+  void register_signals(u64 owner, u64 device_address, u64 host_address, u64 bytes, Bell* bell);
+  void unregister(u64 owner);
+
+  // Ends a nap early. Without it, a doorbell is noticed within about a millisecond.
+  void wake() {
+    __atomic_fetch_add(&wakes_, 1, __ATOMIC_SEQ_CST);
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    ring_bell(&wake_bell_);
+  }
+
+  Bell* progress_bell() { return &progress_bell_; }  // rung when rptr or quiets_done moves
+  const char* fault() const { return faulted_ ? fault_.c_str() : nullptr; }
+  bool idle();  // whether every published packet has taken effect
+
+  void request_stop();
+  bool stopped() const { return stopped_; }
+
+ private:
+  // An ATOMIC that waits its turn. With no target, it only marks the end of some copies.
+  struct Pending {
+    u64 event;  // follows the copies before it, or 0 if there were none
+    u64 target, addend;
+    u64 end;  // ring position
+  };
+
+  struct Ring {
+    const u32* words;
+    u64 bytes;
+    RingControl* control;
+    u64 fetched = 0;
+    std::atomic<u64> finished{0};  // packets below this position have taken effect
+    bool copying = false;          // copies were issued after the last Pending
+    std::deque<Pending> pending;
+  };
+
+  struct HostQueue {
+    std::vector<u64> memory;
+    RingControl control;
+    ProducerState producers;
+    Queue queue;
+  };
+
+  struct Signals {
+    u64 owner, device_address, host_address, bytes;
+    Bell* bell;
+  };
+
+  void run();
+  void serve();
+  bool fetch(Ring& ring);
+  bool retire(Ring& ring);
+  void defer(Ring& ring, u64 target, u64 addend);
+  void add(u64 target, u64 addend);
+  void check(int code, const char* action);
+
+  GpuRuntime& runtime_;
+  const int device_;
+  const u64 stream_;
+  std::vector<u64> spare_events_;
+
+  std::mutex mutex_;  // guards the three lists; never held over a runtime call, which may block
+  std::deque<Ring> rings_;
+  std::deque<HostQueue> host_queues_;
+  std::vector<Signals> signals_;
+  std::atomic<size_t> ring_count_{0};
+
+  std::atomic<bool> stopping_{false}, stopped_{false}, faulted_{false};
+  std::string fault_;  // written once, before faulted_
+  u64 wakes_ = 0;
+  Bell wake_bell_{}, progress_bell_{};
+};
+
+}  // namespace sdmacoll

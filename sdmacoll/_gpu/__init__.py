@@ -1,0 +1,1 @@
+"""The GPU runtimes, kernel loading, and the engines behind rings. Nothing here uses MPI."""
