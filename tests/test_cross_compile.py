@@ -4,43 +4,78 @@ import re
 import sys
 
 import pytest
-from support.launch import run, succeeded
+from support.launch import ROOT, run, succeeded
+from support.references import CUDA
+
+from sdmacoll._gpu.program import kernel_names
 
 pytestmark = pytest.mark.full
 
 ZIG = [sys.executable, "-m", "ziglang"]
 FLAGS = ["-std=c++17", "-O2", "-Wall", "-Werror", "-Icsrc/include"]
+PRODUCERS = {"queue_setup", "run_plan"}  # files that must be seen to write to rings
+KERNELS = sorted(ROOT.glob("csrc/kernels/*.cpp"))
+each_file = pytest.mark.parametrize("source", KERNELS, ids=lambda path: path.stem)
 
 
-def assembly(tmp_path, *flags):
+def assembly(tmp_path, source, *flags):
     command = [*ZIG, "clang", *flags, *FLAGS, "--cuda-device-only", "-nogpuinc", "-nogpulib", "-S"]
-    succeeded(run([*command, "csrc/kernels/run_plan.cpp", "-o", tmp_path / "kernel.s"]))
+    succeeded(run([*command, source, "-o", tmp_path / "kernel.s"]))
     return (tmp_path / "kernel.s").read_text()
 
 
+def store_order(text, drain, stores):
+    """A letter for each 64-bit store, by its scope, and a bar for each drain."""
+    kinds = {"|": drain} | stores
+    return "".join(
+        letter
+        for line in text.splitlines()
+        for letter, pattern in kinds.items()
+        if re.search(pattern, line)
+    )
+
+
+@each_file
 @pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950"])
-def test_the_interpreter_compiles_as_hip(tmp_path, target):
-    text = assembly(tmp_path, "-x", "hip", f"--offload-arch={target}")
+def test_kernels_compile_as_hip_and_publish_in_order(tmp_path, source, target):
+    text = assembly(tmp_path, source, "-x", "hip", f"--offload-arch={target}")
     assert f"amdhsa--{target}" in text.replace("unknown", "")
-    assert ".amdhsa_kernel sdmacoll_run_plan" in text
+    assert re.findall(r"\.amdhsa_kernel (\w+)", text) == kernel_names(source.read_text())
+    if source.stem not in PRODUCERS and "ASMSTART" not in text:
+        return
+    if target == "gfx90a":  # its stores carry no scope
+        order = store_order(text, "ASMSTART", {"a": "_store_dwordx2 "})
+        publish, fences = "|a|a|a", ["buffer_wbl2", "buffer_invl2"]
+    else:
+        stores = {"S": "_store_dwordx2 .* sc0 sc1$", "a": "_store_dwordx2 .*(?<! sc0) sc1$"}
+        order = store_order(text, "ASMSTART", stores)
+        publish, fences = "|a|S|a", ["buffer_wbl2 sc0 sc1", "buffer_inv sc0 sc1"]
+    assert 3 * order.count(publish) == order.count("|") > 0  # wptr, doorbell, committed
+    # The compiler may place blocks in any order, but each publication has its slot's four stores.
+    assert order.replace(publish, "-").count("aaaa") >= order.count(publish)
+    assert all(fence in text for fence in fences)
 
 
-def test_gfx942_publishes_with_drains_and_rings_the_doorbell_at_system_scope(tmp_path):
-    text = assembly(tmp_path, "-x", "hip", "--offload-arch=gfx942")
-    letters = {"ASMSTART": "|", " sc0 sc1": "S", " sc1": "a"}  # drain, system and agent stores
-    found = re.findall(r"(ASMSTART)|_store_dwordx2 .*?((?: sc0)? sc1)$", text, re.MULTILINE)
-    order = "".join(letters[drain or scope] for drain, scope in found)
-    assert order.count("|a|S|a") == order.count("|") // 3 > 0  # wptr, doorbell, committed
-    assert "buffer_wbl2 sc0 sc1" in text
-    assert "buffer_inv sc0 sc1" in text
+@each_file
+def test_kernels_compile_as_cuda(tmp_path, source):
+    flags = ["-x", "cuda", "--cuda-gpu-arch=sm_80", "-Wno-unknown-cuda-version"]
+    text = assembly(tmp_path, source, *flags)
+    assert re.findall(r"\.entry (\w+)", text) == kernel_names(source.read_text())
 
 
-def test_the_interpreter_compiles_as_cuda(tmp_path):
-    text = assembly(tmp_path, "-x", "cuda", "--cuda-gpu-arch=sm_80", "-Wno-unknown-cuda-version")
-    assert ".entry sdmacoll_run_plan" in text
+@each_file
+def test_kernels_compile_with_nvcc_and_publish_in_order(tmp_path, source):
+    command = [CUDA / "bin" / "nvcc", "-x", "cu", "-std=c++17", "-arch=sm_90", "-Icsrc/include"]
+    succeeded(run([*command, "-Werror=all-warnings", "--ptx", source, "-o", tmp_path / "k.ptx"]))
+    text = (tmp_path / "k.ptx").read_text()
+    assert sorted(re.findall(r"\.entry (\w+)", text)) == sorted(kernel_names(source.read_text()))
+    if source.stem in PRODUCERS:
+        order = store_order(text, "fence.acq_rel.sys", {"S": "st.relaxed.sys", "c": "atom.*cas"})
+        claims = order.count("c")
+        assert len(re.findall(r"cS{4,}\|S\|S\|S", order)) == claims > 0
 
 
-@pytest.mark.parametrize("source", ["copy", "software_engine"])
+@pytest.mark.parametrize("source", ["copy", "software_engine", "proxy_engine"])
 def test_host_code_compiles_for_arm(tmp_path, source):
     command = [*ZIG, "c++", "-target", "aarch64-linux-gnu", *FLAGS, "-c", f"csrc/host/{source}.cpp"]
     cache = {"ZIG_GLOBAL_CACHE_DIR": str(tmp_path), "ZIG_LOCAL_CACHE_DIR": str(tmp_path)}

@@ -27,6 +27,10 @@ class GpuRuntime {
     } else {
       SDMACOLL_CUDA_CALLS(SDMACOLL_OWN)
     }
+#define SDMACOLL_OPTIONAL(name, ...) \
+  name##_ = reinterpret_cast<decltype(name##_)>(dlsym(library, #name));
+    SDMACOLL_OPTIONAL_HIP_CALLS(SDMACOLL_OPTIONAL)
+#undef SDMACOLL_OPTIONAL
 #undef SDMACOLL_BIND
 #undef SDMACOLL_COMMON
 #undef SDMACOLL_OWN
@@ -73,8 +77,10 @@ class GpuRuntime {
     return code == kPeerAlreadyEnabled ? 0 : code;
   }
 
+  // Leaves `name` empty if this HIP lacks the one layout of the properties that we know.
   int architecture(int device, std::string* name) {
     if (hip_) {
+      if (!hipGetDevicePropertiesR0600_) return 0;
       HipProperties properties{};
       const int code = call(hipGetDevicePropertiesR0600_, &properties, device);
       *name = properties.architecture;
@@ -153,6 +159,7 @@ class GpuRuntime {
 #define SDMACOLL_OWN(name, ...) std::add_pointer_t<__VA_ARGS__> name##_ = nullptr;
   SDMACOLL_COMMON_CALLS(SDMACOLL_COMMON)
   SDMACOLL_HIP_CALLS(SDMACOLL_OWN)
+  SDMACOLL_OPTIONAL_HIP_CALLS(SDMACOLL_OWN)
   SDMACOLL_CUDA_CALLS(SDMACOLL_OWN)
 #undef SDMACOLL_COMMON
 #undef SDMACOLL_OWN

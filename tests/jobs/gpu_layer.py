@@ -1,0 +1,280 @@
+"""Scenarios for test_gpu_engines.py. Each runs in a process of its own, on the simulated GPU."""
+
+import ctypes
+import mmap
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import simulated_gpu
+from gpu_tools import (
+    check_transfers,
+    download,
+    host_producer,
+    kernel_producer,
+    pattern,
+    pinned,
+    upload,
+)
+
+from sdmacoll._gpu import hardware, program, proxy, topology
+from sdmacoll._gpu.discovery import load
+from sdmacoll._gpu.engine import close_all
+from sdmacoll._gpu.errors import CompileError, GpuError, NoGpuError, QueueError
+from sdmacoll._gpu.hardware import HardwareEngine
+from sdmacoll._gpu.kernels import kernels
+from sdmacoll._gpu.proxy import ProxyEngine
+from sdmacoll._gpu.runtime import Runtime
+
+
+def bus(device):
+    return load().pci_bus_id(device)
+
+
+def count(name):
+    return simulated_gpu.counters()[name]
+
+
+def registrar(engine):
+    return lambda address: engine.register_signals("test", address, address, 8)
+
+
+def runtime_calls():
+    runtime = load()
+    assert (runtime.vendor, runtime.dlpack_device_type, runtime.device_count()) == ("amd", 10, 8)
+    assert runtime.architecture(0).startswith("gfx942")
+    assert runtime.can_access_peer(0, 1)
+    runtime.enable_peer_access(1)
+    runtime.enable_peer_access(1)
+    with pytest.raises(GpuError, match="selecting GPU 8 failed: hipErrorInvalidDevice"):
+        runtime.set_device(8)
+    with pytest.raises(MemoryError, match=f"allocating {1 << 50} bytes"):
+        runtime.allocate(1 << 50)
+    assert ctypes.CDLL(runtime.library).hipGetLastError() == 0
+
+    address = runtime.allocate(8192, uncached=True)
+    assert runtime.address_range(address + 100) == (address, 8192)
+    file = os.memfd_create("test")
+    os.ftruncate(file, 8192)
+    host = np.frombuffer(mmap.mmap(file, 8192), np.uint8)
+    first, second = runtime.stream_create(), runtime.stream_create(high_priority=True)
+    event = runtime.event_create()
+    alias = runtime.host_register(host.ctypes.data, 8192)
+    runtime.memset_async(address, 7, 8192, first)
+    runtime.event_record(event, first)
+    runtime.stream_wait_event(second, event)
+    runtime.copy_async(alias, address, 8192, second)
+    runtime.stream_synchronize(second)
+    assert (host == 7).all()
+    assert runtime.event_query(event)
+    assert runtime.stream_query(second)
+    assert not runtime.stream_is_capturing(first)
+    assert runtime.exchange_capture_mode(runtime.exchange_capture_mode()) == 2
+    runtime.host_unregister(host.ctypes.data)
+    runtime.free(address)
+    assert count("live_allocations") == 0
+
+
+def no_device():
+    with pytest.raises(NoGpuError, match=r"finds no device.*HIP_VISIBLE_DEVICES"):
+        load()
+
+
+def ipc():
+    runtime = load()
+    handle, offset = runtime.ipc_export(upload(runtime, pattern(5000)) + 1000)
+    assert offset == 1000
+    with pytest.raises(GpuError, match="HSA_ENABLE_IPC_MODE_LEGACY"):
+        runtime.ipc_open(handle)  # its own
+    with pytest.raises(ValueError, match="64 bytes, not 3"):
+        runtime.ipc_open(b"abc")
+    subprocess.run([sys.executable, __file__, "ipc_peer", handle.hex()], check=True, timeout=30)
+
+
+def ipc_peer(handle):
+    runtime = load()
+    base = runtime.ipc_open(bytes.fromhex(handle))
+    assert np.array_equal(download(runtime, base, 5000), pattern(5000))
+    runtime.ipc_close(base)
+    assert count("ipc_mappings") == 0
+
+
+def no_ipc():
+    with pytest.raises(GpuError, match=r"expandable_segments.*HSA_ENABLE_IPC_MODE_LEGACY"):
+        load().ipc_export(load().allocate(64))
+
+
+def hardware_queues():
+    runtime = load()
+    engine = HardwareEngine.of(3)
+    queues = [engine.queue_to(bus(peer)) for peer in range(8)]
+    assert runtime.current_device() == 0
+    assert queues == [HardwareEngine.of(3).queue_to(bus(peer).upper()) for peer in range(8)]
+    assert len({queue.engine for queue in engine.driver_queues.values()}) == 8
+    assert count("live_queues") == 8
+    assert list(kernels(3)) == program.kernel_names(program.source())
+    with pytest.raises(QueueError, match="is at 0000:ff"):
+        engine.queue_to("0000:ff:00.0")
+    assert engine.fault() is None
+    close_all()
+    engine.close()
+    assert (count("live_queues"), count("live_allocations")) == (0, 0)
+    with pytest.raises(QueueError, match="closed"):
+        engine.queue_to(bus(0))
+
+
+def hardware_transfers():
+    queue = HardwareEngine.of(0).queue_to(bus(0))
+    check_transfers(load(), kernel_producer(load(), "send_pieces"), queue)
+    assert count("packets") > 40_000
+
+
+def deaf_queues_are_passed_over():
+    # Each stands for a process, and together they use up the even engine.
+    engines = [HardwareEngine(load(), 0) for _ in range(12)]
+    for engine in engines:
+        engine.queue_to(bus(0))
+    queues = [engine.driver_queues[bus(0)] for engine in engines]
+    assert [queue.engine for queue in queues] == [0] * 8 + [1] * 4
+    assert not any(topology.is_deaf_to_shaders(queue.doorbell_offset) for queue in queues)
+    with pytest.raises(QueueError, match="no free queue"):
+        HardwareEngine.of(0).queue_to(bus(0))
+    assert count("live_queues") == 12
+
+
+def hardware_refused(reason):
+    hardware.PROOF_SECONDS = 1.0
+    for _ in range(2):
+        with pytest.raises(QueueError, match=reason):
+            HardwareEngine.of(0).queue_to(bus(1))
+    assert count("live_queues") == 0
+    assert ProxyEngine.of(0).serves_kernels()
+    close_all()
+    assert count("live_allocations") == 0
+
+
+def proxy_transfers():
+    runtime, engine = load(), ProxyEngine.of(0)
+    assert engine.serves_kernels()
+    queue, host_queue = engine.queue_to(bus(0)), engine.host_queue_to(bus(0))
+    assert host_queue == engine.host_queue_to(bus(0)) != engine.host_queue_to(bus(1))
+    check_transfers(runtime, kernel_producer(runtime, "send_pieces"), queue, registrar(engine))
+    check_transfers(runtime, host_producer("send_pieces"), host_queue, registrar(engine))
+    assert engine.drain(10)
+    assert count("packets") == 0
+
+
+def a_signal_follows_its_copy_and_rings_the_bell():
+    runtime, engine = load(), ProxyEngine.of(0)
+    data, target = pattern(4096), pinned(runtime, 4096)
+    counter, bell, abort = ctypes.c_uint64(), ctypes.c_uint32(1), ctypes.c_uint64(1)
+    alias = 0x1000  # the address that kernels would use
+    engine.register_signals("test", alias, ctypes.addressof(counter), 8, ctypes.addressof(bell))
+    words = (target.ctypes.data, upload(runtime, data), 4096, 1, alias, ctypes.addressof(abort))
+    host_producer("send_pieces")(engine.host_queue_to(bus(0)), *words)
+    while bell.value:
+        os.sched_yield()
+    assert counter.value == 1
+    assert np.array_equal(target, data)
+
+
+def proxy_behind_a_kernel():
+    """The probe's kernel is put on the proxy's own stream, as a shared hardware queue would."""
+    proxy.PROBE_SECONDS = 1.0
+    engine = ProxyEngine.of(0)
+    engine._bench.new_stream = lambda: engine._bench.stream
+    assert not engine.serves_kernels()
+    assert "a copy sent by a kernel did not complete" in engine.probe_failure
+    queue = engine.host_queue_to(bus(0))
+    check_transfers(load(), host_producer("send_pieces"), queue, registrar(engine))
+
+
+def proxy_without_kernels():
+    program.source = lambda: "not C++"
+    engine = ProxyEngine.of(0)
+    assert not engine.serves_kernels()
+    assert "cannot compile" in engine.probe_failure
+    with pytest.raises(CompileError):
+        engine.queue_to(bus(0))
+    queue = engine.host_queue_to(bus(0))
+    check_transfers(load(), host_producer("send_pieces"), queue, registrar(engine))
+
+
+def proxy_fault(kind, reason):
+    runtime, engine = load(), ProxyEngine.of(0)
+    queue, memory = engine.host_queue_to(bus(0)), runtime.allocate(4096)
+    counter, abort = ctypes.c_uint64(), ctypes.c_uint64(1)
+    registrar(engine)(ctypes.addressof(counter))
+    if kind == "fence":
+        host_producer("send_fence")(queue, memory)
+    else:
+        if kind == "unregistered":
+            engine.unregister("test")
+        target = memory + (4090 if kind == "overrun" else 64)
+        words = (target, memory, 64, 1, ctypes.addressof(counter), ctypes.addressof(abort))
+        host_producer("send_pieces")(queue, *words)
+    assert not engine.drain(30)
+    assert reason in engine.fault()
+    assert counter.value == 0
+    with pytest.raises(QueueError, match=reason):
+        engine.queue_to(bus(1))
+
+
+def forked_child():
+    engines = [HardwareEngine.of(0), ProxyEngine.of(0)]
+    own = bus(0)
+    queues = [engine.queue_to(own) for engine in engines]
+    if (child := os.fork()) == 0:
+        try:
+            close_all()
+            for use in (load, *(lambda e=engine: e.queue_to(own) for engine in engines)):
+                with pytest.raises(GpuError, match="forked child"):
+                    use()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    send = kernel_producer(load(), "send_pieces")
+    for queue in queues:
+        check_transfers(load(), send, queue, registrar(engines[1]))
+
+
+def cuda_contexts():
+    runtime = Runtime("nvidia", f"{os.environ['GPU_TEST_BUILDS']}/cuda_over_hip.so")
+    assert (runtime.dlpack_device_type, runtime.architecture(0)) == (2, "sm_86")
+    runtime.set_device(2)
+    with ThreadPoolExecutor(1) as thread:  # it has no context, which stands for device 0
+        assert thread.submit(runtime.current_device).result() == 0
+        address = thread.submit(upload, runtime, pattern(100)).result()
+    assert runtime.current_device() == 2
+    runtime.enable_peer_access(0)
+    runtime.memset_async(address, 9, 50, 0)
+    assert list(download(runtime, address, 100)) == [9] * 50 + list(pattern(100)[50:])
+    with pytest.raises(GpuError, match="selecting GPU 8"):
+        runtime.set_device(8)
+    with pytest.raises(QueueError, match="only AMD"):
+        HardwareEngine(runtime, 2)
+    engine = ProxyEngine(runtime, 2)
+    queue = engine.host_queue_to(runtime.pci_bus_id(2))
+    check_transfers(runtime, host_producer("send_pieces"), queue, registrar(engine))
+    engine.close()
+
+
+def from_cython():
+    sys.path.append(os.environ["GPU_TEST_BUILDS"])
+    import without_gil
+
+    runtime, engine = load(), ProxyEngine.of(0)
+    target, data = pinned(runtime, 256), pattern(256)
+    clear = kernels(0)["sdmacoll_clear_words"]
+    without_gil.run(runtime, engine.thread, clear, target.ctypes.data, upload(runtime, data))
+    assert list(target) == [0] * 16 + list(data[16:])
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
+    close_all()
+    print("done")
