@@ -59,6 +59,7 @@ def build(folder, source, flags):
                 file.writelines(b"\nSIMGPU_ENTRY(%s)" % name for name in KERNEL.findall(text))
             partial = library.with_suffix(".partial")
             shared = ["-O2", "-fno-strict-aliasing", "-fno-gnu-unique", "-fPIC", "-shared"]
+            shared.append("-Wl,-Bsymbolic")  # a kernel may be named like a function of libc
             cxx(folder, *flags, *shared, source, "-o", partial)
             partial.rename(library)
     return library.read_bytes()

@@ -1,0 +1,1 @@
+"""Programs that exercise the simulator from inside. tests/test_simulated_gpu.py starts them."""
