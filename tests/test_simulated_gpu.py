@@ -26,7 +26,8 @@ def test_a_sound_node(module):
     ("case", "options"),
     [
         ("streams.one_queue_is_shared_within_a_priority", {"hardware_queues": 1}),
-        ("streams", {"latency_us": 500, "arch": "gfx950"}),
+        ("streams", {"latency_us": 500}),
+        ("kfd.names_its_arch", {"arch": "gfx950"}),
         ("memory.export_fails", {"no_ipc": True}),
         ("kfd.is_denied", {"kfd_denied": True}),
         ("kfd.is_old", {"kfd_minor": 16}),

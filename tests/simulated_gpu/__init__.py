@@ -18,7 +18,9 @@ a GPU; or that the real driver accepts these requests beside HIP.
 Narrower than the real thing: hipHostRegister takes only page-aligned parts of shared memfd
 mappings, each of which costs the rank a descriptor; the CPU cannot map doorbells; a graph's
 branches run one after another; kernels have no dynamic shared memory, and one that spins must call
-back_off() for its other threads to run. Wider: a kernel reaches the memory of all its rank's GPUs.
+back_off() for its other threads to run. Wider: a kernel reaches the memory of all its rank's GPUs,
+and `cupy` captures streams, which CuPy 14.2 allows on HIP but documents as unsupported. That `cupy`
+does no arithmetic and has only basic indexing.
 """
 
 import ctypes

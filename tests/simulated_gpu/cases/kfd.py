@@ -182,6 +182,13 @@ def shows_two_devices():
     assert current_node().name == "2"
 
 
+def names_its_arch():
+    described = ctypes.create_string_buffer(1472)
+    call("hipGetDevicePropertiesR0600", described, 0)
+    assert described.raw[1160:].rstrip(b"\0") == b"gfx950:sramecc+:xnack-"
+    assert properties(current_node())["gfx_target_version"] == 90500
+
+
 def is_absent():
     assert status("hipInit", 0) == 100
     assert error_of(os.open, "/dev/kfd", os.O_RDWR) == errno.ENOENT

@@ -17,6 +17,11 @@ constexpr u32 kFirstKfdId = 20000, kKfdIdStep = 1111;
 constexpr int kHipOrder[kGpus] = {2, 3, 1, 0, 6, 7, 5, 4};
 constexpr int kVersion = 70051831;
 
+// hipDeviceProp_tR0600. The fields that are not named here read as zero.
+struct alignas(8) Properties {
+  char name[256], between[904], arch[256], rest[56];
+};
+
 std::vector<int>& visible = immortal<std::vector<int>>();
 std::atomic<pid_t> owner;
 thread_local int ordinal, last_error;
@@ -114,6 +119,16 @@ API int hipDeviceGetByPCIBusId(int* index, const char* text) {
         std::find_if(visible.begin(), visible.end(), [&](int gpu) { return kBuses[gpu] == bus; });
     require(found != visible.end() && domain == 0 && device == 0);
     *index = found - visible.begin();
+  });
+}
+
+API int hipGetDevicePropertiesR0600(Properties* properties, int index) {
+  return api([&] {
+    require(properties);
+    gpu_at(index);
+    *properties = {"Simulated AMD Instinct MI300X", {}, {}, {}};
+    snprintf(properties->arch, sizeof properties->arch, "%s:sramecc+:xnack-",
+             option("ARCH", "gfx942").c_str());
   });
 }
 
