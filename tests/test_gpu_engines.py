@@ -47,6 +47,7 @@ def scenario(builds):
         ("deaf_queues_are_passed_over", {}),
         ("proxy_transfers", {"hardware_queues": 1}),
         ("a_signal_follows_its_copy_and_rings_the_bell", {"latency_us": 50_000}),
+        ("a_graph_capture_is_left_intact", {}),
         ("proxy_behind_a_kernel", {}),
         ("proxy_without_kernels", {}),
         ("forked_child", {}),

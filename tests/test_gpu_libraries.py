@@ -1,14 +1,13 @@
 """The product's loading code against the vendors' real libraries, which need no GPU for this."""
 
-import os
-import shutil
 import sys
 
 import pytest
 from support.launch import run, succeeded
 from support.references import ROCM, WHEELS
 
-from sdmacoll._gpu import libraries, program
+from sdmacoll._gpu import discovery, libraries, program
+from sdmacoll._gpu.errors import NoGpuError
 
 COMPILE = """
 import sys
@@ -94,11 +93,19 @@ def test_a_hip_that_is_already_loaded_wins(tmp_path):
     assert str(tmp_path) not in output
 
 
-def test_a_library_without_our_symbols_is_explained(tmp_path):
-    if os.path.exists("/dev/kfd"):
-        pytest.skip("needs hardware without ROCm, or the search would go on to the real one")
-    (tmp_path / "lib").mkdir()
-    shutil.copy(libraries.mapped("libm")[0], tmp_path / "lib" / "libamdhip64.so")
-    output = succeeded(run([sys.executable, "-c", LOAD], env={"ROCM_PATH": str(tmp_path)} | HIDDEN))
-    assert "lacks hipInit" in output
-    assert "ROCM_PATH" in output
+def test_missing_and_unsuitable_libraries_are_explained(tmp_path, monkeypatch):
+    monkeypatch.setattr(discovery, "_runtime", None)
+    monkeypatch.setattr(discovery, "_owner", 0)
+    monkeypatch.setattr(libraries, "hip_runtime", lambda: ["libm.so.6"])
+    monkeypatch.setattr(libraries, "cuda_driver", lambda: [f"{tmp_path}/libcuda.so.1"])
+    with pytest.raises(NoGpuError, match=r"lacks hipInit.*ROCM_PATH.*libcuda.*install its driver"):
+        discovery.load()
+
+
+@pytest.mark.full
+def test_the_built_package_carries_the_kernels(tmp_path):
+    succeeded(run([sys.executable, "setup.py", "-q", "build_py", "-d", tmp_path], deadline=200))
+    script = "from sdmacoll._gpu import program as p; print(p.get_include()); print(p.source())"
+    folder, source = succeeded(run([sys.executable, "-c", script], cwd=tmp_path)).split("\n", 1)
+    assert folder.startswith(str(tmp_path))
+    assert source == program.source() + "\n"

@@ -73,7 +73,3 @@ def test_the_first_four_queues_of_odd_engines_are_deaf():
         for queue in range(8):
             offset = 4096 * (queue % 2) + 0x800 + 0x50 * engine + 8 * (queue // 2)
             assert topology.is_deaf_to_shaders(offset) == (engine % 2 == 1 and queue < 4)
-
-
-def test_architecture_names():
-    assert list(map(topology.architecture_of, topology.TARGETS)) == ["gfx90a", "gfx942", "gfx950"]

@@ -88,13 +88,11 @@ constexpr int kCudaCapabilityMinor = 76;
   X(hipGetLastError, int()) \
   X(hipGetDevice, int(int*)) \
   X(hipSetDevice, int(int)) \
+  X(hipGetDevicePropertiesR0600, int(HipProperties*, int)) \
   X(hipDeviceEnablePeerAccess, int(int, u32)) \
   X(hipExtMallocWithFlags, int(u64*, u64, u32)) \
   X(hipMemcpyAsync, int(u64, u64, u64, int, u64)) \
   X(hipMemsetAsync, int(u64, int, u64, u64))
-
-#define SDMACOLL_OPTIONAL_HIP_CALLS(X) \
-  X(hipGetDevicePropertiesR0600, int(HipProperties*, int))
 
 #define SDMACOLL_CUDA_CALLS(X) \
   X(cuGetErrorName, int(int, const char**)) \

@@ -27,10 +27,6 @@ class GpuRuntime {
     } else {
       SDMACOLL_CUDA_CALLS(SDMACOLL_OWN)
     }
-#define SDMACOLL_OPTIONAL(name, ...) \
-  name##_ = reinterpret_cast<decltype(name##_)>(dlsym(library, #name));
-    SDMACOLL_OPTIONAL_HIP_CALLS(SDMACOLL_OPTIONAL)
-#undef SDMACOLL_OPTIONAL
 #undef SDMACOLL_BIND
 #undef SDMACOLL_COMMON
 #undef SDMACOLL_OWN
@@ -77,10 +73,8 @@ class GpuRuntime {
     return code == kPeerAlreadyEnabled ? 0 : code;
   }
 
-  // Leaves `name` empty if this HIP lacks the one layout of the properties that we know.
   int architecture(int device, std::string* name) {
     if (hip_) {
-      if (!hipGetDevicePropertiesR0600_) return 0;
       HipProperties properties{};
       const int code = call(hipGetDevicePropertiesR0600_, &properties, device);
       *name = properties.architecture;
@@ -117,6 +111,7 @@ class GpuRuntime {
   int stream_wait_event(u64 stream, u64 event) { return stream_wait(stream, event, 0); }
 
   // `arguments` holds the kernel's parameters, laid out as the members of a struct would be.
+  // `bytes` ends at the last of them: CUDA refuses padding after it.
   int launch(u64 function, u32 blocks, u32 threads, u64 stream, const void* arguments, u64 bytes) {
     u64 extra[] = {kLaunchBuffer, reinterpret_cast<u64>(arguments), kLaunchBufferSize,
                    reinterpret_cast<u64>(&bytes), hip_ ? kHipLaunchEnd : kCudaLaunchEnd};
@@ -159,7 +154,6 @@ class GpuRuntime {
 #define SDMACOLL_OWN(name, ...) std::add_pointer_t<__VA_ARGS__> name##_ = nullptr;
   SDMACOLL_COMMON_CALLS(SDMACOLL_COMMON)
   SDMACOLL_HIP_CALLS(SDMACOLL_OWN)
-  SDMACOLL_OPTIONAL_HIP_CALLS(SDMACOLL_OWN)
   SDMACOLL_CUDA_CALLS(SDMACOLL_OWN)
 #undef SDMACOLL_COMMON
 #undef SDMACOLL_OWN

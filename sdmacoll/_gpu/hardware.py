@@ -36,7 +36,7 @@ class HardwareEngine(Engine):
         if self._node.target not in topology.TARGETS:
             raise QueueError(
                 f"GPU {device} is a {runtime.architecture(device)}, and SDMA queues are known only "
-                f"for {', '.join(map(topology.architecture_of, topology.TARGETS))}"
+                f"for {', '.join(topology.TARGETS.values())}"
             )
         self._failures: dict[str, str] = {}
         self.driver_queues: dict[str, DriverQueue] = {}  # by destination, for reports

@@ -7,7 +7,6 @@ import os
 
 from .errors import GpuError, NoGpuError
 from .remedies import EXPORT, OPEN
-from .topology import architecture_at
 
 
 cdef class Runtime:
@@ -71,7 +70,7 @@ cdef class Runtime:
         with nogil:
             code = self.native.architecture(device, &name)
         self.check(code, f"finding GPU {device}'s architecture")
-        return name.decode() or architecture_at(self.pci_bus_id(device))
+        return name.decode()
 
     def can_access_peer(self, int device, int peer):
         cdef int can = 0

@@ -9,7 +9,7 @@ from .errors import QueueError
 NODES = Path("/sys/devices/virtual/kfd/kfd/topology/nodes")
 
 GFX90A = 90010
-TARGETS = (GFX90A, 90402, 90500)
+TARGETS = {GFX90A: "gfx90a", 90402: "gfx942", 90500: "gfx950"}
 
 _XGMI = 11
 _PCI_ADDRESS = re.compile(r"([0-9a-f]+):([0-9a-f]{2}):([0-9a-f]{2})\.([0-7])", re.IGNORECASE)
@@ -81,14 +81,6 @@ def find_node(nodes: list[Node], pci_bus_id: str) -> Node:
         f"none of the {len(nodes)} readable GPUs in {NODES} is at {pci_bus_id}. In a container, "
         "mount /sys and give every rank all of the job's GPUs."
     )
-
-
-def architecture_at(pci_bus_id: str) -> str:
-    return architecture_of(find_node(read_nodes(), pci_bus_id).target)
-
-
-def architecture_of(target: int) -> str:
-    return f"gfx{target // 10000}{target // 100 % 100:x}{target % 100:x}"
 
 
 def engines_between(source: Node, target: Node) -> list[int]:

@@ -133,11 +133,10 @@ def hardware_transfers():
 
 
 def deaf_queues_are_passed_over():
-    # Each stands for a process, and together they use up the even engine.
-    engines = [HardwareEngine(load(), 0) for _ in range(12)]
-    for engine in engines:
-        engine.queue_to(bus(0))
-    queues = [engine.driver_queues[bus(0)] for engine in engines]
+    engine, queues = HardwareEngine.of(0), []
+    for _ in range(12):  # as twelve processes would, of which the even engine serves eight
+        engine._create_queue(bus(0))
+        queues.append(engine.driver_queues[bus(0)])
     assert [queue.engine for queue in queues] == [0] * 8 + [1] * 4
     assert not any(topology.is_deaf_to_shaders(queue.doorbell_offset) for queue in queues)
     with pytest.raises(QueueError, match="no free queue"):
@@ -179,6 +178,22 @@ def a_signal_follows_its_copy_and_rings_the_bell():
         os.sched_yield()
     assert counter.value == 1
     assert np.array_equal(target, data)
+
+
+def a_graph_capture_is_left_intact():
+    runtime, data = load(), pattern(64)
+    hip, stream = ctypes.CDLL(runtime.library), ctypes.c_void_p(runtime.stream_create())
+    source, target = upload(runtime, data), pinned(runtime, 80)
+    words = target.ctypes.data
+    assert hip.hipStreamBeginCapture(stream, 0) == 0  # in the mode that restricts every thread
+    assert runtime.stream_is_capturing(stream.value)
+    HardwareEngine.of(0).queue_to(bus(1))
+    engine = ProxyEngine.of(0)
+    registrar(engine)(words + 64)
+    queue = engine.host_queue_to(bus(0))
+    host_producer("send_pieces")(queue, words, source, 64, 1, words + 64, words + 72)
+    assert np.array_equal(target[:64], data)
+    assert hip.hipStreamEndCapture(stream, ctypes.byref(ctypes.c_void_p())) == 0
 
 
 def proxy_behind_a_kernel():

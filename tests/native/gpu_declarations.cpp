@@ -64,7 +64,6 @@ constexpr bool same_text(const char* a, const char* b) {
 
 SDMACOLL_COMMON_CALLS(CHECK_BOTH)
 SDMACOLL_HIP_CALLS(CHECK_ONE)
-SDMACOLL_OPTIONAL_HIP_CALLS(CHECK_ONE)
 SDMACOLL_CUDA_CALLS(CHECK_ONE)
 
 #define SAME(ours, real) static_assert(u64(ours) == u64(real), #real)
