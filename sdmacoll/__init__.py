@@ -2,8 +2,19 @@
 
 from typing import TYPE_CHECKING
 
+from ._base.installation import get_include
+
 __version__ = "0.1.0"
-__all__ = ["Comm", "Error", "MismatchError", "PeerLostError", "TimeoutError", "empty", "zeros"]
+__all__ = [
+    "Comm",
+    "Error",
+    "MismatchError",
+    "PeerLostError",
+    "TimeoutError",
+    "empty",
+    "get_include",
+    "zeros",
+]
 
 if TYPE_CHECKING:
     from ._api.arrays import empty, zeros

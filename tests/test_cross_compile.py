@@ -13,7 +13,7 @@ pytestmark = pytest.mark.full
 
 ZIG = [sys.executable, "-m", "ziglang"]
 FLAGS = ["-std=c++17", "-O2", "-Wall", "-Werror", "-Icsrc/include"]
-PRODUCERS = {"queue_setup", "run_plan"}  # files that must be seen to write to rings
+PRODUCERS = {"queue_setup", "run_plan", "window"}  # files that must be seen to write to rings
 KERNELS = sorted(ROOT.glob("csrc/kernels/*.cpp"))
 each_file = pytest.mark.parametrize("source", KERNELS, ids=lambda path: path.stem)
 

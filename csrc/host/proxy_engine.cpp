@@ -13,6 +13,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr double kStayAwakeSeconds = 200e-6;
 constexpr double kLongestNapSeconds = 1e-3;
+constexpr double kIdleNapSeconds = 0.5;  // with only host queues, whose producers wake us
 constexpr double kNapShare = 0.125;   // of the time waited so far, which bounds the delay it adds
 constexpr size_t kMostPending = 256;  // for each ring; bounds the events
 constexpr int kBatchCopies = 16;      // taken from one ring before the next has its turn
@@ -32,6 +33,7 @@ void ProxyThread::add_ring(const u32* words, u64 bytes, RingControl* control) {
   ring.bytes = bytes;
   ring.control = control;
   ring_count_ = rings_.size();
+  wake();
 }
 
 const Queue* ProxyThread::create_host_queue(u64 bytes) {
@@ -46,6 +48,7 @@ const Queue* ProxyThread::create_host_queue(u64 bytes) {
   const u64 quiets = address_of(&control.quiets_done);
   register_signals(kOwnSignals, quiets, quiets, sizeof(u64), &progress_bell_);
   add_ring(reinterpret_cast<const u32*>(host.memory.data()), bytes, &control);
+  ++host_ring_count_;
   return &host.queue;
 }
 
@@ -106,10 +109,12 @@ void ProxyThread::serve() {
     }
     // A wake counts as work, since it may announce a kernel that has yet to start.
     bool worked = wakes != seen;
+    bool must_poll = rings.size() != host_ring_count_;
     seen = wakes;
     for (Ring* ring : rings) {
       worked |= fetch(*ring);
       worked |= retire(*ring);
+      must_poll |= !ring->pending.empty();
     }
     const auto now = Clock::now();
     const double waited = std::chrono::duration<double>(now - last_work).count();
@@ -118,7 +123,8 @@ void ProxyThread::serve() {
     } else if (waited < kStayAwakeSeconds) {
       back_off();
     } else {
-      nap(&wake_bell_, {&wakes_, wakes + 1}, std::min(waited * kNapShare, kLongestNapSeconds));
+      const double polling = std::min(waited * kNapShare, kLongestNapSeconds);
+      nap(&wake_bell_, {&wakes_, wakes + 1}, must_poll ? polling : kIdleNapSeconds);
     }
   }
 }

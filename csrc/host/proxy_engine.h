@@ -100,7 +100,7 @@ class ProxyThread {
   std::deque<Ring> rings_;
   std::deque<HostQueue> host_queues_;
   std::vector<Signals> signals_;
-  std::atomic<size_t> ring_count_{0};
+  std::atomic<size_t> ring_count_{0}, host_ring_count_{0};
 
   std::atomic<bool> stopping_{false}, stopped_{false}, faulted_{false};
   std::string fault_;  // written once, before faulted_

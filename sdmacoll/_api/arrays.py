@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .._memory import pool
+from . import cupy_arrays
 
 Shape = SupportsIndex | Iterable[SupportsIndex]
 
@@ -18,11 +19,12 @@ Shape = SupportsIndex | Iterable[SupportsIndex]
 class ArraySpec:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    on_gpu: bool
 
     @classmethod
     def checked(cls, shape: Shape, dtype: DTypeLike, device: str) -> "ArraySpec":
-        if device != "cpu":
-            raise ValueError(f"device must be 'cpu', not {device!r}: GPU memory is not supported")
+        if device not in ("cpu", "gpu"):
+            raise ValueError(f"device must be 'cpu' or 'gpu', not {device!r}")
         try:
             lengths = tuple(map(operator.index, np.atleast_1d(np.array(shape, object))))
         except TypeError:
@@ -32,7 +34,9 @@ class ArraySpec:
         item = np.dtype(dtype)
         if item.hasobject or not item.itemsize:
             raise TypeError(f"dtype {item} cannot be shared; use one with items of a fixed size")
-        return cls(lengths + item.shape, item.base)
+        if device == "gpu":
+            cupy_arrays.require_cupy()
+        return cls(lengths + item.shape, item.base, device == "gpu")
 
     @property
     def size(self) -> int:
@@ -46,18 +50,23 @@ class ArraySpec:
         return np.ndarray(self.shape, self.dtype, memory)
 
 
-def empty(shape: Shape, dtype: DTypeLike = float, *, device: str = "cpu") -> NDArray[Any]:
+def empty(shape: Shape, dtype: DTypeLike = float, *, device: str = "cpu") -> Any:
     """Like `numpy.empty`, in memory that peers can map, so collectives write it directly.
 
-    This is a local call. The array is freed like any other.
+    This is a local call. The array is freed like any other. With `device="gpu"` it is a CuPy
+    array, in uncached memory.
     """
     spec = ArraySpec.checked(shape, dtype, device)
+    if spec.on_gpu:
+        return cupy_arrays.allocate(spec.shape, spec.dtype, zeroed=False)
     return spec.over(np.asarray(pool.allocate(spec.nbytes)))
 
 
-def zeros(shape: Shape, dtype: DTypeLike = float, *, device: str = "cpu") -> NDArray[Any]:
+def zeros(shape: Shape, dtype: DTypeLike = float, *, device: str = "cpu") -> Any:
     """Like `empty`, filled with zeros."""
     spec = ArraySpec.checked(shape, dtype, device)
+    if spec.on_gpu:
+        return cupy_arrays.allocate(spec.shape, spec.dtype, zeroed=True)
     block = pool.allocate(spec.nbytes)
     memory = np.asarray(block)
     if not block.is_zero:

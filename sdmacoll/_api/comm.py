@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from .._base.errors import Error
 from .._core.calls import Calls, Collectives
+from .._core.gpu.collective import GpuCollectives
 from .._core.p2p.calls import PointToPoint
 from .._core.planner import Operation
 from .._core.window import Tally, Window
@@ -129,10 +130,12 @@ class Comm(Collectives, MPI.Intracomm):
         if self._early_calls:
             counts["mpi"] = self._early_calls.by_mpi
         if self._connection:
-            counts[self._connection.path] += self._transfers.count
+            counts[self._connection.path] += self._transfers.count - self._transfers.on_gpu
+            counts["sdma"] += self._transfers.on_gpu
             for calls in (self._connection.calls, self.p2p._counts):
                 counts["mpi"] += calls.by_mpi
-                counts[self._connection.path] += sum(calls.routes().values())
+                counts[self._connection.path] += sum(calls.routes().values()) - calls.by_gpu
+                counts["sdma"] += calls.by_gpu
         return counts
 
     def window(
@@ -187,6 +190,12 @@ class Comm(Collectives, MPI.Intracomm):
             self._refuse_null()
             self._early_calls = Calls(self.rank, self.size, self._options.timeout)
         return cast(Calls, self._calls or self._early_calls)
+
+    def _set_up_gpu(self) -> GpuCollectives:
+        connection = self._connected()
+        assert connection.lanes
+        with rendezvous(self, self._options.timeout) as boot:
+            return GpuCollectives(boot, connection.lanes.collectives.team, connection.crew(boot))
 
     def _refuse_null(self) -> None:
         if not self:

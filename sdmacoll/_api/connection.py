@@ -13,6 +13,7 @@ from .._core.calls import Calls
 from .._core.collective import CollectiveExecutor
 from .._core.fallback.collectives import MpiCollectives
 from .._core.fallback.messages import MpiMessages
+from .._core.gpu.crew import Crew
 from .._core.p2p.calls import PointToPoint
 from .._core.p2p.channels import Channels
 from .._core.p2p.messenger import Messenger
@@ -64,6 +65,7 @@ class Connection:
         watch_finalize()
         self.lanes: Lanes | None = None
         self.fallback: MpiCollectives | None = None
+        self._crew: Crew | None = None
         ours = options.transport, options.timeout is not None, _cpu_mask(), MPI.Query_thread()
         transports, timed, cpus, thread_levels = zip(*boot.share(ours), strict=True)
         for rank, transport in enumerate(transports):
@@ -88,14 +90,23 @@ class Connection:
             self.fallback = MpiCollectives(boot.comm.Dup(), options.timeout, any(timed), str(error))
         no_requests = _why_no_requests(thread_levels)
         collectives = self.lanes.collectives if self.lanes else None
+        self.serves_gpus = self.lanes is not None and options.transport != "shm"
         self.calls = Calls(
-            boot.rank, boot.size, options.timeout, collectives, self.fallback, not no_requests
+            boot.rank,
+            boot.size,
+            options.timeout,
+            collectives,
+            self.fallback,
+            not no_requests,
+            self.serves_gpus,
         )
         p2p._connect(
             boot.size,
             self.lanes.messages if self.lanes else None,
             MpiMessages(self.fallback, options.timeout) if self.fallback else None,
             no_requests,
+            options.timeout,
+            self.serves_gpus,
         )
 
     @property
@@ -108,7 +119,15 @@ class Connection:
         assert self.fallback
         return self.fallback.reason
 
+    def crew(self, boot: Bootstrap) -> Crew:
+        """Collective: the ranks' GPUs, with the engine that they agree on at the first call."""
+        assert self.lanes
+        self._crew = self._crew or Crew(boot, self.lanes.machine)
+        return self._crew
+
     def close(self, reason: str, orderly: bool) -> None:
+        if orderly and self.calls.gpu:
+            self.calls.gpu.finish()
         if self.lanes:
             self.lanes.collectives.close(reason, orderly)
             self.lanes.messages.close(reason, orderly)

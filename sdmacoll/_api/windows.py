@@ -6,14 +6,16 @@ import zlib
 from mpi4py import MPI
 
 from .._base.bootstrap import Bootstrap
-from .._base.errors import MismatchError
+from .._base.errors import Error, MismatchError
 from .._core.fallback.windows import MpiWindow
+from .._core.gpu.window import GpuWindow
 from .._core.one_sided import WindowExecutor
 from .._core.planner import Operation
 from .._core.team import Team, part_bytes
 from .._core.window import Tally, Window
 from .._memory.memfile import require_memory
 from .._memory.segment import create_segment
+from . import cupy_arrays
 from .arrays import ArraySpec
 from .connection import Connection, Lanes
 from .rendezvous import rendezvous
@@ -32,26 +34,35 @@ def open_window(
     signals = operator.index(signals)
     if not 0 <= signals <= MOST_SIGNALS:
         raise ValueError(f"signals is {signals}, but a window has 0 to {MOST_SIGNALS}")
+    if spec.on_gpu and not connection.serves_gpus:
+        raise Error(
+            "a window in GPU memory needs ranks on one machine, and transport 'auto' or 'sdma'; "
+            "use device='cpu', which GPU arrays can be put into too"
+        )
     connection.calls.meet(Operation.NEW_WINDOW)
     with rendezvous(comm, timeout) as boot:
         lengths = _agree(boot, spec, signals)
-        executor = fallback = None
-        if connection.lanes:
-            sizes = [length * spec.dtype.itemsize for length in lengths]
+        sizes = [length * spec.dtype.itemsize for length in lengths]
+        executor = fallback = gpu = None
+        if connection.lanes and spec.on_gpu:
+            crew = connection.crew(boot)
+            executor = _share_memory(boot, connection.lanes, [0] * boot.size, 0)
+            gpu = GpuWindow(boot, executor.team, crew, sizes, signals)
+            local = cupy_arrays.over(gpu.block, spec.shape, spec.dtype)
+        elif connection.lanes:
             executor = _share_memory(boot, connection.lanes, sizes, signals)
-            memory = executor.local_bytes(spec.nbytes)
+            local = spec.over(executor.local_bytes(spec.nbytes))
         else:
             boot.attempt("reserve memory", lambda: require_memory(spec.nbytes))
             fallback = MpiWindow(boot.comm.Dup(), spec.nbytes, signals, timeout)
-            memory = fallback.local
-    local = spec.over(memory)
-    return Window(local, boot.rank, lengths, signals, timeout, tally, executor, fallback)
+            local = spec.over(fallback.local)
+    return Window(local, boot.rank, lengths, signals, timeout, tally, executor, fallback, gpu)
 
 
 def _agree(boot: Bootstrap, spec: ArraySpec, signals: int) -> list[int]:
     """Returns the number of elements on each rank."""
-    dtype = str(spec.dtype)
-    ours = f"dtype {dtype:.100} and signals={signals}", zlib.crc32(dtype.encode()), spec.size
+    dtype, where = str(spec.dtype), "device='gpu', " * spec.on_gpu
+    ours = f"{where}dtype {dtype:.100} and signals={signals}", zlib.crc32(dtype.encode()), spec.size
     kinds, checksums, lengths = zip(*boot.share(ours), strict=True)
     for rank in range(boot.size):
         if (kinds[rank], checksums[rank]) != (kinds[0], checksums[0]):

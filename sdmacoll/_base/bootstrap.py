@@ -6,12 +6,18 @@ from typing import Any, TypeVar
 
 from mpi4py import MPI
 
-from .errors import SetupError
+from .errors import Error, SetupError
 
 T = TypeVar("T")
 
 _RECORD_BYTES = 1024
-_REASON_CHARACTERS = 150  # fits a record even if every character is escaped
+
+
+def shortened(text: str) -> str:
+    """As much of it as fits a record."""
+    while len(json.dumps(text)) > _RECORD_BYTES - 64:
+        text = text[: len(text) * 7 // 8]
+    return text
 
 
 class Bootstrap:
@@ -38,9 +44,9 @@ class Bootstrap:
         """Run `action` on every rank and share its results. If one fails, all raise."""
         try:
             outcome = {"result": action()}
-        except (OSError, MemoryError) as error:
+        except (OSError, MemoryError, Error) as error:
             kind = "memory" if isinstance(error, MemoryError) else "system"
-            outcomes = self.share({kind: str(error)[:_REASON_CHARACTERS]})
+            outcomes = self.share({kind: shortened(str(error))})
         else:
             outcomes = self.share(outcome)
         for rank, theirs in enumerate(outcomes):

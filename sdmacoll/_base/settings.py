@@ -55,6 +55,12 @@ def _cache_folder(text: str) -> Path | None:
     return None if text == "none" or text.startswith("~") else Path(text)  # "~": there is no home
 
 
+def _engine(text: str) -> str:
+    if text not in ("auto", "hardware", "proxy", "host"):
+        raise ValueError("expected auto, hardware, proxy or host")
+    return text
+
+
 TIMEOUT = Setting(
     "SDMACOLL_TIMEOUT", "none", _seconds, "seconds that a wait may last when Comm has no timeout"
 )
@@ -62,4 +68,11 @@ CMA = Setting("SDMACOLL_CMA", "1", _switch, "0 stages ordinary arrays without pr
 POOL = Setting("SDMACOLL_POOL", "256M", parse_size, "bytes of freed shared arrays kept for reuse")
 CACHE = Setting("SDMACOLL_CACHE", "auto", _cache_folder, "folder for compiled GPU kernels, or none")
 
-ALL = (TIMEOUT, CMA, POOL, CACHE)
+ENGINE = Setting(
+    "SDMACOLL_ENGINE", "auto", _engine, "what moves GPU arrays: auto, hardware, proxy or host"
+)
+GPU_STAGING = Setting(
+    "SDMACOLL_GPU_STAGING", "128M", parse_size, "bytes of GPU staging for each communicator"
+)
+
+ALL = (TIMEOUT, CMA, POOL, CACHE, ENGINE, GPU_STAGING)

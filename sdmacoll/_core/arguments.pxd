@@ -13,13 +13,14 @@ cdef class Arguments:
     cdef vector[u64] counts, offsets
 
     cdef int read(self, Operation operation, sendbuf, recvbuf, int root) except -1
+    cdef int move_to_host(self) except -1
     cdef inline int take_bcast(self, buf, int root) except -1
     cdef inline int take_allgather(self, sendbuf, recvbuf) except -1
     cdef int take_allgatherv(self, sendbuf, recvbuf) except -1
     cdef inline int take_own_block(self, sendbuf, bint in_place) except -1
 
 
-cdef Arguments new_arguments(int rank, int size)
+cdef Arguments new_arguments(int rank, int size, order)
 
 
 cdef inline void drop_buffers(Arguments arguments) noexcept:

@@ -4,7 +4,7 @@ cimport cython
 cimport numpy as cnp
 
 from .buffers cimport READ, UPDATE, WRITE, new_buffer, overlap, take
-from .planner cimport ALLGATHER, ALLGATHERV, BCAST, block_bytes, block_offset
+from .planner cimport ALLGATHER, ALLGATHERV, BCAST, ON_HOST, block_bytes, block_offset
 
 from mpi4py import MPI
 
@@ -38,6 +38,7 @@ cdef class Arguments:
             self.recv.role = "buf" if operation == BCAST else "recvbuf"
         self.call.operation = operation
         self.call.root = self.call.total = self.call.largest = 0
+        self.call.residence = ON_HOST
         self.call.packed = self.call.in_place = True
         if operation == ALLGATHER:
             self.take_allgather(sendbuf, recvbuf)
@@ -46,6 +47,14 @@ cdef class Arguments:
         elif operation == ALLGATHERV:
             self.take_allgatherv(sendbuf, recvbuf)
         return 0
+
+    cdef int move_to_host(self) except -1:
+        cdef bint is_source = self.call.operation == BCAST and self.call.root == self.call.rank
+        self.recv.move_to_host(READ if is_source else UPDATE)
+        if self.call.in_place:
+            self.send.address = self.recv.address + block_offset(&self.call, self.call.rank)
+            self.send.on_gpu = False
+        return self.send.move_to_host(READ)
 
     cdef inline int take_bcast(self, buf, int root) except -1:
         if not 0 <= root < self.call.size:
@@ -110,8 +119,8 @@ cdef class Arguments:
         return 0
 
 
-cdef Arguments new_arguments(int rank, int size):
+cdef Arguments new_arguments(int rank, int size, order):
     cdef Arguments arguments = Arguments.__new__(Arguments)
-    arguments.send, arguments.recv = new_buffer("sendbuf"), new_buffer("recvbuf")
+    arguments.send, arguments.recv = new_buffer("sendbuf", order), new_buffer("recvbuf", order)
     arguments.call.rank, arguments.call.size = rank, size
     return arguments

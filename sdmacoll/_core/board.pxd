@@ -36,6 +36,7 @@ cdef struct Fingerprint:
     u64 sequence
     int operation
     int root
+    int residence
     u64 total
     u64 counts_digest
     u64 own_bytes
@@ -68,6 +69,15 @@ cdef inline u64 mix(u64 digest, u64 value) noexcept nogil:
     return digest ^ digest >> 32
 
 
+cdef inline u64 digest_counts(const Call* call) noexcept nogil:
+    cdef u64 digest = 0
+    cdef int rank
+    if call.operation == ALLGATHERV:
+        for rank in range(call.size):
+            digest = mix(digest, call.counts[rank])
+    return digest
+
+
 cdef inline Header* header_of(Board board, int rank) noexcept nogil:
     """Where a rank's header for the current call is, or will be."""
     return <Header*>(board.slots[rank] + board.position)
@@ -81,18 +91,14 @@ cdef inline Fingerprint* log_entry(Board board, int rank, u64 sequence) noexcept
 cdef inline void post(Board board, const Call* call, u32 offer, u32 layout, Places places,
                       const char* block, u64 nbytes) noexcept nogil:
     """Begin a call."""
-    cdef u64 counts_digest = 0, sequence = board.sequence + 1
-    cdef int rank
-    if call.operation == ALLGATHERV:
-        for rank in range(call.size):
-            counts_digest = mix(counts_digest, call.counts[rank])
+    cdef u64 counts_digest = digest_counts(call), sequence = board.sequence + 1
     board.sequence = sequence
     board.position = sequence % HEADER_SLOTS * board.slot_bytes
     board.digest = mix(mix(board.digest, call.total ^ counts_digest),
-                       <u64>call.operation << 32 | <u32>call.root)
+                       <u64>call.residence << 48 | <u64>call.operation << 32 | <u32>call.root)
     log_entry(board, call.rank, sequence)[0] = Fingerprint(
-        sequence=sequence, operation=call.operation, root=call.root, total=call.total,
-        counts_digest=counts_digest, own_bytes=block_bytes(call, call.rank))
+        sequence=sequence, operation=call.operation, root=call.root, residence=call.residence,
+        total=call.total, counts_digest=counts_digest, own_bytes=block_bytes(call, call.rank))
 
     # Peers may be polling the header's line, so it is written last and all at once.
     cdef Header* header = header_of(board, call.rank)

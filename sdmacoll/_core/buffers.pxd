@@ -31,6 +31,8 @@ cdef class Buffer:
     cdef u64 nbytes
     cdef u64 itemsize
     cdef u32 layout
+    cdef bint on_gpu
+    cdef object order  # the Order for any work on a GPU
     cdef object owner  # keeps the bytes alive
     cdef list copies   # functions that copy received bytes out to the user's memory, or None
 
@@ -44,12 +46,14 @@ cdef class Buffer:
     cdef int add_copy(self, copy) except -1
     cdef object as_bytes(self)
     cdef int make_private(self) except -1
+    cdef int move_to_host(self, Access access) except -1
+    cdef int move_to_gpu(self, Access access) except -1
     cdef int deliver(self) except -1
 
 
-cdef inline Buffer new_buffer(str role):
+cdef inline Buffer new_buffer(str role, order):
     cdef Buffer buffer = Buffer.__new__(Buffer)
-    buffer.role = role
+    buffer.role, buffer.order = role, order
     return buffer
 
 
@@ -82,7 +86,7 @@ cdef inline int take(Buffer buffer, message, Access access, int blocks,
 
 
 cdef inline void drop(Buffer buffer) noexcept:
-    buffer.address = buffer.nbytes = buffer.layout = 0
+    buffer.address = buffer.nbytes = buffer.layout = buffer.on_gpu = 0
     buffer.owner = None
     if buffer.copies is not None:
         buffer.copies = None

@@ -15,6 +15,8 @@ from mpi4py import MPI
 
 from .datatypes import PREDEFINED, Packing, element_of, is_pointer
 from .foreign import as_array, may_hide_fields
+from .gpu import packing
+from .gpu.views import GpuView
 
 cnp.import_array()
 
@@ -197,14 +199,20 @@ cdef class Buffer:
     cdef int take_memory(self, memory, Access access) except -1:
         """Take the whole of an array, or of anything that can be viewed as one."""
         cdef cnp.ndarray array = <cnp.ndarray>(
-            memory if cnp.PyArray_Check(memory) else as_array(memory, self.role))
+            memory if cnp.PyArray_Check(memory) else as_array(memory, self.role, self.order))
+        self.on_gpu = type(array) is GpuView
         if holds_references(cnp.PyArray_DESCR(array)):
             raise TypeError(
                 f"{self.role} has dtype {array.dtype}, whose items are references; convert it to "
                 "a fixed-size dtype, or use the lower-case methods, which pickle")
         if access != READ and not cnp.PyArray_ISWRITEABLE(array):
             raise BufferError(f"{self.role} is read-only, but the call writes to it; pass a copy")
-        if not cnp.PyArray_ISONESEGMENT(array) or (
+        if self.on_gpu:
+            if not cnp.PyArray_ISONESEGMENT(array):
+                array, copies = packing.pack_view(
+                    array, self.order, access != WRITE, access != READ)
+                self.copies = copies or None
+        elif not cnp.PyArray_ISONESEGMENT(array) or (
                 access != READ and cnp.PyArray_TYPE(array) == cnp.NPY_VOID
                 and may_hide_fields(array)):
             view = np.asarray(array)
@@ -219,13 +227,19 @@ cdef class Buffer:
         return 0
 
     cdef int take_packed(self, memory, element, list blocks, Access access) except -1:
-        packing = Packing(self.role, memory, self.owner, element, blocks)
-        if access != WRITE:
-            packing.pack()
-        if access != READ:
-            packing.outlive_datatype()
-            self.add_copy(packing.unpack)
-        point_at(self, packing.packed)
+        if self.on_gpu:
+            packed, copies = packing.pack_elements(
+                self.owner, self.role, element, blocks, self.order, access != WRITE, access != READ)
+            self.copies = [*copies, *(self.copies or ())] or None
+        else:
+            on_host = Packing(self.role, memory, self.owner, element, blocks)
+            packed = on_host.packed
+            if access != WRITE:
+                on_host.pack()
+            if access != READ:
+                on_host.outlive_datatype()
+                self.add_copy(on_host.unpack)
+        point_at(self, packed)
         self.itemsize = element.size
         self.layout = 0
         return 0
@@ -244,7 +258,30 @@ cdef class Buffer:
 
     cdef int make_private(self) except -1:
         """Replace a source by a copy, because the call will write over it."""
-        point_at(self, self.as_bytes().copy())
+        if self.on_gpu:
+            point_at(self, packing.duplicate(self.owner, self.address, self.nbytes, self.order))
+        else:
+            point_at(self, self.as_bytes().copy())
+        return 0
+
+    cdef int move_to_host(self, Access access) except -1:
+        """Replace GPU memory by a copy, for a path that only the host can take."""
+        if self.on_gpu:
+            copy, back = packing.to_host(
+                self.owner, self.address, self.nbytes, self.order, access != WRITE)
+            point_at(self, copy)
+            self.on_gpu = False
+            if access != READ:
+                self.add_copy(back)
+        return 0
+
+    cdef int move_to_gpu(self, Access access) except -1:
+        if not self.on_gpu:
+            copy, back = packing.to_gpu(self.as_bytes(), self.order, access != WRITE)
+            point_at(self, copy)
+            self.on_gpu = True
+            if access != READ:
+                self.add_copy(back)
         return 0
 
     cdef int deliver(self) except -1:

@@ -3,21 +3,26 @@
 cimport cython
 
 from .._base.native cimport lock_briefly, u64, unlock
+from . cimport lane as lanes
 from .arguments cimport Arguments, drop_buffers, new_arguments
+from .buffers cimport READ
 from .chain cimport remove
 from .collective cimport CollectiveExecutor, Queued
+from .gpu.collective cimport GpuCollectives
+from .gpu.program cimport Program
+from .habits cimport WORTH_A_THREAD
 from .lane cimport Task, admit, drive_lightly, finish
 from .mover cimport attend
-from .planner cimport ALLGATHER, ALLGATHERV, BARRIER, BCAST, DEVICE_CALL, Operation
-from .requests cimport hand_over, open_request, step_back
+from .planner cimport (
+    ALLGATHER, ALLGATHERV, BARRIER, BCAST, DEVICE_CALL, ON_GPU, ON_GPU_NONBLOCKING, ON_HOST,
+    Operation, Residence, Route)
+from .requests cimport detach, hand_over, open_request, step_back
 from .team cimport leave
-
-from mpi4py import MPI
 
 from .._base.errors import Error
 from .fallback.collectives import MpiStarter
-from .foreign import DeviceArrayError
-from .planner import Route
+from .gpu.order import Order
+from .planner import Route as Routes
 
 
 cdef extern from *:
@@ -33,6 +38,7 @@ cdef extern from *:
 cdef class CollectiveTask(Task):
     cdef Queued queued
     cdef Arguments arguments
+    cdef Program program
     cdef Calls calls
 
     cdef object trouble(self):
@@ -42,6 +48,8 @@ cdef class CollectiveTask(Task):
         return self.lane.explain()
 
     cdef int fail_lane(self, error) except -1:
+        if self.program is not None:
+            lanes.quarantine.append(self.program)
         return self.calls.executor.abandon(error, self.arguments)
 
     cdef void unlink(self) noexcept:
@@ -56,11 +64,18 @@ cdef class CollectiveTask(Task):
     cdef int conclude(self) except -1:
         if self.calls.last is self:
             self.calls.last = None
+        if self.calls.last_on_gpu is self:
+            self.calls.last_on_gpu = None
         try:
-            if self.error is None:
+            if self.error is not None:
+                pass
+            elif self.program is not None:
+                self.calls.count_on_gpu(self.program.route)
+            elif self.arguments.call.residence == ON_HOST:
                 self.arguments.recv.deliver()
                 self.calls.by_route[<int>self.queued.route] += 1
         finally:
+            self.program = None
             drop_buffers(self.arguments)
         return 0
 
@@ -68,76 +83,171 @@ cdef class CollectiveTask(Task):
 @cython.final
 cdef class Calls:
     """One communicator's collectives. They go to `executor`, or to `fallback` if there is none.
-    Nonblocking ones go to MPI unless there is an executor and `may_overlap`."""
+    Nonblocking ones go to MPI unless there is an executor and `may_overlap`. GPU arrays pass
+    through host memory unless there is an executor and `serves_gpus`."""
 
     cdef CollectiveExecutor executor
     cdef object fallback, timeout
-    cdef bint may_overlap
+    cdef bint may_overlap, serves_gpus
+    cdef readonly GpuCollectives gpu
     cdef Arguments arguments
     cdef CollectiveTask last  # the newest nonblocking call, until it is concluded
+    cdef CollectiveTask last_on_gpu
     cdef bint busy
     cdef u64 by_route[5]
-    cdef public u64 by_mpi
+    cdef readonly u64 by_mpi
+    cdef readonly u64 by_gpu  # which count in their routes too
 
     def __init__(self, int rank, int size, timeout, CollectiveExecutor executor=None,
-                 fallback=None, bint may_overlap=False):
+                 fallback=None, bint may_overlap=False, bint serves_gpus=False):
         self.executor, self.fallback, self.timeout = executor, fallback, timeout
         self.may_overlap = may_overlap and executor is not None
-        self.arguments = new_arguments(rank, size)
+        self.serves_gpus = serves_gpus and executor is not None
+        self.arguments = new_arguments(rank, size, Order(timeout))
 
     def routes(self):
         """Calls finished on our own transport, by route."""
-        return {route.name.lower(): self.by_route[<int>route] for route in Route}
+        return {route.name.lower(): self.by_route[<int>route] for route in Routes}
 
     def meet(self, Operation operation):
         """Check that all ranks are about to enter the same MPI call, where MPI would hang."""
         self.begin()
         try:
-            if self.executor is None:
-                self.fallback.barrier()
-                return
-            self.arguments.read(operation, None, None, 0)
-            # A header may be from a rank that has since given up. A second one shows it has not.
-            for _ in range(2):
-                self.run()
-        except BaseException as error:
-            self.give_up(error)
-            raise
+            self.gather(operation)
         finally:
             self.end()
 
-    cdef int perform(self, comm, Operation operation, sendbuf, recvbuf, int root) except -1:
+    cdef int gather(self, Operation operation) except -1:
+        if self.executor is None:
+            self.fallback.barrier()
+            return 0
+        cdef Arguments arguments = self.new_arguments(None)
+        arguments.read(operation, None, None, 0)
+        try:
+            # A header may be from a rank that has since given up. A second one shows it has not.
+            for _ in range(2):
+                self.run(arguments)
+        except BaseException as error:
+            self.give_up(error, arguments)
+            raise
+        return 0
+
+    cdef int perform(self, comm, Operation operation, sendbuf, recvbuf, int root,
+                     stream) except -1:
+        if stream is not None:
+            return self.perform_on_stream(comm, operation, sendbuf, recvbuf, root, stream)
         self.begin()
         try:
             self.arguments.read(operation, sendbuf, recvbuf, root)
-            if self.executor is not None:
-                self.by_route[self.run()] += 1
-            else:
-                self.hand_to(self.fallback, self.arguments)
-            return 0 if self.arguments.recv.copies is None else self.arguments.recv.deliver()
-        except DeviceArrayError:
-            pass
+            if (self.arguments.recv.on_gpu or self.arguments.send.on_gpu) and self.stays_on_gpu(
+                    comm, self.arguments, ON_GPU):
+                return self.run_on_gpu(self.arguments)
+            return self.run_on_host(self.arguments)
         except BaseException as error:
-            self.give_up(error)
+            self.give_up(error, self.arguments)
             raise
         finally:
             self.end()
-        self.meet(DEVICE_CALL)
-        self.pass_to_mpi(comm, "", operation, sendbuf, recvbuf, root)
+
+    cdef int perform_on_stream(self, comm, Operation operation, sendbuf, recvbuf, int root,
+                               stream) except -1:
+        cdef Arguments arguments = self.new_arguments(Order(self.timeout, stream))
+        self.begin()
+        try:
+            arguments.read(operation, sendbuf, recvbuf, root)
+            if operation == BARRIER:
+                arguments.recv.on_gpu = True
+            elif not arguments.recv.on_gpu:
+                raise ValueError(
+                    f"stream= orders work on a GPU, but {arguments.recv.role} is in host memory; "
+                    "leave stream= out")
+            if not self.stays_on_gpu(comm, arguments, ON_GPU):
+                return self.run_on_host(arguments)
+            if not self.gpu.uses_kernels:
+                arguments.recv.order.refuse_capture(f"the host issues the copies, as {self.gpu.why}")
+                return self.run_on_gpu(arguments)
+            if self.last_on_gpu is not None:  # they share the staging
+                self.finish_queue(self.last_on_gpu)
+            self.count_on_gpu(self.gpu.put_on_stream(arguments))
+            # Its header still goes out, so that a peer in another call hears of it.
+            detach(self.enqueue(arguments, None, True))
+            return 0
+        except BaseException as error:
+            self.give_up(error, arguments)
+            raise
+        finally:
+            self.end()
+
+    cdef object start(self, comm, Operation operation, sendbuf, recvbuf, int root):
+        cdef Arguments arguments = self.new_arguments(self.arguments.recv.order)
+        cdef Program program = None
+        self.begin()
+        try:
+            arguments.read(operation, sendbuf, recvbuf, root)
+            if not self.may_overlap:
+                arguments.move_to_host()
+                starter = MpiStarter(comm, self.timeout, arguments.recv.copies)
+                return self.hand_to(starter, arguments)
+            if (arguments.recv.on_gpu or arguments.send.on_gpu) and self.stays_on_gpu(
+                    comm, arguments, ON_GPU_NONBLOCKING):
+                program = self.gpu.prepare(arguments)
+            return hand_over(self.enqueue(arguments, program, True))
+        finally:
+            self.end()
+
+    cdef bint stays_on_gpu(self, comm, Arguments arguments, Residence residence) except -1:
+        """A call is made where it receives. The first on the GPU sets that up, on all ranks."""
+        if not (arguments.recv.on_gpu and self.serves_gpus):
+            arguments.move_to_host()
+            return False
+        if self.gpu is None:
+            arguments.recv.order.refuse_capture(
+                "it is the communicator's first on the GPU, which sets that up; make one before")
+            self.gather(DEVICE_CALL)
+            self.gpu = comm._set_up_gpu()
+            self.executor.watch = self.gpu.watch
+        if not arguments.call.in_place:
+            arguments.send.move_to_gpu(READ)
+        arguments.call.residence = residence
+        return True
+
+    cdef inline int run_on_host(self, Arguments arguments) except -1:
+        if self.executor is not None:
+            self.by_route[self.run(arguments)] += 1
+        else:
+            self.hand_to(self.fallback, arguments)
+        return 0 if arguments.recv.copies is None else arguments.recv.deliver()
+
+    cdef int run_on_gpu(self, Arguments arguments) except -1:
+        cdef CollectiveTask task = self.enqueue(arguments, self.gpu.prepare(arguments), False)
+        try:
+            attend(task)
+        except BaseException as error:
+            task.abort(error)
+            raise
+        finally:
+            step_back(self.executor)
+        task.conclude()
+        if task.error is not None:
+            raise task.error
         return 0
 
-    cdef inline int run(self) except -1:
+    cdef void count_on_gpu(self, Route route) noexcept:
+        self.by_route[<int>route] += 1
+        self.by_gpu += 1
+
+    cdef inline int run(self, Arguments arguments) except -1:
         if self.last is not None:
-            self.finish_queue()
-        return self.executor.run(self.arguments)
+            self.finish_queue(self.last)
+        return self.executor.run(arguments)
 
-    cdef int give_up(self, error) except -1:
-        if self.executor is not None and self.executor.is_in(self.arguments):
-            self.executor.abandon(error, self.arguments)
+    cdef int give_up(self, error, Arguments arguments) except -1:
+        if (self.executor is not None and arguments.call.residence == ON_HOST
+                and self.executor.is_in(arguments)):
+            self.executor.abandon(error, arguments)
         return 0
 
-    cdef int finish_queue(self) except -1:
-        cdef CollectiveTask last = self.last
+    cdef int finish_queue(self, CollectiveTask last) except -1:
         try:
             attend(last)
         finally:
@@ -146,28 +256,25 @@ cdef class Calls:
             self.executor.team.refuse()
         return 0
 
-    cdef object start(self, comm, Operation operation, sendbuf, recvbuf, int root):
-        cdef Arguments arguments = new_arguments(self.arguments.call.rank, self.arguments.call.size)
-        self.begin()
-        try:
-            arguments.read(operation, sendbuf, recvbuf, root)
-            if self.may_overlap:
-                return self.enqueue(arguments)
-            return self.hand_to(MpiStarter(comm, self.timeout, arguments.recv.copies), arguments)
-        except DeviceArrayError:
-            return self.pass_to_mpi(comm, "I", operation, sendbuf, recvbuf, root)
-        finally:
-            self.end()
-
-    cdef object enqueue(self, Arguments arguments):
+    cdef CollectiveTask enqueue(self, Arguments arguments, Program program, bint in_background):
         cdef CollectiveTask task = CollectiveTask.__new__(CollectiveTask)
         task.lane, task.job, task.calls = self.executor, &task.queued.job, self
         task.arguments, task.queued.arguments = arguments, <void*>arguments
-        open_request(task, arguments.call.total)
-        self.last = task
+        if program is not None:
+            task.program, task.queued.program = program, <void*>program
+        if in_background:
+            if program is not None:
+                open_request(task, WORTH_A_THREAD)
+                self.last_on_gpu = task
+            else:
+                open_request(task, arguments.call.total * (arguments.call.residence == ON_HOST))
+            self.last = task
         self.executor.enqueue(&task.queued)
         drive_lightly(self.executor)
-        return hand_over(task)
+        return task
+
+    cdef Arguments new_arguments(self, order):
+        return new_arguments(self.arguments.call.rank, self.arguments.call.size, order)
 
     cdef inline int begin(self) except -1:
         if self.busy:
@@ -175,6 +282,8 @@ cdef class Calls:
                 "this communicator is already in a collective call, on another thread or under a "
                 "signal handler; give each thread its own, from Dup()")
         if self.executor is not None:
+            if self.gpu is not None:
+                self.gpu.watch.check()
             admit(self.executor)
         elif self.fallback is not None:
             self.fallback.check_open()
@@ -201,15 +310,6 @@ cdef class Calls:
         self.by_mpi += 1
         return request
 
-    cdef object pass_to_mpi(self, comm, str prefix, Operation operation, sendbuf, recvbuf,
-                            int root):
-        """GPU arrays keep mpi4py's behaviour, which needs a GPU-aware MPI."""
-        name = {BCAST: "bcast", ALLGATHER: "allgather", ALLGATHERV: "allgatherv"}[operation]
-        arguments = (recvbuf, root) if operation == BCAST else (sendbuf, recvbuf)
-        request = getattr(MPI.Comm, (prefix + name).capitalize())(comm, *arguments)
-        self.by_mpi += 1
-        return request
-
 
 cdef object calls_slot = None  # the descriptor of Comm._calls, which is faster than a look-up
 
@@ -232,25 +332,25 @@ cdef class Collectives:
     no fields, so it mixes with MPI.Intracomm, whose size depends on the MPI.
     """
 
-    def Barrier(self):
-        """Wait until every rank has entered the barrier."""
-        calls_of(self, True).perform(self, BARRIER, None, None, 0)
+    def Barrier(self, *, stream=None):
+        """Wait until every rank has entered the barrier, or make a stream wait for theirs."""
+        calls_of(self, True).perform(self, BARRIER, None, None, 0, stream)
 
     def barrier(self):
         """The same as Barrier; ranks may mix the two."""
-        calls_of(self, True).perform(self, BARRIER, None, None, 0)
+        calls_of(self, True).perform(self, BARRIER, None, None, 0, None)
 
-    def Bcast(self, buf, int root=0):
+    def Bcast(self, buf, int root=0, *, stream=None):
         """Copy the root's buffer into the buffer of every other rank."""
-        calls_of(self, True).perform(self, BCAST, None, buf, root)
+        calls_of(self, True).perform(self, BCAST, None, buf, root, stream)
 
-    def Allgather(self, sendbuf, recvbuf):
+    def Allgather(self, sendbuf, recvbuf, *, stream=None):
         """Gather an equal block from every rank, in rank order, on every rank."""
-        calls_of(self, True).perform(self, ALLGATHER, sendbuf, recvbuf, 0)
+        calls_of(self, True).perform(self, ALLGATHER, sendbuf, recvbuf, 0, stream)
 
-    def Allgatherv(self, sendbuf, recvbuf):
+    def Allgatherv(self, sendbuf, recvbuf, *, stream=None):
         """Gather blocks of different sizes on every rank."""
-        calls_of(self, True).perform(self, ALLGATHERV, sendbuf, recvbuf, 0)
+        calls_of(self, True).perform(self, ALLGATHERV, sendbuf, recvbuf, 0, stream)
 
     def Ibarrier(self):
         """Start a Barrier, and return its request."""

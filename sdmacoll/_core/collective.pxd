@@ -6,6 +6,7 @@ from .._transport.contract cimport Abilities
 from .arguments cimport Arguments
 from .board cimport Board
 from .chain cimport Node
+from .gpu.watch cimport Watch
 from .lane cimport Job, Lane
 from .planner cimport Call, Route
 
@@ -14,6 +15,7 @@ cdef enum Phase:
     IDLE
     OPENING
     BODY
+    ON_THE_GPU
 
 
 # How far a step of the current call came.
@@ -26,12 +28,14 @@ cdef enum Outcome:
     UNMAPPABLE
     TAKEN_BACK  # a peer gave up on the call
     FAULT       # of the transport
+    GPU_FAULT
 
 
 # A call that waits its turn.
 cdef struct Queued:
     Job job
     void* arguments
+    void* program  # of a call on the GPU, unless that is already on a stream
     Route route
 
 
@@ -53,6 +57,8 @@ cdef class CollectiveExecutor(Lane):
     cdef Route route
     cdef Outcome failure
     cdef int culprit
+    cdef void* program
+    cdef Watch watch  # once there are calls on the GPU
 
     cdef int run(self, Arguments arguments) except -1
     cdef bint is_in(self, Arguments arguments) noexcept
@@ -63,6 +69,7 @@ cdef class CollectiveExecutor(Lane):
     cdef inline Outcome step(self, u64 most) noexcept nogil
     cdef inline Outcome await_headers(self) noexcept nogil
     cdef inline void copy_inline_blocks(self) noexcept nogil
+    cdef Outcome run_program(self, u64 most) noexcept nogil
     cdef Outcome begin_body(self) noexcept nogil
     cdef Outcome run_body(self) noexcept nogil
     cdef bint bind_region(self, int peer, int region, u64 place, bint mapped) noexcept nogil

@@ -17,10 +17,11 @@ from .board cimport Header, Places, board_bytes, header_of, inline_block, post
 from .buffers cimport FORTRAN_ORDER, layouts_conflict
 from .chain cimport append, clear, first, remove
 from .executor cimport GIL_FREE_BYTES, Executor, advance_plan, rewind
+from .gpu.program cimport Program
 from .lane cimport finish, release
 from .planner cimport (
-    BCAST, EAGER, INLINE, PULL, PUSH, RECV_MAPPED, SEND_MAPPED, SPLIT, block_bytes, block_offset,
-    choose_route, make_offer, most_steps, plan_body, plan_opening, staging_bytes)
+    BCAST, EAGER, INLINE, ON_HOST, PULL, PUSH, RECV_MAPPED, SEND_MAPPED, SPLIT, block_bytes,
+    block_offset, choose_route, make_offer, most_steps, plan_body, plan_opening, staging_bytes)
 from .team cimport FAILED, Presence, Team, part_bytes
 from .wait cimport wait
 
@@ -97,12 +98,14 @@ cdef class CollectiveExecutor(Lane):
             if queued == NULL:
                 return False
             if self.phase == IDLE:
+                self.program = queued.program
                 self.open(<Arguments>queued.arguments)
             elif self.need.word != NULL and not holds(self.need):
                 return False
-            store_system(&self.moves, self.moves + 1)
+            store_system(&self.moves, self.moves + (self.phase != ON_THE_GPU))
             self.need.word = NULL
             outcome = self.step(most)
+            self.polls = outcome == WAITING and self.phase == ON_THE_GPU
             if outcome == WAITING or outcome == LONG_COPY:
                 if outcome == LONG_COPY:
                     self.need.word = NULL
@@ -132,6 +135,8 @@ cdef class CollectiveExecutor(Lane):
             places.send = (<Arenas>heap).offset_of(send, arguments.send.nbytes)
             places.recv = (<Arenas>heap).offset_of(recv, arguments.recv.nbytes)
         self.offer = make_offer(call, &self.can, places.send != 0, places.recv != 0)
+        if call.residence != ON_HOST:  # the header only says which call it is
+            self.offer = send = recv = 0
         if not self.offer & SEND_MAPPED:
             places.send = send
         if not self.offer & RECV_MAPPED:
@@ -151,6 +156,9 @@ cdef class CollectiveExecutor(Lane):
             outcome = self.await_headers()
             if outcome != DONE:
                 return outcome
+            if self.call.residence != ON_HOST:
+                self.phase = ON_THE_GPU
+                return self.run_program(most)
             self.route = choose_route(self.call, &self.can, self.common)
             if self.route == EAGER:
                 self.copy_inline_blocks()
@@ -159,6 +167,8 @@ cdef class CollectiveExecutor(Lane):
             outcome = self.begin_body()
             if outcome != DONE:
                 return outcome
+        elif self.phase == ON_THE_GPU:
+            return self.run_program(most)
         if self.plan.footprint >= most:
             return LONG_COPY
         return self.run_body()
@@ -195,6 +205,23 @@ cdef class CollectiveExecutor(Lane):
         for step in self.plan.steps[:self.plan.count]:
             memcpy(recv + step.target_offset, <char*>self.team.links[step.peer].base[kSend],
                    step.bytes)
+
+    cdef Outcome run_program(self, u64 most) noexcept nogil:
+        cdef Progress progress
+        cdef u64 before
+        if self.program != NULL:
+            if most != kWhole:  # the runtime's calls can block
+                return LONG_COPY
+            before = (<Program>self.program).moves
+            progress = (<Program>self.program).advance()
+            store_system(&self.moves, self.moves + ((<Program>self.program).moves != before))
+            self.bell = &self.unlocked
+            if progress != FINISHED:
+                return WAITING if progress == BLOCKED else GPU_FAULT
+            if self.check_grants() != DONE:
+                return TAKEN_BACK
+        self.phase = IDLE
+        return DONE
 
     cdef Outcome begin_body(self) noexcept nogil:
         """Point the links at the buffers that the route needs, which peers' headers granted."""
@@ -262,6 +289,8 @@ cdef class CollectiveExecutor(Lane):
         return DONE
 
     cdef object trouble(self):
+        if self.watch is not None and self.phase == ON_THE_GPU and self.watch.error is not None:
+            return self.watch.take_error()
         if self.team.refusal is None and load_system(&self.halted) and self.failure != DONE:
             return self.failure_error()
         return Executor.trouble(self)
@@ -273,6 +302,8 @@ cdef class CollectiveExecutor(Lane):
             return self.team.mapping_error(self.culprit, self.doing())
         if self.failure == TAKEN_BACK:
             return self.team.loss_of(self.culprit, self.doing())
+        if self.failure == GPU_FAULT:
+            return self.watch.fault_error(self.doing())
         return self.fault_error()
 
     cdef object mismatch_error(self, int peer):
@@ -296,12 +327,19 @@ cdef class CollectiveExecutor(Lane):
         lanes.hold(self)
         if self.phase == BODY:
             self.find_lacking(ranks)
+        elif self.phase == ON_THE_GPU and not self.team.stopped and self.program != NULL:
+            (<Program>self.program).find_lacking(ranks)
         elif self.phase == OPENING:
             for step in self.opening.steps[:self.opening.count]:
                 if load_system(&header_of(self.board, step.peer).sequence) < self.board.sequence:
                     ranks.push_back(step.peer)
         release(self)
         return sorted(set(<list>ranks))
+
+    cdef str explain(self):
+        if self.phase == ON_THE_GPU and not self.lacking():
+            return f"{self.doing()} is waiting for {self.watch.awaited()}"
+        return Executor.explain(self)
 
     cdef str whereabouts(self, int peer):
         return explain.whereabouts(self.board.last_fingerprint_of(peer))

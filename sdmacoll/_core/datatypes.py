@@ -68,6 +68,24 @@ def is_pointer(memory: Any) -> bool:
     )
 
 
+def check_bounds(
+    array: NDArray[Any], role: str, element: Element, displacement: int, count: int
+) -> None:
+    lower, length = element.datatype.Get_true_extent()
+    starts = [element.extent * index for index in (displacement, displacement + count - 1)]
+    first, end = min(starts) + lower, max(starts) + lower + length
+    # A view may serve just to say where in its array the datatype starts.
+    whole = array.base
+    if not (isinstance(whole, np.ndarray) and whole.flags.forc):
+        whole = array
+    start = array.ctypes.data - whole.ctypes.data
+    if start + first < 0 or start + end > whole.nbytes:
+        raise ValueError(
+            f"{role} has {array.nbytes} bytes, but count {count} of its datatype at "
+            f"displacement {displacement} spans bytes {first} to {end}"
+        )
+
+
 class Packing:
     """A packed copy of the (displacement, count) `blocks` in `array`, a view of `memory`."""
 
@@ -79,7 +97,7 @@ class Packing:
         element: Element,
         blocks: list[tuple[int, int]],
     ) -> None:
-        self._array = array
+        self._array = array  # keeps the memory alive
         self._element = element
         self._blocks = [block for block in blocks if block[1] and element.size]
         if memory is MPI.BOTTOM:
@@ -89,7 +107,7 @@ class Packing:
         else:
             self._base = array.ctypes.data
             for displacement, count in self._blocks:
-                self._check_bounds(role, displacement, count)
+                check_bounds(array, role, element, displacement, count)
         self.packed = np.empty(element.size * sum(count for _, count in self._blocks), np.uint8)
 
     def outlive_datatype(self) -> None:
@@ -105,23 +123,6 @@ class Packing:
     def unpack(self) -> None:
         for typed, packed in self._pairs():
             _local_copy(packed, typed)
-
-    def _check_bounds(self, role: str, displacement: int, count: int) -> None:
-        lower, length = self._element.datatype.Get_true_extent()
-        starts = [
-            self._element.extent * index for index in (displacement, displacement + count - 1)
-        ]
-        first, end = min(starts) + lower, max(starts) + lower + length
-        # A view may serve just to say where in its array the datatype starts.
-        whole = self._array.base
-        if not (isinstance(whole, np.ndarray) and whole.flags.forc):
-            whole = self._array
-        start = self._base - whole.ctypes.data
-        if start + first < 0 or start + end > whole.nbytes:
-            raise ValueError(
-                f"{role} has {self._array.nbytes} bytes, but count {count} of its datatype at "
-                f"displacement {displacement} spans bytes {first} to {end}"
-            )
 
     def _pairs(self) -> Iterator[tuple[list[Any], list[Any]]]:
         position = 0

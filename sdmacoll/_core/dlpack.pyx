@@ -43,7 +43,7 @@ cdef class Exported:
 
 
 def view_capsule(capsule):
-    """An array over the host memory that `capsule` describes."""
+    """An array over the memory that `capsule` describes."""
     cdef VersionedTensor* versioned
     cdef Tensor* tensor
     cdef bint readonly = False
@@ -73,3 +73,13 @@ def view_capsule(capsule):
         "version": 3, "shape": shape, "strides": strides, "typestr": typestr,
         "data": (<size_t>tensor.data + tensor.byte_offset, readonly)}
     return np.asarray(exported)
+
+
+def export(tensor, **options):
+    """The tensor's capsule."""
+    if getattr(tensor, "requires_grad", False):  # torch exports no Parameter
+        tensor = tensor.detach()
+    try:
+        return tensor.__dlpack__(max_version=(1, 0), copy=False, **options)
+    except TypeError:
+        return tensor.__dlpack__(**options)

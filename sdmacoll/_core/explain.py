@@ -2,13 +2,14 @@
 
 from typing import TypedDict
 
-from .planner import Operation
+from .planner import Operation, Residence
 
 
 class Fingerprint(TypedDict):
     sequence: int
     operation: int
     root: int
+    residence: int
     total: int
     counts_digest: int
     own_bytes: int
@@ -22,12 +23,18 @@ _CALLS = {
     Operation.ALLGATHERV: "Allgatherv of {total} bytes in all, sending {own_bytes}",
     Operation.NEW_WINDOW: "window()",
     Operation.NEW_COMMUNICATOR: "Dup, Split or the like",
-    Operation.DEVICE_CALL: "a collective on GPU arrays",
+    Operation.DEVICE_CALL: "its first collective on GPU arrays",
+}
+_RESIDENCES = {
+    Residence.ON_HOST: "",
+    Residence.ON_GPU: " on the GPU",
+    Residence.ON_GPU_NONBLOCKING: " on the GPU, nonblocking",
 }
 
 
 def describe(call: Fingerprint) -> str:
-    return _CALLS[Operation(call["operation"])].format_map(call)
+    where = _RESIDENCES[Residence(call["residence"])]
+    return _CALLS[Operation(call["operation"])].format_map(call) + where
 
 
 def describe_numbered(call: Fingerprint) -> str:
@@ -45,14 +52,20 @@ def mismatch(
 ) -> str:
     """`counts` are the bytes that we expect from each rank in the current call."""
     remedy = "Every rank must make the same calls in the same order, with equal sizes and roots"
-    if ours["operation"] == theirs["operation"] == Operation.ALLGATHERV:
+    if ours["residence"] != theirs["residence"] or Operation.DEVICE_CALL in (
+        ours["operation"],
+        theirs["operation"],
+    ):
+        remedy += ", and all or none must receive into GPU memory"
+    elif ours["operation"] == theirs["operation"] == Operation.ALLGATHERV and counts:
         listed = ", ".join(map(str, counts[:_MOST_LISTED])) + ", ..." * (len(counts) > _MOST_LISTED)
         remedy = (
             f"Rank {rank} expects blocks of [{listed}] bytes, {counts[peer]} of them from rank "
             f"{peer}. Every rank must pass the same receive counts"
         )
+    call = f"call {ours['sequence']}" if ours["sequence"] else "a call on a stream"
     return (
-        f"ranks disagree on call {ours['sequence']}: rank {rank} made {describe(ours)}, but "
+        f"ranks disagree on {call}: rank {rank} made {describe(ours)}, but "
         f"rank {peer} made {describe(theirs)}. {remedy}."
     )
 

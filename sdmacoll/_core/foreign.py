@@ -7,18 +7,16 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from .dlpack import view_capsule
+from .dlpack import export, view_capsule
+from .gpu.order import Order
+from .gpu.views import GPU_DEVICES, view_on_gpu
 
 _HOST_DEVICES = (1, 3, 11)  # DLPack's CPU, and its pinned CUDA and ROCm host memory
 _NUMBER = re.compile(r"[@=<>!]?([?bhHiIlLqQefd]|Z[fd])")  # "B" is left out, as raw bytes
 _NOTHING = np.empty(0, np.uint8)
 
 
-class DeviceArrayError(TypeError):
-    """The memory is on a GPU."""
-
-
-def as_array(memory: Any, role: str) -> NDArray[Any]:
+def as_array(memory: Any, role: str, order: Order) -> NDArray[Any]:
     """A view with the same shape, strides and item size. The dtype may be an opaque one."""
     if isinstance(memory, np.ndarray):
         return memory
@@ -31,14 +29,20 @@ def as_array(memory: Any, role: str) -> NDArray[Any]:
     else:
         return _from_buffer(view)
     if hasattr(memory, "__dlpack__"):
-        if memory.__dlpack_device__()[0] in _HOST_DEVICES:
-            return _from_dlpack(memory)
+        device = memory.__dlpack_device__()[0]
+        if device in _HOST_DEVICES:
+            return view_capsule(export(memory))
+        if device not in GPU_DEVICES:
+            raise TypeError(
+                f"{role} is on a device of DLPack's type {int(device)}, which is neither the host "
+                "nor a ROCm or CUDA GPU; copy it to one of those"
+            )
     elif not hasattr(memory, "__cuda_array_interface__"):
         raise TypeError(
             f"{role} is of type {type(memory).__name__}; expected an array, an object with the "
             "buffer or DLPack protocol, or a list such as [buffer, count, datatype]"
         )
-    raise DeviceArrayError(f"{role} is in GPU memory, which this call cannot reach; copy it first")
+    return view_on_gpu(memory, role, order)
 
 
 def _from_buffer(view: memoryview) -> NDArray[Any]:
@@ -49,16 +53,6 @@ def _from_buffer(view: memoryview) -> NDArray[Any]:
     if view.c_contiguous and "O" not in codes and not _NUMBER.fullmatch(codes):
         return np.frombuffer(view, f"V{view.itemsize}").reshape(view.shape or ())
     return np.asarray(view)
-
-
-def _from_dlpack(tensor: Any) -> NDArray[Any]:
-    if getattr(tensor, "requires_grad", False):  # torch exports no Parameter
-        tensor = tensor.detach()
-    try:
-        capsule = tensor.__dlpack__(max_version=(1, 0), copy=False)
-    except TypeError:
-        capsule = tensor.__dlpack__()
-    return view_capsule(capsule)
 
 
 def may_hide_fields(array: NDArray[Any]) -> bool:

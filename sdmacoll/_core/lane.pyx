@@ -67,7 +67,7 @@ cdef class Task(Stall):
             self.bell = &self.lane.unlocked
             return STILL
         cdef bint more = drive(self.lane, kWhole) or self.lane.moves != self.lane_moves
-        self.lane_moves = self.lane.moves
+        self.lane_moves, self.polls = self.lane.moves, self.lane.polls
         self.bell = self.lane.bell if self.lane.bell != NULL else &self.lane.unlocked
         release(self.lane)
         if load_system(&self.job.done):

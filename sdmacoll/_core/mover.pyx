@@ -28,6 +28,7 @@ cdef void* current = NULL         # the lane that the mover is in
 cdef u64 activity = 0
 cdef bint dozing = True           # it has stopped ticking
 cdef Bell alarm
+cdef bint must_poll = False       # a lane in the last sweep waits for a GPU
 
 cdef Bell errand_bell
 cdef u64 errands = 0, errands_seen = 0
@@ -116,7 +117,7 @@ cdef void withdraw(Lane lane) noexcept:
 cdef void rouse(Lane lane) noexcept:
     """The caller is leaving a lane that has requests."""
     cdef Bell* bell = lane.bell
-    cdef bint is_needed = lane.has_more or (
+    cdef bint is_needed = lane.has_more or lane.polls or (
         bell != NULL and not (bell == lane.watched and is_armed(bell)))
     cdef bint at_once = is_needed and habits.is_worth_waking(lane.largest)
     lane.left_to_tick = is_needed and not at_once
@@ -179,6 +180,7 @@ cdef void inspect(Lane lane, double time) noexcept nogil:
 
 cdef bint visit(Lane lane, Bell** bells, int* count) noexcept nogil:
     """Returns whether the lane moved. With `bells`, adds the one to sleep on."""
+    global must_poll
     cdef u64 moves = lane.moves
     cdef bint more = drive(lane, kWhole)
     if bells != NULL and not more and lane.bell != NULL:
@@ -188,6 +190,7 @@ cdef bint visit(Lane lane, Bell** bells, int* count) noexcept nogil:
             bells[count[0]] = lane.bell
             count[0] += 1
         more = drive(lane, kWhole)
+    must_poll |= lane.polls
     inspect(lane, now())
     return more or lane.moves != moves
 
@@ -224,7 +227,7 @@ cdef void pass_on_finished() noexcept nogil:
 
 
 def move_for_ever():
-    global dozing
+    global dozing, must_poll
     cdef Bell* bells[kMostBells]
     cdef int count
     cdef u64 seen = 0
@@ -236,7 +239,7 @@ def move_for_ever():
             if time - ticked_at >= TICK / 2:
                 ticked_at = time
                 store_system(&lanes.tick, lanes.tick + 1)
-            bells[0], count = &alarm, 1
+            bells[0], count, must_poll = &alarm, 1, False
             if time - moved_at >= SPIN:
                 arm_bell(&alarm)
             lock_briefly(&registry_lock)
@@ -254,7 +257,9 @@ def move_for_ever():
             is_stale = dozing = activity == seen and time - active_at >= DOZE_AFTER
             length = TICK if not dozing else FOR_EVER if registry.empty() else INSPECT_EVERY
             unlock(&registry_lock)
-            if count == 1:
+            if must_poll:
+                sleep_on(&alarm, TICK if is_stale else BLIND_TICK)
+            elif count == 1:
                 sleep_on(&alarm, length)
             elif not sleep_on_any(bells, count, length):
                 sleep_on(&alarm, 2 * TICK if is_stale else BLIND_TICK)

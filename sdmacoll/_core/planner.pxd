@@ -13,6 +13,13 @@ cpdef enum Operation:
     DEVICE_CALL
 
 
+# Where a call's arrays are. All ranks must agree.
+cpdef enum Residence:
+    ON_HOST
+    ON_GPU
+    ON_GPU_NONBLOCKING
+
+
 # What a rank's header offers its peers.
 cpdef enum Offer:
     INLINE = 1       # its block travels with the header
@@ -42,6 +49,7 @@ cdef struct Call:
     u64 largest         # bytes in the largest block
     const u64* counts   # Allgatherv: bytes in each block
     const u64* offsets  # Allgatherv: where each goes in this rank's receive buffer
+    Residence residence
     bint packed         # the blocks are received end to end, in rank order
     bint in_place       # this rank's own block is where it belongs already
 

@@ -17,6 +17,11 @@ class Offer(IntEnum):
     SEND_MAPPED = 2
     RECV_MAPPED = 4
 
+class Residence(IntEnum):
+    ON_HOST = ...
+    ON_GPU = ...
+    ON_GPU_NONBLOCKING = ...
+
 class Route(IntEnum):
     EAGER = 0
     PUSH = 1

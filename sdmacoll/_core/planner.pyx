@@ -229,7 +229,7 @@ cdef class Preview:
         self.call = Call(
             operation=operation, rank=rank, size=len(counts), root=root, total=sum(counts),
             largest=max(counts), counts=self.counts.data(), offsets=self.offsets.data(),
-            packed=packed, in_place=in_place)
+            residence=ON_HOST, packed=packed, in_place=in_place)
         self.steps.resize(2 * most_steps(len(counts)))
         self.plan.steps = self.steps.data()
 

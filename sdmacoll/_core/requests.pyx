@@ -6,7 +6,6 @@ so a request's own Wait leaves it unfinished, and keeps it for the next.
 
 import logging
 import os
-import signal
 import threading
 import time
 
@@ -25,6 +24,7 @@ from .wait cimport STILL, Sign, now, poke_mpi
 from mpi4py import MPI
 
 from .._base.errors import Error
+from .._base.threads import start_thread
 from .mover import move_for_ever
 from .team import finalize_hooks
 
@@ -36,7 +36,7 @@ cdef size_t HANDLE_BYTES = MPI._sizeof(NULL_REQUEST)
 cdef dict outstanding = {}  # the tasks that are not concluded, oldest first
 Py_INCREF(outstanding)      # the mover goes on while the interpreter shuts down
 cdef list spare_tickets = []
-cdef bint has_threads = False, is_finalizing = False, is_child = False
+cdef bint is_finalizing = False, is_child = False
 cdef int completions_under_way = 0
 
 
@@ -81,14 +81,13 @@ cdef class Ticket:
 
 cdef int open_request(Task task, u64 nbytes) except -1:
     """Call it before the task joins its lane, from a call that has entered the lane's team."""
-    if not has_threads:
+    if unstarted:
         start_threads()
     cdef Ticket ticket = <Ticket>spare_tickets.pop() if spare_tickets else Ticket()
     ticket.task, task.ticket = task, ticket
     task.job.has_request, task.job.task = True, <void*>task
     outstanding[task] = ticket
     task.lane.team.users += 1
-    habits.note_start()
     return enrol(task.lane, nbytes)
 
 
@@ -96,10 +95,17 @@ cdef object hand_over(Task task):
     """The request of a task that has joined its lane."""
     request = Request((<Ticket>task.ticket).handle)
     request._task = task
+    habits.note_start()
     if habits.should_linger():
         habits.note_linger(linger(task.lane))
     step_back(task.lane)
     return request
+
+
+cdef int detach(Task task) except -1:
+    """In place of hand_over, for a task that nobody will wait for."""
+    (<Ticket>task.ticket).is_freed = True
+    return step_back(task.lane)
 
 
 cdef int step_back(Lane lane) except -1:
@@ -156,7 +162,7 @@ cdef int complete_finished() except -1:
             completions_under_way -= 1
         if ticket.is_freed:
             if task.error is not None:
-                log.error("a request that was freed failed with %r", task.error)
+                log.error("a call that nobody waits for failed with %r", task.error)
             ticket.recycle()
     return 0
 
@@ -191,19 +197,15 @@ def complete_for_ever():
 
 
 cdef int start_threads() except -1:
-    global has_threads
-    has_threads = True
-    # Threads inherit the mask. The program's signals are for the program's threads.
-    faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
-    try:
-        for name, target in ("mover", move_for_ever), ("completer", complete_for_ever):
-            threading.Thread(target=target, name=f"sdmacoll-{name}", daemon=True).start()
-    except RuntimeError as error:
-        raise Error(f"nonblocking calls need two threads, which did not start: {error}") from None
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    with starting:
+        while unstarted:
+            start_thread(*unstarted[-1])
+            unstarted.pop()
     return 0
+
+
+cdef object starting = threading.Lock()
+cdef list unstarted = [(complete_for_ever, "completer"), (move_for_ever, "mover")]
 
 
 cdef Task task_of(request):

@@ -41,12 +41,14 @@ cdef class Team:
     cdef vector[void*] heaps  # the Arenas of each of the processes
     cdef tuple refusal  # the exception type and message for any further use
     cdef u64 stopped    # there is a refusal, for code without the GIL
+    cdef u64* abort     # a word that ends the team's kernels, or NULL
     cdef bint closed
     cdef int users      # calls in progress, which need the segment to stay mapped
     cdef object __weakref__
 
     cdef u64 payload_of(self, int rank) noexcept nogil
     cdef u64 reach(self, int peer, u64 offset) noexcept nogil
+    cdef object departures(self)
     cdef bint is_gone(self, int peer) noexcept nogil
     cdef bint is_anyone_gone(self) noexcept nogil
     cdef void stop(self, kind, str message) noexcept

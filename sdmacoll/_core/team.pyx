@@ -41,6 +41,21 @@ cpdef u64 part_bytes(int size, int signals, u64 payload_bytes) noexcept:
 
 
 @cython.final
+cdef class Departures:
+    """Called, it says whether all ranks have left in good order, so that none of their writes can
+    still be on its way. It does not keep the team from closing."""
+
+    cdef object segment
+    cdef vector[Presence*] presences
+
+    def __call__(self):
+        for presence in self.presences:
+            if load_system(&presence.state) != LEFT or not presence.orderly:
+                return False
+        return True
+
+
+@cython.final
 cdef class Team:
     """A signal rings its sender's bell, since a waiter knows whom it lacks. With `rings_receiver`
     it rings the receiver's, who can then wait for anyone."""
@@ -92,6 +107,9 @@ cdef class Team:
     cdef void stop(self, kind, str message) noexcept:
         self.refusal = kind, message
         store_system(&self.stopped, True)
+        if self.abort != NULL:
+            store_system(self.abort, True)
+            self.abort = NULL
 
     cdef void release(self) noexcept:
         self.transport.detach()
@@ -107,6 +125,11 @@ cdef class Team:
     cdef object mapping_error(self, int peer, str doing):
         return MemoryError(
             f"{doing} cannot map rank {peer}'s shared arrays; raise `ulimit -v` if it is set")
+
+    cdef object departures(self):
+        cdef Departures departures = Departures()
+        departures.segment, departures.presences = self.segment, self.presences
+        return departures
 
     cdef bint is_gone(self, int peer) noexcept nogil:
         return (load_system(&self.presences[peer].state) != PRESENT
@@ -185,6 +208,7 @@ def _disown():
     cdef Team team
     for team in teams:
         team.closed = True
+        team.abort = NULL
         team.stop(
             Error, f"this {team.noun} belongs to the parent process: a forked child cannot use it")
 

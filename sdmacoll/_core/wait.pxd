@@ -12,6 +12,7 @@ cdef enum Sign:
 cdef class Stall:
     cdef Condition need
     cdef Bell* bell    # rung when it is worth looking again; NULL if only MPI can tell
+    cdef bint polls    # it also waits for a GPU, which rings no bell
     cdef double spin_seconds  # after each sign of movement
     cdef double began  # when the wait stopped spinning; 0 restarts the clock
     cdef bint warned   # since it began

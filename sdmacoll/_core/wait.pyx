@@ -21,7 +21,7 @@ WARN_AFTER_SECONDS = 60.0
 cdef double YIELD_SECONDS = 500e-6  # ten times what it costs to sleep and be woken
 cdef double FIRST_REST = 100e-6
 cdef double LONGEST_REST = 2e-3     # which also bounds the cost of a missed bell
-cdef double MPI_REST = 50e-6        # MPI moves nothing while we rest
+cdef double BLIND_REST = 50e-6      # where no bell rings: for MPI or a GPU
 
 # MPI may still write to the buffers of a request that was given up on.
 cdef list abandoned_requests = []
@@ -75,13 +75,13 @@ cdef bint rest(Stall stall, double* moved_at, double until) noexcept nogil:
         elif time < moved_at[0] + YIELD_SECONDS:
             back_off()
         elif stall.bell == NULL:
-            length.tv_sec, length.tv_nsec = 0, <long>(MPI_REST * 1e9)
+            length.tv_sec, length.tv_nsec = 0, <long>(BLIND_REST * 1e9)
             nanosleep(&length, NULL)
         elif armed != stall.bell:
             armed = stall.bell
             arm_bell(armed)
         else:
-            sleep_on(armed, until - time)
+            sleep_on(armed, min(until - time, BLIND_REST) if stall.polls else until - time)
             armed = NULL
         if stall.bell == NULL:
             return False

@@ -8,6 +8,7 @@ from libcpp.vector cimport vector
 
 from .._base.native cimport kGet, kNoSignal, kPut, u8, u64
 from .buffers cimport FORTRAN_ORDER, READ, WRITE, Buffer, drop, new_buffer, overlap, take
+from .gpu.window cimport GpuWindow
 from .one_sided cimport WindowExecutor
 from .team cimport enter, leave
 
@@ -15,6 +16,7 @@ from mpi4py import MPI
 
 from .._base.errors import Error
 from .._base.settings import check_timeout
+from .gpu.order import Order
 
 cnp.import_array()
 
@@ -28,6 +30,7 @@ cdef class Tally:
     """Counts the transfers of all the windows of a communicator."""
 
     cdef readonly u64 count
+    cdef readonly u64 on_gpu  # of those
 
 
 @cython.final
@@ -39,22 +42,26 @@ cdef class Window:
     """
 
     cdef readonly object local
+    cdef object model  # a NumPy array like `local`
     cdef WindowExecutor executor
+    cdef GpuWindow gpu    # moves the data, if the window is in GPU memory
     cdef object fallback  # used if there is no executor
     cdef vector[u64] lengths
     cdef int rank, signals
-    cdef object timeout
+    cdef object timeout, order
     cdef Tally tally
     cdef Buffer buffer
     cdef list pending  # the owner and final copies of each buffer that may still be in use
     cdef bint busy, closed
 
     def __init__(self, local, int rank, lengths, int signals, timeout, Tally tally not None,
-                 WindowExecutor executor, fallback):
+                 WindowExecutor executor, fallback, GpuWindow gpu=None):
         self.local, self.rank, self.lengths, self.signals = local, rank, lengths, signals
         self.timeout, self.tally = timeout, tally
         self.executor, self.fallback = executor, fallback
-        self.buffer = new_buffer("src")
+        self.gpu, self.order = gpu, Order(timeout)
+        self.model = local if gpu is None else gpu.adopt(local, self.order)
+        self.buffer = new_buffer("src", self.order)
         self.pending = []
 
     def __del__(self):
@@ -68,33 +75,37 @@ cdef class Window:
         if error is None:
             self.close()
         elif self.executor is not None:
-            self.shut(f"left the window with {kind.__name__}: {error}")
+            self.shut(f"left the window with {kind.__name__}: {error}", False)
         else:
             self.closed = True  # freeing an MPI window would wait for peers that may never come
 
-    def put(self, src, int peer, long long offset=0):
+    def put(self, src, int peer, long long offset=0, *, stream=None):
         """Write `src` into the peer's array."""
-        self.transfer(kPut, src, peer, offset, kNoSignal)
+        self.transfer(kPut, src, peer, offset, kNoSignal, stream)
 
-    def put_signal(self, src, int peer, long long offset=0, int signal=0):
+    def put_signal(self, src, int peer, long long offset=0, int signal=0, *, stream=None):
         """Put, then count one signal at the peer, after this and all earlier puts to it."""
         self.check_signal(signal)
-        self.transfer(kPut, src, peer, offset, signal)
+        self.transfer(kPut, src, peer, offset, signal, stream)
 
-    def get(self, dst, int peer, long long offset=0):
+    def get(self, dst, int peer, long long offset=0, *, stream=None):
         """Read from the peer's array into `dst`."""
-        self.transfer(kGet, dst, peer, offset, kNoSignal)
+        self.transfer(kGet, dst, peer, offset, kNoSignal, stream)
 
-    def wait_signal(self, int peer, long long count, int signal=0, timeout=None):
+    def wait_signal(self, int peer, long long count, int signal=0, timeout=None, *, stream=None):
         """Wait until `peer` has signalled this rank `count` times in all."""
         self.check_peer(peer)
         self.check_signal(signal)
         if count < 0:
             raise ValueError(f"count is {count}, but signals are counted from 0")
         timeout = self.timeout if timeout is None else check_timeout(timeout)
+        order = self.order_for(stream)
         self.hold()
         try:
-            if self.executor is None:
+            if self.gpu is not None:
+                self.gpu.wait_signal(
+                    peer, count, signal, INFINITY if timeout is None else timeout, order)
+            elif self.executor is None:
                 self.fallback.wait_signal(peer, count, signal, timeout)
             else:
                 self.executor.wait_signal(
@@ -102,23 +113,49 @@ cdef class Window:
         finally:
             self.let_go()
 
-    def quiet(self):
+    def quiet(self, *, stream=None):
         """Wait until all of this rank's puts and gets are complete."""
+        order = self.order_for(stream)
         self.begin()
         try:
-            self.complete()
+            self.complete() if self.gpu is None else self.gpu.quiet(order)
         finally:
             self.end()
 
+    def device_handle(self):
+        """The argument for a kernel's `sdmacoll::Window`, as a NumPy array of one structure."""
+        if self.gpu is None:
+            raise ValueError("kernels cannot use a window in host memory; pass device='gpu'")
+        self.hold()
+        try:
+            return self.gpu.device_handle()
+        finally:
+            self.let_go()
+
     def close(self):
         """Complete this rank's transfers and leave the window. `local` stays valid."""
-        self.shut("closed the window")
+        try:
+            if self.gpu is not None and not self.closed:
+                self.gpu.finish(self.order)
+        except BaseException as error:
+            self.shut(f"gave up closing the window with {error!r}", False)
+            raise
+        self.shut("closed the window", True)
 
-    cdef int shut(self, str reason) except -1:
+    cdef inline object order_for(self, stream):
+        if stream is None:
+            return self.order
+        if self.gpu is None:
+            raise ValueError(
+                "stream= orders work on a GPU, but the window is in host memory; make it with "
+                "device='gpu'")
+        return Order(self.timeout, stream)
+
+    cdef int shut(self, str reason, bint orderly) except -1:
         if self.closed:
             return 0
         if self.executor is not None:
-            self.executor.team.close(reason)
+            self.executor.team.close(reason, orderly)
             self.deliver()
         elif not MPI.Is_finalized():
             self.quiet()
@@ -127,14 +164,24 @@ cdef class Window:
         self.closed = True
         return 0
 
-    cdef int transfer(self, u8 kind, memory, int peer, long long offset, int signal) except -1:
+    cdef int transfer(self, u8 kind, memory, int peer, long long offset, int signal,
+                      stream) except -1:
         self.check_peer(peer)
+        order = self.order_for(stream)
         self.begin()
         try:
+            self.buffer.order = order
             self.buffer.role = "src" if kind == kPut else "dst"
             take(self.buffer, memory, READ if kind == kPut else WRITE, 1, True)
             self.check_fit(memory, peer, offset)
-            self.move(kind, peer, offset * cnp.PyArray_ITEMSIZE(self.local), signal)
+            offset *= cnp.PyArray_ITEMSIZE(self.model)
+            if self.gpu is not None:
+                self.gpu.transfer(kind, self.buffer, peer, offset, signal)
+                self.tally.on_gpu += 1
+            else:
+                if self.buffer.on_gpu:
+                    self.buffer.move_to_host(READ if kind == kPut else WRITE)
+                self.move(kind, peer, offset, signal)
             self.tally.count += 1
         finally:
             self.end()
@@ -193,14 +240,14 @@ cdef class Window:
 
     cdef int check_fit(self, memory, int peer, long long offset) except -1:
         cdef Buffer buffer = self.buffer
-        cdef u64 itemsize = cnp.PyArray_ITEMSIZE(self.local), count = buffer.nbytes // itemsize
+        cdef u64 itemsize = cnp.PyArray_ITEMSIZE(self.model), count = buffer.nbytes // itemsize
         is_typed = cnp.PyArray_Check(memory) or not (
             isinstance(memory, (list, tuple)) or cnp.PyArray_TYPE(buffer.owner) == cnp.NPY_VOID)
-        if is_typed and count and not cnp.PyArray_EquivArrTypes(buffer.owner, self.local):
+        if is_typed and count and not cnp.PyArray_EquivArrTypes(buffer.owner, self.model):
             raise TypeError(
                 f"{buffer.role} has dtype {buffer.owner.dtype}, but the window has "
                 f"{self.local.dtype}; convert it with astype(), or reinterpret it with view()")
-        if buffer.layout & FORTRAN_ORDER and cnp.PyArray_NDIM(self.local) > 1:
+        if buffer.layout & FORTRAN_ORDER and cnp.PyArray_NDIM(self.model) > 1:
             raise ValueError(
                 f"{buffer.role} is in Fortran order and the window in C order, so the elements "
                 "would be scrambled; use a C-ordered array, as np.ascontiguousarray gives")
@@ -217,6 +264,8 @@ cdef class Window:
     cdef inline int hold(self) except -1:
         if self.closed or (self.executor is None and MPI.Is_finalized()):
             raise Error("the window is closed")
+        if self.gpu is not None:
+            self.gpu.watch.check()
         return 0 if self.executor is None else enter(self.executor.team)
 
     cdef inline void let_go(self) noexcept:

@@ -74,6 +74,13 @@ cdef class Arenas:
                 munmap(data, start)
         return load_system(&self.bases[k]) + offset - start
 
+    def locate(self, u64 offset):
+        """The address of an offset, whoever's heap it is."""
+        cdef u64 address = self.address_of(offset) if self.own else self.reach(offset)
+        if address == 0:
+            raise MemoryError("cannot map a peer's shared memory; raise `ulimit -v` if it is set")
+        return address
+
     cdef bint has_owner(self) noexcept nogil:
         """Whether the heap's process is still running, and so holds its lock."""
         return self.own or (

@@ -17,9 +17,9 @@ class Block:
 
     def __init__(self, pool: "Pool", offset: int, size: int, is_zero: bool) -> None:
         self._pool = pool
-        self._place = offset, size
+        self.offset, self.size = offset, size
         self.is_zero = is_zero
-        address = pool.arenas.address_of(offset)
+        self.address = address = pool.arenas.address_of(offset)
         self.__array_interface__ = {
             "version": 3,
             "data": (address, False),
@@ -28,7 +28,7 @@ class Block:
         }
 
     def __del__(self) -> None:
-        self._pool.free(*self._place)
+        self._pool.free(self.offset, self.size)
 
 
 class Pool:

@@ -185,24 +185,46 @@ void optional_packets() {
   CHECK(rig.target[4] == 0xCAFEF00D && !rig.target[5] && rig.counters[4] && !rig.engine.fault());
 }
 
+// A rank that is its own peer: it greets itself, and puts to the address that it granted.
 void kernel_entry_point() {
   Rig rig;
-  Step steps[] = {{kPut, kSend, kRecv, 0, kData, 0, 4, 0, 0, 4096},
-                  {kWait, 0, 0, 0, kData, 0, 4, 0, 0, 0},
-                  {kWait, 0, 0, 0, kCredit, 3, 1, 0, 0, 0}};
-  Link link{{rig.from(0), rig.to(0)}, 0, rig.counters, rig.counters, {}, &rig.queue};
-  u64 stalled_at = 0;
+  Greeting greetings[2] = {};
+  Link links[2] = {{}, {{}, 0, rig.counters, rig.counters, {}, &rig.queue}};
+  Neighbour neighbours[2] = {{}, {greetings, greetings, 0}};
+  Status status{};
+  Exchange exchange{links,
+                    neighbours,
+                    &status,
+                    {1, 2, 3, 4},
+                    rig.from(0),
+                    0,
+                    0,
+                    4,
+                    {{kPost, 0, 0, 1, kNoSignal, 0, 1, 0, rig.to(0), 0},
+                     {kAwait, 0, 0, 1, kNoSignal, 0, 1, 0, 0, 0},
+                     {kPut, kSend, kRecv, 1, kData, 0, 1, 0, 0, 4096},
+                     {kWait, 0, 0, 1, kData, 0, 1, 0, 0, 0}}};
   with_engine(rig, [&] {
     for (u32 replay = 1; replay <= 3; ++replay) {
       rig.source[1023] = replay;
-      sdmacoll_run_plan({steps, 2, 4, 1, 1024, 4096}, &link, 0, kPatient, &stalled_at);
-      CHECK(stalled_at == 0 && rig.target == rig.source && link.awaited[kData] == 4 * replay);
+      sdmacoll_run_plan(exchange);
+      CHECK(!status.failure && rig.target == rig.source && links[1].awaited[kData] == replay);
     }
-    const u64 aborted = 1;
-    for (const Patience& patience : {kHasty, Patience{&aborted, ~0ull}}) {
-      sdmacoll_run_plan({steps + 2, 1, 4, 1, 1024, 0}, &link, 0, patience, &stalled_at);
-      CHECK(std::exchange(stalled_at, 0) == 1);
-    }
+    exchange.steps[0] = exchange.steps[3];  // a wait that nothing ends but the host
+    exchange.count = 1;
+    std::thread host([&] {
+      while (load_system(&status.stall) % (1 << kStallPeerBits) != 1 + 2) back_off();
+      store_system(&status.abort, 1);
+    });
+    sdmacoll_run_plan(exchange);
+    host.join();
+    CHECK(!status.failure && links[1].awaited[kData] == 3);
+
+    status.abort = 0;
+    exchange.steps[0] = exchange.steps[1];
+    exchange.call[2] = 9;
+    sdmacoll_run_plan(exchange);
+    CHECK(status.failure == kDisagreement && status.detail[2] == 9 && status.detail[6] == 3);
   });
 }
 

@@ -31,13 +31,4 @@ SDMACOLL_FN bool advance(const Plan& plan, Link* links, int rank, Cursor& cursor
   return true;
 }
 
-// Runs to the end, unless patience runs out; then the cursor says where, and for want of whom.
-SDMACOLL_FN bool run(const Plan& plan, Link* links, int rank, Cursor& cursor,
-                     const Patience& patience) {
-  while (!advance(plan, links, rank, cursor)) {
-    if (!wait_until(cursor.need, patience)) return false;
-  }
-  return true;
-}
-
 }  // namespace sdmacoll

@@ -16,8 +16,8 @@ enum StepKind : u8 {
   kSignal,  // raise the peer's counter `signal`, after our earlier copies with that peer
   kWait,    // wait for the peer's next `signal`
   kQuiet,   // wait until our earlier steps with the peer have taken effect
-  kPost,    // publish this call's header, with `bytes` of the send buffer inline (host only)
-  kAwait,   // wait for the peer's header and check its fingerprint (host only)
+  kPost,    // publish this call's header, with `bytes` of the send buffer inline
+  kAwait,   // wait for the peer's header and check its fingerprint
 };
 
 enum Region : u8 { kSend, kRecv, kStage, kWindow, kRegions };
@@ -68,8 +68,6 @@ struct Cursor {
   Condition need;
   int needed_from;  // the rank that will satisfy `need`, or kOwnEngine
 };
-
-constexpr int kOwnEngine = -1;
 
 struct Transfer {
   u64 source;

@@ -12,6 +12,7 @@
 #define SDMACOLL_CUDA 1
 #else
 #include <sched.h>
+#include <unistd.h>
 #endif
 
 #if defined(SDMACOLL_HIP) || defined(SDMACOLL_CUDA)
@@ -53,6 +54,9 @@ SDMACOLL_FN void drain() { __asm__ volatile("s_waitcnt vmcnt(0) lgkmcnt(0)" ::: 
 SDMACOLL_FN void release_system() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, ""); }
 SDMACOLL_FN void acquire_system() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""); }
 SDMACOLL_FN void back_off() { __builtin_amdgcn_s_sleep(1); }
+SDMACOLL_FN void doze() { __builtin_amdgcn_s_sleep(32); }
+SDMACOLL_FN u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+SDMACOLL_FN u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
 
 #elif defined(SDMACOLL_CUDA)
 
@@ -79,6 +83,17 @@ SDMACOLL_FN void drain() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 SDMACOLL_FN void release_system() { drain(); }
 SDMACOLL_FN void acquire_system() { drain(); }
 SDMACOLL_FN void back_off() { asm volatile("nanosleep.u32 64;"); }
+SDMACOLL_FN void doze() { asm volatile("nanosleep.u32 1000;"); }
+SDMACOLL_FN u32 thread_index() {
+  u32 index;
+  asm("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+SDMACOLL_FN u32 block_index() {
+  u32 index;
+  asm("mov.u32 %0, %%ctaid.x;" : "=r"(index));
+  return index;
+}
 
 #else
 
@@ -94,6 +109,14 @@ inline void drain() {}
 inline void release_system() {}
 inline void acquire_system() {}
 inline void back_off() { sched_yield(); }
+inline void doze() { usleep(100); }
+#if defined(threadIdx)  // a host build that runs kernels as a grid supplies HIP's names
+inline u32 thread_index() { return threadIdx.x; }
+inline u32 block_index() { return blockIdx.x; }
+#else
+inline u32 thread_index() { return 0; }
+inline u32 block_index() { return 0; }
+#endif
 
 #endif
 

@@ -36,6 +36,8 @@ struct Condition {
   u64 value;
 };
 
+constexpr int kOwnEngine = -1;  // whom a wait is for, in place of a peer
+
 SDMACOLL_FN u64 address_of(const void* pointer) { return reinterpret_cast<u64>(pointer); }
 
 SDMACOLL_FN bool holds(const Condition& condition) {

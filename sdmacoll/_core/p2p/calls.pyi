@@ -15,6 +15,8 @@ class PointToPoint:
         messenger: Messenger | None,
         fallback: MpiMessages | None,
         no_requests: str | None,
+        timeout: float | None,
+        serves_gpus: bool,
     ) -> None: ...
     def Send(self, buf: Any, dest: int, tag: int = 0) -> None: ...
     def Recv(

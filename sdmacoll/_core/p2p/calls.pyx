@@ -4,9 +4,10 @@ cimport cython
 cimport numpy as cnp
 from libc.string cimport memset
 
-from ..._base.native cimport back_off, load_system
-from ..buffers cimport READ, UPDATE, Buffer, drop, new_buffer, overlap, take
+from ..._base.native cimport back_off, load_system, u64
+from ..buffers cimport READ, UPDATE, Buffer, new_buffer, overlap, take
 from ..executor cimport GIL_FREE_BYTES
+from ..habits cimport WORTH_A_THREAD
 from ..lane cimport admit, drive, hold, release
 from ..mover cimport attend
 from ..requests cimport check_status, hand_over, open_request, report_status, step_back
@@ -19,6 +20,7 @@ from .task cimport Counts, MessageTask
 from mpi4py import MPI
 
 from ..._base.errors import Error, TimeoutError
+from ..gpu.order import Order
 
 cnp.import_array()
 
@@ -32,6 +34,8 @@ cdef class PointToPoint:
     cdef Messenger messenger
     cdef object fallback    # used if there is no messenger
     cdef str no_requests    # why nonblocking calls are refused, or None
+    cdef bint serves_gpus   # or else GPU arrays pass through host memory
+    cdef object order
     cdef int size
     cdef MessageTask spare, second_spare  # so that blocking calls allocate nothing
     cdef readonly Counts _counts
@@ -39,9 +43,12 @@ cdef class PointToPoint:
     def __cinit__(self):
         self._counts = Counts()
 
-    def _connect(self, int size, Messenger messenger, fallback, str no_requests):
+    def _connect(self, int size, Messenger messenger, fallback, str no_requests, timeout,
+                 bint serves_gpus):
         self.size, self.messenger, self.fallback = size, messenger, fallback
-        self.no_requests = no_requests
+        self.no_requests, self.order = no_requests, Order(timeout)
+        self.serves_gpus = serves_gpus and messenger is not None
+        self.spare = self.second_spare = None
 
     def Send(self, buf, int dest, int tag=0):
         """Send, and return once the buffer may be reused."""
@@ -89,6 +96,8 @@ cdef class PointToPoint:
                 finally:
                     outgoing.Wait()
                 return
+            self.finish_preparing(send)
+            self.finish_preparing(recv)
             self.submit(recv)
             try:
                 self.submit(send)
@@ -116,6 +125,7 @@ cdef class PointToPoint:
         cdef MessageTask task = self.borrow()
         try:
             self.prepare(task, role, buf, peer, tag, "buf")
+            self.finish_preparing(task)
             task.message.helps = True
             self.submit(task)
             return self.wait_for(task, status)
@@ -132,7 +142,8 @@ cdef class PointToPoint:
         admit(self.messenger)
         try:
             self.prepare(task, role, buf, peer, tag, "buf")
-            open_request(task, task.message.nbytes)
+            self.finish_preparing(task)
+            open_request(task, <u64>WORTH_A_THREAD if task.event else task.message.nbytes)
             self.submit(task)
             return hand_over(task)
         finally:
@@ -172,8 +183,13 @@ cdef class PointToPoint:
             if task.buffer.role is not name:
                 task.buffer.role = name
             take(task.buffer, buf, READ if role == SENDING else UPDATE, 1, False)
+            if task.buffer.on_gpu and not self.serves_gpus:
+                task.buffer.move_to_host(READ if role == SENDING else UPDATE)
             message.address, message.nbytes = task.buffer.address, task.buffer.nbytes
         return 0
+
+    cdef inline int finish_preparing(self, MessageTask task) except -1:
+        return task.use_gpu() if task.buffer.on_gpu and task.message.nbytes else 0
 
     cdef int read_specials(self, Message* message) except -1:
         cdef bint sending = message.role == SENDING
@@ -259,7 +275,7 @@ cdef class PointToPoint:
     cdef MessageTask new_task(self):
         cdef MessageTask task = MessageTask.__new__(MessageTask)
         task.lane, task.job, task.counts = self.messenger, &task.message.job, self._counts
-        task.buffer = new_buffer("buf")
+        task.buffer = new_buffer("buf", self.order)
         return task
 
     cdef inline MessageTask borrow(self):
@@ -270,7 +286,7 @@ cdef class PointToPoint:
         return task
 
     cdef inline void give_back(self, MessageTask task) noexcept:
-        drop(task.buffer)
+        task.let_go()
         task.error, task.cancelled = None, False
         if task.lane is self.messenger:
             self.spare, self.second_spare = task, self.spare

@@ -2,6 +2,7 @@ cimport cython
 from libcpp.vector cimport vector
 
 from ..._base.native cimport Plan, Step, load_system, u8, u64
+from ..._gpu.device cimport Device
 from ..team cimport Team
 
 
@@ -22,12 +23,14 @@ cdef enum Kind:
 cdef enum:
     MAPPED = 1  # the place is a heap offset, not an address
     HELPS = 2   # the sender is waiting, and can do a share of the copy
+    IN_GPU = 4  # the buffer is in GPU memory, and any place is a GPU's
 
 
 cdef struct Terms:
     u64 id  # the sender's number for the message
     u64 place
     u64 start
+    u64 total  # of a grant for one round of several
 
 
 cdef union Content:
@@ -69,6 +72,8 @@ cdef class Channels:
     cdef vector[Channel] ends
     cdef bint queued
     cdef bint faulted
+    cdef Device device  # once a message has been in GPU memory
+    cdef int gpu_error
     cdef u64 largest_payload
     cdef u64 limit[3]
     cdef u64 quantum[3]

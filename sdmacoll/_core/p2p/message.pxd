@@ -38,3 +38,14 @@ cdef struct Message:
     bint owes_grant
     bint owes_word   # TAKEN or PUSHED
     bint awaits_peer
+
+    # Of a buffer in GPU memory, where `address` is 0 or that of `temporary`.
+    u64 gpu_address
+    u64 ready        # an event for the work before the call, or 0 once that has ended
+    void* temporary  # a host copy, for a short message or a peer on the host
+    bint between_gpus
+    u64 staging      # where a receive's rounds land, unless peers can map its buffer
+    u64 staging_bytes
+    u64 round_start
+    u64 round_end
+    bint owes_unload  # from the temporary or the staging, once the peer has filled it

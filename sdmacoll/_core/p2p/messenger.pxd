@@ -28,6 +28,7 @@ cdef class Messenger(Lane):
     cdef vector[Traffic] traffic
     cdef Node receives   # not matched yet, in order
     cdef Node probes
+    cdef Node unready    # receives that wait for the GPU work before them
     cdef Node arrivals   # in order
     cdef int unfinished
     cdef int first_peer  # whom to serve first, in turns
@@ -45,5 +46,7 @@ cdef class Messenger(Lane):
                     const char* payload) noexcept nogil
     cdef void pass_on(self, int peer, const Envelope* envelope, const char* payload) noexcept nogil
     cdef bint serve(self, int peer, u64 most) noexcept nogil
+    cdef bint prepare_gpu_send(self, Message* message) noexcept nogil
+    cdef void check_unready(self) noexcept nogil
     cdef void file(self, Message* message) noexcept nogil
     cdef object halt_error(self, str doing)

@@ -8,15 +8,17 @@ cimport cython
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memmove
 
-from ..._base.native cimport load_system, store_system
+from ..._base.native cimport kWhole, load_system, store_system
 from ..chain cimport append, clear, is_empty, remove
 from ..lane cimport finish
 from ..planner cimport EAGER
+from . cimport gpus
 from .channels cimport (
     BACKLOG, GRANT, OFFER, RING, SLOTS, TAKEN, WHOLE, Channel, backlog_cost, next_arrival)
 from .message cimport ANY, NOBODY, PROBING, RECEIVING, SENDING
 from .rendezvous cimport (
-    LONG_COPY, NO_ROOM, RESTING, UNMAPPABLE, Work, accept, has_work, hear, offer, work)
+    FAILED, LONG_COPY, NOT_READY, RESTING, UNMAPPABLE, WORKED, Work, accept, has_work, hear, offer,
+    work)
 
 from ..._base.errors import Error
 
@@ -46,6 +48,7 @@ cdef class Messenger(Lane):
     def __cinit__(self):
         clear(&self.receives)
         clear(&self.probes)
+        clear(&self.unready)
         clear(&self.arrivals)
 
     def __init__(self, Channels channels):
@@ -85,9 +88,11 @@ cdef class Messenger(Lane):
                 remove(&arrival.node)
                 self.match(message, arrival.source, &arrival.envelope, <char*>(arrival + 1))
                 free(arrival)
+        elif message.gpu_address or not is_empty(&self.traffic[message.peer].unsent):
+            append(&self.traffic[message.peer].unsent, &message.job.node)
         elif message.peer == self.team.rank:
             return self.send_to_self(message)
-        elif not (is_empty(&self.traffic[message.peer].unsent) and self.announce(message)):
+        elif not self.announce(message):
             append(&self.traffic[message.peer].unsent, &message.job.node)
         return True
 
@@ -101,6 +106,7 @@ cdef class Messenger(Lane):
         cdef Channel* channel = &self.channels.ends[message.peer]
         cdef u64 cost = backlog_cost(message.nbytes)
         if (message.nbytes <= self.channels.largest_payload
+                and (message.address or not message.gpu_address)
                 and self.channels.has_room(message.peer, BACKLOG, cost)):
             envelope.kind, envelope.flags = WHOLE, 0
             envelope.tag, envelope.nbytes = message.tag, message.nbytes
@@ -135,6 +141,9 @@ cdef class Messenger(Lane):
         cdef bint more = False
         if self.halted or load_system(&self.team.stopped):
             return False
+        self.polls = False
+        if not is_empty(&self.unready):
+            self.check_unready()
         for _ in range(self.team.size):
             if not self.unfinished:
                 break
@@ -144,7 +153,7 @@ cdef class Messenger(Lane):
                 more |= self.read(peer)
             if not (is_empty(&self.traffic[peer].unsent) and is_empty(&self.traffic[peer].working)):
                 more |= self.serve(peer, most)
-        if self.channels.faulted:
+        if self.channels.faulted or self.channels.gpu_error:
             store_system(&self.halted, True)
         self.bell = &self.team.presences[self.team.rank].bell if self.unfinished else NULL
         return more and self.unfinished != 0
@@ -195,16 +204,22 @@ cdef class Messenger(Lane):
         message.peer, message.tag, message.length = source, envelope.tag, envelope.nbytes
         message.committed = True
         if message.role == RECEIVING and envelope.kind == OFFER:
-            accept(self.channels, message, envelope)
-            self.file(message)
+            if accept(self.channels, message, envelope):
+                self.file(message)
+            else:
+                store_system(&self.halted, True)
             return
         if message.role == RECEIVING:
-            if message.length and message.nbytes:
-                memmove(<char*>message.address, payload, min(message.length, message.nbytes))
+            message.wanted = min(message.length, message.nbytes)
+            if message.wanted:
+                if message.gpu_address and not gpus.receive_on_host(message):
+                    store_system(&self.halted, True)
+                    return
+                memmove(<char*>message.address, payload, message.wanted)
             if source != self.team.rank:
                 self.channels.give_back(source, BACKLOG, backlog_cost(message.length))
             message.route = EAGER
-        self.end(message)
+        self.file(message)
 
     cdef void pass_on(self, int peer, const Envelope* envelope, const char* payload) noexcept nogil:
         cdef bint sending = envelope.kind == GRANT or envelope.kind == TAKEN
@@ -223,16 +238,32 @@ cdef class Messenger(Lane):
         cdef Message* message
         cdef Work result
         cdef u64 copied
-        while not is_empty(&traffic.unsent) and self.announce(<Message*>traffic.unsent.after):
+        while not is_empty(&traffic.unsent):
+            message = <Message*>traffic.unsent.after
+            if message.gpu_address and most != kWhole:
+                return True
+            if message.gpu_address and not self.prepare_gpu_send(message):
+                break
+            if peer == self.team.rank and not self.send_to_self(message):
+                store_system(&self.halted, True)
+                return False
+            if peer != self.team.rank and not self.announce(message):
+                break
             store_system(&self.moves, self.moves + 1)
         while not is_empty(&traffic.working):
             message = <Message*>traffic.working.after
             copied = message.next
             result = work(self.channels, message, most)
+            if result == NOT_READY:
+                remove(&message.job.node)
+                append(&self.unready, &message.job.node)
+                self.polls = True
+                continue
             if result == UNMAPPABLE:
                 self.unmappable = peer
+            if result == UNMAPPABLE or result == FAILED:
                 store_system(&self.halted, True)
-            if result == NO_ROOM or result == UNMAPPABLE or result == LONG_COPY:
+            if result != WORKED and result != RESTING:
                 return result == LONG_COPY
             store_system(&self.moves, self.moves + 1)
             if result == RESTING:
@@ -241,8 +272,28 @@ cdef class Messenger(Lane):
                 return True
         return False
 
+    cdef bint prepare_gpu_send(self, Message* message) noexcept nogil:
+        """Returns whether it can be announced now. One that may go whole is copied to the host."""
+        if not gpus.is_ready(self.channels, message):
+            self.polls = True
+            return False
+        if message.address or (
+                message.nbytes > self.channels.largest_payload and message.peer != self.team.rank):
+            return True
+        if not gpus.send_from_host(self.channels, message):
+            store_system(&self.halted, True)
+        return not self.halted
+
+    cdef void check_unready(self) noexcept nogil:
+        cdef Node* node = self.unready.after
+        while node != &self.unready:
+            node = node.after
+            if gpus.is_ready(self.channels, <Message*>node.before):
+                self.file(<Message*>node.before)
+        self.polls = not is_empty(&self.unready)
+
     cdef void file(self, Message* message) noexcept nogil:
-        """Put a rendezvous in the list that its state calls for, or end it."""
+        """Put a matched message in the list that its state calls for, or end it."""
         cdef Traffic* traffic = &self.traffic[message.peer]
         if has_work(message) or message.awaits_peer:
             remove(&message.job.node)
@@ -253,6 +304,8 @@ cdef class Messenger(Lane):
     cdef object halt_error(self, str doing):
         if self.unmappable >= 0:
             return self.team.mapping_error(self.unmappable, doing)
+        if self.channels.gpu_error:
+            return self.channels.device.error(self.channels.gpu_error, doing)
         if self.channels.faulted:
             return Error(f"{doing} failed: {self.team.transport.fault()}")
-        return MemoryError(f"{doing} has no memory for a message that came before its receive")
+        return MemoryError(f"{doing} has no memory for a copy of a message")

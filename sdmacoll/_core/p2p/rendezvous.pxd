@@ -8,14 +8,17 @@ cdef enum Work:
     LONG_COPY   # is next
     WORKED      # and there is more
     RESTING     # this side has done all it can
+    NOT_READY   # the GPU work before the call has not ended
     UNMAPPABLE
+    FAILED      # in the GPU's runtime, or for want of memory
 
 
 cdef bint offer(Channels channels, Message* message) noexcept nogil
-cdef void accept(Channels channels, Message* message, const Envelope* offer) noexcept nogil
+cdef bint accept(Channels channels, Message* message, const Envelope* offer) noexcept nogil
 cdef void hear(Message* message, const Envelope* envelope, const char* payload) noexcept nogil
 cdef Work work(Channels channels, Message* message, u64 most) noexcept nogil
 
 
 cdef inline bint has_work(const Message* message) noexcept nogil:
-    return message.owes_grant or message.next < message.end or message.owes_word
+    return (message.owes_grant or message.next < message.end or message.owes_word
+            or (message.owes_unload and not message.awaits_peer))

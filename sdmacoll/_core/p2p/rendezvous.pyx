@@ -2,12 +2,13 @@
 
 from libc.string cimport memcpy
 
-from ..._base.native cimport kGet, kPut, load_system
+from ..._base.native cimport kGet, kPut, kWhole, load_system
 from ..._memory.arenas cimport Arenas
 from ..._transport.contract cimport Abilities
 from ..planner cimport PULL, PUSH, SPLIT, STAGED
 from ..team cimport PRESENT
-from .channels cimport FRAGMENT, GRANT, HELPS, MAPPED, OFFER, PUSHED, TAKEN
+from . cimport gpus
+from .channels cimport FRAGMENT, GRANT, HELPS, IN_GPU, MAPPED, OFFER, PUSHED, TAKEN
 from .message cimport SENDING
 
 
@@ -37,18 +38,28 @@ cdef bint offer(Channels channels, Message* message) noexcept nogil:
     name_buffer(channels, message, &envelope)
     if message.helps:
         envelope.flags |= HELPS
+    if message.gpu_address and not message.address:
+        envelope.flags = IN_GPU
     message.route, message.awaits_peer = PULL, True
     return channels.send(message.peer, &envelope, NULL)
 
 
-cdef void accept(Channels channels, Message* message, const Envelope* offer) noexcept nogil:
+cdef bint accept(Channels channels, Message* message, const Envelope* offer) noexcept nogil:
+    """Returns False if there is no memory for it."""
+    message.wanted = min(message.length, message.nbytes)
+    message.id = offer.content.terms.id
+    if message.gpu_address and message.wanted:
+        if offer.flags & IN_GPU and gpus.accept(channels, message):
+            return True
+        if not gpus.receive_on_host(message):
+            return False
     cdef const Abilities* can = &channels.team.transport.abilities
     cdef bint send_mapped = offer.flags & MAPPED, recv_mapped = heap_offset(channels, message) != 0
     cdef bint can_pull = can.pull and (send_mapped or can.any_memory)
     cdef bint can_push = recv_mapped or can.any_memory
-    message.id, message.place = offer.content.terms.id, offer.content.terms.place
-    message.mapped = send_mapped
-    message.wanted = min(message.length, message.nbytes)
+    message.place, message.mapped = offer.content.terms.place, send_mapped
+    if offer.flags & IN_GPU:
+        can_pull = can_push = False
     if message.wanted == 0:
         message.route = PULL
     elif can_pull and can_push and offer.flags & HELPS and message.wanted >= SMALLEST_SPLIT:
@@ -59,11 +70,14 @@ cdef void accept(Channels channels, Message* message, const Envelope* offer) noe
         message.route = PUSH if can_push else STAGED
     message.owes_grant = message.awaits_peer = message.route != PULL
     message.owes_word = message.route == PULL or message.route == SPLIT
+    return True
 
 
 cdef void hear(Message* message, const Envelope* envelope, const char* payload) noexcept nogil:
     """Take note of what the other side says about a message."""
-    if envelope.kind == GRANT:
+    if envelope.kind == GRANT and envelope.flags & IN_GPU:
+        gpus.hear_grant(message, envelope)
+    elif envelope.kind == GRANT:
         message.place, message.mapped = envelope.content.terms.place, envelope.flags & MAPPED
         message.next = envelope.content.terms.start
         message.end = message.wanted = envelope.nbytes
@@ -83,7 +97,12 @@ cdef Work work(Channels channels, Message* message, u64 most) noexcept nogil:
     cdef Envelope envelope
     envelope.flags = envelope.tag = envelope.nbytes = 0
     envelope.content.terms.id = message.id
-    if message.owes_grant:
+    if message.owes_grant and message.between_gpus:
+        if not gpus.is_ready(channels, message):
+            return NOT_READY
+        if not gpus.grant(channels, message):
+            return NO_ROOM
+    elif message.owes_grant:
         envelope.kind, envelope.nbytes = GRANT, message.wanted
         envelope.content.terms.start, envelope.content.terms.place = message.end, 0
         if message.route != STAGED:
@@ -94,6 +113,13 @@ cdef Work work(Channels channels, Message* message, u64 most) noexcept nogil:
     elif message.next < message.end:
         if message.wanted >= most:
             return LONG_COPY
+        if message.gpu_address and message.role == SENDING and message.address == 0:
+            if most != kWhole:
+                return LONG_COPY
+            if message.between_gpus:
+                return WORKED if gpus.push(channels, message) else FAILED
+            if not gpus.send_from_host(channels, message):
+                return FAILED
         if message.route != STAGED:
             return copy_slice(channels, message)
         envelope.kind = FRAGMENT
@@ -106,6 +132,13 @@ cdef Work work(Channels channels, Message* message, u64 most) noexcept nogil:
         if not channels.send(message.peer, &envelope, NULL):
             return NO_ROOM
         message.owes_word = False
+    elif message.owes_unload and not message.awaits_peer:
+        if not gpus.is_ready(channels, message):
+            return NOT_READY
+        if most != kWhole:
+            return LONG_COPY
+        if not gpus.unload(channels, message):
+            return FAILED
     return WORKED if has_work(message) else RESTING
 
 

@@ -9,6 +9,7 @@ from .message cimport Message
 cdef class Counts:
     cdef u64 by_route[5]
     cdef readonly u64 by_mpi
+    cdef readonly u64 by_gpu  # which count in their routes too
 
 
 @cython.final
@@ -17,7 +18,12 @@ cdef class MessageTask(Task):
     cdef Buffer buffer
     cdef Counts counts
     cdef bint cancelled
+    cdef u64 event   # borrowed for a buffer in GPU memory
+    cdef object staging
 
+    cdef int use_gpu(self) except -1
+    cdef void let_go(self) noexcept
+    cdef void quarantine(self) noexcept
     cdef str doing(self)
     cdef list lacking(self)
     cdef str near_misses(self)

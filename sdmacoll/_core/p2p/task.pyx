@@ -1,6 +1,7 @@
 """A send, receive or probe as its caller sees it: its status, and why it stalls or fails."""
 
 cimport cython
+from libc.stdlib cimport free
 from libcpp.pair cimport pair
 from libcpp.vector cimport vector
 
@@ -9,18 +10,20 @@ from .. cimport lane as lanes
 from ..buffers cimport drop
 from ..lane cimport hold, release
 from ..team cimport Team
-from .channels cimport next_arrival
+from .channels cimport Channels, next_arrival
 from .message cimport ANY, NOBODY, PROBING, RECEIVING, SENDING
 from .messenger cimport Arrival, Messenger
 
 from mpi4py import MPI
 
 from ..._base.errors import TruncationError
+from ..._gpu.context import this_gpu
 from ..planner import Route
 
 
 cdef enum:
     MOST_LISTED = 4
+    STAGING_BYTES = 16 << 20
 
 
 cdef class Counts:
@@ -32,6 +35,32 @@ cdef class Counts:
 
 @cython.final
 cdef class MessageTask(Task):
+    cdef int use_gpu(self) except -1:
+        """The buffer is in GPU memory, and its order's stream has the work that comes first."""
+        cdef Message* message = &self.message
+        cdef Channels channels = (<Messenger>self.lane).channels
+        gpu = this_gpu()
+        channels.device, self.event = gpu.device, gpu.take_event()
+        with gpu.current():
+            gpu.runtime.event_record(self.event, self.buffer.order.stream)
+        message.gpu_address, message.address, message.ready = message.address, 0, self.event
+        if (message.role == RECEIVING and message.nbytes > channels.largest_payload
+                and not channels.device.place_of(message.gpu_address, message.nbytes)):
+            self.staging = gpu.allocate(min(message.nbytes, <u64>STAGING_BYTES))
+            message.staging, message.staging_bytes = self.staging.address, self.staging.nbytes
+        return 0
+
+    cdef void let_go(self) noexcept:
+        drop(self.buffer)
+        if self.event:
+            this_gpu().spare_events.append(self.event)
+            free(self.message.temporary)
+            self.event, self.staging, self.message.temporary = 0, None, NULL
+
+    cdef void quarantine(self) noexcept:
+        lanes.quarantine.append((self.buffer.owner, self.staging))
+        self.message.temporary = NULL
+
     cdef u64 progress(self) noexcept:
         return self.message.committed + self.message.next + self.message.delivered
 
@@ -42,12 +71,12 @@ cdef class MessageTask(Task):
         if self.message.committed:
             if not self.lane.team.is_gone(self.message.peer):
                 return False
-            lanes.quarantine.append(self.buffer.owner)  # an exiting process may still be writing
+            self.quarantine()  # an exiting process may still be writing
         return True
 
     cdef int fail_lane(self, error) except -1:
         if self.message.committed:
-            lanes.quarantine.append(self.buffer.owner)
+            self.quarantine()
         return self.lane.team.fail(error, 0)
 
     cdef void unlink(self) noexcept:
@@ -76,8 +105,9 @@ cdef class MessageTask(Task):
                     "message's size.")
             elif message.role != PROBING:
                 self.counts.by_route[<int>message.route] += 1
+                self.counts.by_gpu += self.buffer.on_gpu
         finally:
-            drop(self.buffer)
+            self.let_go()
         return 0
 
     cdef int describe(self, status) except -1:
@@ -104,6 +134,9 @@ cdef class MessageTask(Task):
             return team.refusal[0](team.refusal[1])
         if load_system(&messenger.halted):
             return messenger.halt_error(self.doing())
+        if self.message.role == RECEIVING and self.message.committed and not (
+                self.message.awaits_peer or self.message.owes_word):
+            return None  # it has all its bytes, and waits only for its own GPU
         # Any source will do, so a rank that left in good order matters only if it was the last.
         lacking = self.lacking()
         gone = [peer for peer in lacking if team.is_gone(peer)]

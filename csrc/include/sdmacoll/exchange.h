@@ -1,0 +1,97 @@
+// One round of a collective on GPU memory: ranks greet each other, and then run a plan.
+//
+// A greeting is the GPU's form of a header. It says which call its sender is in, and grants the
+// peer an address to write to. All that changes from call to call lives in memory, not in the
+// arguments, so a launch can be captured in a graph and replayed.
+#pragma once
+
+#include "interpreter.h"
+#include "watch.h"
+
+namespace sdmacoll {
+
+constexpr u32 kCallWords = 4;  // all but the last must be the same on every rank
+constexpr u32 kMostSteps =
+    64;  // keeps the arguments under 4 KiB; a longer list takes more launches
+
+// In the receiver's memory, and written by one peer. Two take turns: a rank greets for round n + 2
+// only after the peer's greeting for n + 1, which shows that the peer is done with n.
+struct Greeting {
+  u64 round;  // stored last
+  u64 grant;  // as the receiver's process addresses it
+  u64 call[kCallWords];
+  u64 unused[2];
+};
+
+struct Neighbour {
+  const Greeting* incoming;
+  Greeting* outgoing;
+  u64 round;  // greetings sent to it
+};
+
+// A kPost greets its peer, with the grant in `target_offset`. A kAwait takes the peer's greeting.
+struct Exchange {
+  Link* links;
+  Neighbour* neighbours;
+  Status* status;
+  u64 call[kCallWords];
+  u64 source;      // this rank's block
+  u64 own_target;  // and where its own copy goes
+  int rank;
+  u32 count;
+  Step steps[kMostSteps];
+};
+
+enum Reach { kAllSteps, kBlockedStep, kFailedStep };
+
+SDMACOLL_FN void greet(const Exchange& exchange, const Step& step) {
+  Neighbour& neighbour = exchange.neighbours[step.peer];
+  Greeting& greeting = neighbour.outgoing[++neighbour.round % 2];
+  store_system(&greeting.grant, step.target_offset);
+  for (u32 i = 0; i < kCallWords; ++i) store_system(greeting.call + i, exchange.call[i]);
+  release_system();  // the contents before the round
+  store_system(&greeting.round, neighbour.round);
+}
+
+SDMACOLL_FN Reach take_greeting(const Exchange& exchange, int peer, Cursor& cursor) {
+  const Neighbour& neighbour = exchange.neighbours[peer];
+  const Greeting& greeting = neighbour.incoming[neighbour.round % 2];
+  cursor.need = {&greeting.round, neighbour.round};
+  cursor.needed_from = peer;
+  if (!holds(cursor.need)) return kBlockedStep;
+  u64 difference = 0;
+  for (u32 i = 0; i + 1 < kCallWords; ++i) {
+    difference |= load_system(greeting.call + i) ^ exchange.call[i];
+  }
+  if (difference) {
+    for (u32 i = 0; i < kCallWords; ++i) {
+      store_system(exchange.status->detail + i, exchange.call[i]);
+      store_system(exchange.status->detail + kCallWords + i, load_system(greeting.call + i));
+    }
+    fail(exchange.status, kDisagreement, peer);
+    return kFailedStep;
+  }
+  exchange.links[peer].base[kRecv] = load_system(&greeting.grant);
+  return kAllSteps;
+}
+
+// Runs as far as it can without waiting. The cursor starts as zeros.
+SDMACOLL_FN Reach advance(const Exchange& exchange, Cursor& cursor) {
+  const Plan plan{const_cast<Step*>(exchange.steps), exchange.count, 1, 1, kWhole, 0};
+  exchange.links[exchange.rank].base[kSend] = exchange.source;
+  exchange.links[exchange.rank].base[kRecv] = exchange.own_target;
+  for (; cursor.index != exchange.count; ++cursor.index, cursor.partial = 0) {
+    const Step& step = exchange.steps[cursor.index];
+    if (step.kind == kPost) {
+      greet(exchange, step);
+    } else if (step.kind == kAwait) {
+      const Reach reach = take_greeting(exchange, step.peer, cursor);
+      if (reach != kAllSteps) return reach;
+    } else if (!try_step(plan, exchange.links, exchange.rank, cursor)) {
+      return kBlockedStep;
+    }
+  }
+  return kAllSteps;
+}
+
+}  // namespace sdmacoll

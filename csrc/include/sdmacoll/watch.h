@@ -1,0 +1,60 @@
+// How kernels wait under the host's eye, and how they report a failure.
+//
+// A kernel cannot tell a slow peer from a dead one. So it says whom it is waiting for, and the
+// host, which can, ends the wait by setting `abort`.
+#pragma once
+
+#include "ring.h"
+
+namespace sdmacoll {
+
+enum Failure : u64 {
+  kNoFailure,
+  kDisagreement,  // detail: our call's four words, then the peer's
+  kNoSuchPeer,
+  kNoSuchSignal,  // detail: the signal
+  kOutOfRange,    // detail: the offset, the bytes, and the bytes in the peer's window
+};
+
+// In pinned host memory. Once `abort` or `failure` is set, it stays set.
+struct Status {
+  u64 abort;    // the host writes
+  u64 failure;  // kernels write this and all below; this one after its peer and detail
+  u64 peer;
+  u64 detail[8];
+  u64 stall;  // a wait that is going on, or 0; the host clears it to see whether it comes back
+  u64 stall_milliseconds;  // that wait's own timeout, or 0
+};
+
+constexpr u32 kPollsBetweenReports = 128;
+constexpr u32 kStallPeerBits = 16;
+
+SDMACOLL_FN bool is_stopped(const Status* status) {
+  return (load_system(&status->abort) | load_system(&status->failure)) != 0;
+}
+
+// Call after storing the detail. Returns false, for its caller to return.
+SDMACOLL_FN bool fail(Status* status, Failure failure, int peer) {
+  store_system(&status->peer, static_cast<u64>(peer));
+  release_system();
+  store_system(&status->failure, failure);
+  return false;
+}
+
+// Returns false if the wait was ended. Counters only grow, so no two waits have the same `stall`.
+SDMACOLL_FN bool wait_watched(const Condition& need, int peer, Status* status,
+                              u64 milliseconds = 0) {
+  for (;;) {
+    for (u32 poll = 0; poll < kPollsBetweenReports; ++poll) {
+      if (holds(need)) return true;
+      back_off();
+    }
+    if (is_stopped(status)) return false;
+    const u64 name = address_of(need.word) * 0x9E3779B97F4A7C15ull + need.value;
+    store_system(&status->stall_milliseconds, milliseconds);
+    store_system(&status->stall, name << kStallPeerBits | static_cast<u64>(peer + 2));
+    doze();
+  }
+}
+
+}  // namespace sdmacoll

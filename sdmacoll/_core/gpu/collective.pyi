@@ -1,0 +1,8 @@
+from ..._base.bootstrap import Bootstrap
+from ..team import Team
+from .crew import Crew
+
+class GpuCollectives:
+    crew: Crew
+    def __init__(self, boot: Bootstrap, team: Team, crew: Crew) -> None: ...
+    def finish(self) -> None: ...

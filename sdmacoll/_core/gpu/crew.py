@@ -1,0 +1,168 @@
+"""A communicator's GPUs: the engine that they agree on, and memory that they reach in each other."""
+
+import warnings
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ..._base import settings
+from ..._base.bootstrap import Bootstrap
+from ..._base.errors import MismatchError, SetupError
+from ..._gpu.context import this_gpu
+from ..._gpu.engine import Engine
+from ..._gpu.errors import QueueError
+from ..._gpu.hardware import HardwareEngine
+from ..._gpu.heap import Block
+from ..._gpu.proxy import ProxyEngine
+from ..._memory.processes import Machine
+
+ENGINES = {
+    "hardware": "hardware engine: kernels write to the GPU's SDMA queues",
+    "proxy": "proxy engine: kernels write SDMA packets, and a host thread issues the copies",
+    "host": "the host issues the copies",
+}
+_warned: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Signals:
+    """Zero-filled counters on each rank."""
+
+    targets: list[int]  # each rank's, as our packets name them
+    for_kernels: int  # our own
+    for_host: int  # the same, or 0 if they are in GPU memory
+
+
+class Crew:
+    """Making one is collective, as are the methods that take a Bootstrap. Each of those adds what
+    it takes to `lease`, which must stay open until no rank can write there."""
+
+    def __init__(self, boot: Bootstrap, machine: Machine) -> None:
+        self._machine = machine
+        self.buses, wishes = zip(
+            *boot.attempt("use a GPU", lambda: (this_gpu().bus, settings.ENGINE.get())), strict=True
+        )
+        for rank, wish in enumerate(wishes):
+            if wish != wishes[0]:
+                raise MismatchError(
+                    f"ranks disagree on {settings.ENGINE.name}: rank 0 has {wishes[0]!r} and rank "
+                    f"{rank} has {wish!r}. Set the same on every rank."
+                )
+        self.gpu = this_gpu()
+        boot.attempt("start the GPU's copy thread", self._start_proxy)
+        self.name, self.why = self._choose(boot, wishes[0])
+        self.proxy = ProxyEngine.of(self.gpu.ordinal)
+        self.engine: Engine = self.proxy
+        if self.name == "hardware":
+            self.engine = HardwareEngine.of(self.gpu.ordinal)
+
+    def describe(self) -> str:
+        return f"{ENGINES[self.name]} ({self.why})" if self.why else ENGINES[self.name]
+
+    def queues(self, for_host: bool) -> list[int]:
+        return list(map(self.proxy.host_queue_to if for_host else self.engine.queue_to, self.buses))
+
+    def fault(self) -> str | None:
+        return self.engine.fault() or self.proxy.fault()
+
+    def upload(self, lease: ExitStack, address: int, nbytes: int) -> int:
+        """A copy of a host table, for kernels."""
+        block = self.gpu.allocate(nbytes)
+        lease.callback(_keep, block)
+        self.gpu.device.copy(block.address, address, nbytes)
+        return block.address
+
+    def spread_on_gpus(
+        self, boot: Bootstrap, lease: ExitStack, nbytes: int, zeroed: bool = True
+    ) -> tuple[Block, list[int]]:
+        """This rank's new block, and the address here of each rank's."""
+        blocks, addresses = [], []
+
+        def export() -> tuple[str, int]:
+            blocks.append(self.gpu.allocate_shared(nbytes))
+            if zeroed:
+                with self.gpu.current():
+                    stream = self.gpu.device.stream
+                    self.gpu.runtime.memset_async(blocks[0].address, 0, blocks[0].nbytes, stream)
+                    self.gpu.runtime.stream_synchronize(stream)
+            handle, place = self.gpu.device.export(blocks[0].address)
+            return handle.hex(), place
+
+        def attach() -> None:
+            for rank, (handle, place) in enumerate(exports):
+                heap, attach = self._machine.processes[rank].heap, self.gpu.device.attach
+                is_own = rank == boot.rank
+                addresses.append(
+                    blocks[0].address if is_own else attach(heap, bytes.fromhex(handle), place)
+                )
+
+        exports = boot.attempt("share GPU memory", export)
+        lease.callback(_keep, blocks[0])
+        boot.attempt("map its peers' GPU memory", attach)
+        return blocks[0], addresses
+
+    def spread_on_host(self, boot: Bootstrap, lease: ExitStack, nbytes: int) -> Signals:
+        """Pinned memory that the proxy may signal to."""
+        pinned, targets = [], []
+
+        def take() -> int:
+            pinned.append(self.gpu.take_pinned(nbytes))
+            return pinned[0].block.offset
+
+        def attach() -> None:
+            for process, offset in zip(self._machine.processes, offsets, strict=True):
+                targets.append(process.heap.locate(offset))
+                self.proxy.register_signals(owner, targets[-1], targets[-1], nbytes)
+
+        offsets, owner = boot.attempt("pin host memory", take), object()
+        lease.callback(self.gpu.give_back, pinned[0])
+        lease.callback(self.proxy.unregister, owner)
+        boot.attempt("map its peers' host memory", attach)
+        return Signals(targets, pinned[0].for_kernels, pinned[0].block.address)
+
+    def spread_signals(self, boot: Bootstrap, lease: ExitStack, nbytes: int) -> Signals:
+        """Counters where the engine can raise them."""
+        if self.name != "hardware":
+            return self.spread_on_host(boot, lease, nbytes)
+        block, addresses = self.spread_on_gpus(boot, lease, nbytes)
+        return Signals(addresses, block.address, 0)
+
+    def _start_proxy(self) -> None:
+        for bus in self.buses:
+            ProxyEngine.of(self.gpu.ordinal).host_queue_to(bus)
+
+    def _choose(self, boot: Bootstrap, wish: str) -> tuple[str, str]:
+        """The first engine that works on every rank, and why the better ones do not."""
+        if wish != "auto":
+            if wish != "host":
+                boot.attempt(f"use the {wish} engine", partial(self._prove, wish))
+            return wish, f"{settings.ENGINE.name}={wish}"
+        reasons = []
+        chosen = "host"
+        is_amd = self.gpu.runtime.vendor == "amd"
+        for name in ("hardware", "proxy") if is_amd else ("proxy",):
+            try:
+                boot.attempt(f"use the {name} engine", partial(self._prove, name))
+            except SetupError as error:
+                reasons.append(str(error).rstrip("."))
+            else:
+                chosen = name
+                break
+        why = "; and ".join(reasons)
+        if why and boot.rank == 0 and why not in _warned:
+            _warned.add(why)
+            text = f"sdmacoll: {why}. So all ranks fall back: {ENGINES[chosen]}."
+            warnings.warn(text, RuntimeWarning, stacklevel=6)
+        return chosen, why
+
+    def _prove(self, name: str) -> None:
+        engine = (HardwareEngine if name == "hardware" else ProxyEngine).of(self.gpu.ordinal)
+        if isinstance(engine, ProxyEngine) and not engine.serves_kernels():
+            raise QueueError(f"its test failed: {engine.probe_failure}")
+        for bus in self.buses:
+            engine.queue_to(bus)
+
+
+def _keep(objects: Any) -> None:
+    """A callback whose only job is to hold its argument."""

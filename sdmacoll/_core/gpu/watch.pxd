@@ -1,0 +1,32 @@
+from ..._base.native cimport u64
+from ..._gpu.native cimport Status
+from ..team cimport Team
+from .mappings cimport Mappings
+
+
+cdef class Watch:
+    cdef Team team
+    cdef object crew
+    cdef readonly object lease
+    cdef readonly object sequence
+    cdef Status* status
+    cdef u64 for_kernels      # the status's address there
+    cdef list exposed         # not empty once kernels that we do not launch may use the status
+    cdef object error         # the first, until a call has raised it
+    cdef int gpu_error        # from a call without the GIL
+    cdef dict stalls          # when each was first seen
+    cdef u64 last_stall
+    cdef object suspected     # a loss that was seen before the stall word was last cleared
+    cdef bint warned
+    cdef Mappings mappings    # kept up to date, if there are any
+    cdef object __weakref__
+
+    cdef int check(self) except -1
+    cdef int examine(self) except -1
+    cdef int examine_stall(self) except -1
+    cdef int give_up(self, error) except -1
+    cdef object take_error(self)
+    cdef object failure(self)
+    cdef object fault_error(self, str doing)
+    cdef str awaited(self)
+    cdef int finish(self) except -1

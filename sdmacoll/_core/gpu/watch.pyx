@@ -1,0 +1,224 @@
+"""The host's eye on a team's kernels. It ends those that can never finish, and finds the words.
+
+A thread does this, since kernels may come from a graph or from the user, while the program sits in
+the runtime's own wait.
+"""
+
+import atexit
+import os
+import threading
+import time
+import warnings
+import weakref
+from contextlib import ExitStack
+
+from libc.math cimport INFINITY
+
+from ..._base.native cimport kOwnEngine, load_system, store_system
+from ..._gpu.device cimport Device
+from ..._gpu.native cimport kDisagreement, kNoSuchPeer, kNoSuchSignal, kStallPeerBits
+from ..wait cimport now
+
+from ..._base.errors import Error, MismatchError, TimeoutError
+from ..._base.threads import start_thread
+from ..._gpu import engine
+from .. import explain, wait
+from ..team import finalize_hooks
+from .order import Sequence
+
+PERIOD = 0.05
+EXIT_SECONDS = 2.0
+
+cdef object watches = weakref.WeakSet()
+cdef object lock = threading.Lock()  # guards that set and the thread's start and end
+cdef bint has_thread = False
+cdef list kept_for_ever = []
+
+
+cdef class Watch:
+    """What the team takes from `lease` is given back once all its ranks have left."""
+
+    def __init__(self, Team team, crew):
+        global has_thread
+        gpu = crew.gpu
+        pinned = gpu.take_pinned(sizeof(Status))
+        self.team, self.crew, self.sequence = team, crew, Sequence(gpu)
+        self.status, self.for_kernels = <Status*><u64>pinned.block.address, pinned.for_kernels
+        self.lease, self.exposed, self.stalls = ExitStack(), [], {}
+        self.lease.callback(_give_back, gpu, pinned, self.exposed)
+        gpu.when(team.departures(), self.lease.close)
+        team.abort = &self.status.abort
+        with lock:
+            watches.add(self)
+            if not has_thread:
+                start_thread(_watch_all, "watchdog", gpu)
+                has_thread = True
+
+    cdef int check(self) except -1:
+        """At the start of a call: raise what went wrong in earlier ones."""
+        if self.team.refusal is None:
+            if load_system(&self.status.failure):
+                self.give_up(self.failure())
+            elif load_system(&self.status.abort):
+                raise Error("the process is exiting, and has stopped using its GPU")
+        if self.error is not None:
+            raise self.take_error()
+        return 0
+
+    cdef int examine(self) except -1:
+        if self.team.refusal is not None:
+            return 0
+        if load_system(&self.status.failure):
+            return self.give_up(self.failure())
+        if (fault := self.crew.fault()) is not None:
+            return self.give_up(Error(f"the GPU's copy engine has stopped: {fault}"))
+        if self.mappings is not None:
+            self.mappings.refresh()
+        return self.examine_stall()
+
+    cdef int examine_stall(self) except -1:
+        cdef u64 stall = load_system(&self.status.stall)
+        cdef u64 milliseconds = load_system(&self.status.stall_milliseconds)
+        cdef double timeout = milliseconds * 1e-3 if milliseconds else self.team.timeout
+        cdef int peer = <int>(stall % (<u64>1 << kStallPeerBits)) - 2
+        doing = f"a kernel of the {self.team.noun} on rank {self.team.rank}"
+        if stall == 0:
+            return 0
+        if len(self.stalls) > 1024:
+            self.stalls.clear()
+        waited = now() - self.stalls.setdefault(stall, now())
+        self.last_stall = stall
+        if self.suspected is not None and self.suspected[0] == stall:
+            self.suspected[1] += 1
+            if self.suspected[1] == 2:  # the first report may have been on its way already
+                return self.give_up(self.team.loss_of(peer, doing))
+        elif peer != kOwnEngine and self.team.is_gone(peer):
+            self.suspected = [stall, 0]
+        store_system(&self.status.stall, 0)
+        if waited >= timeout:
+            return self.give_up(TimeoutError(
+                f"timed out after {timeout:g} s: {doing} is waiting for {self.awaited()}. Check "
+                "that every rank makes the matching call, and that its stream gets that far."))
+        if timeout == INFINITY and waited >= wait.WARN_AFTER_SECONDS and not self.warned:
+            self.warned = True
+            warnings.warn(
+                f"sdmacoll: after {wait.WARN_AFTER_SECONDS:g} s, {doing} is waiting for "
+                f"{self.awaited()}. It will go on waiting; set timeout= or SDMACOLL_TIMEOUT to get "
+                "an error instead.", RuntimeWarning)
+        return 0
+
+    cdef int give_up(self, error) except -1:
+        if self.team.refusal is None:
+            self.error = error
+            self.team.fail(error, 0)
+        return 0
+
+    cdef object take_error(self):
+        error, self.error = self.error, None
+        return error
+
+    cdef object failure(self):
+        """What a kernel has reported."""
+        cdef u64 failure = load_system(&self.status.failure)
+        cdef const u64* detail = self.status.detail
+        cdef int peer = <int>self.status.peer, rank = self.team.rank
+        if failure == kDisagreement:
+            ours, theirs = fingerprint(detail), fingerprint(detail + 4)
+            return MismatchError(explain.mismatch(rank, ours, peer, theirs, []))
+        if failure == kNoSuchPeer:
+            what = f"named rank {peer}, but the window has ranks 0 to {self.team.size - 1}"
+        elif failure == kNoSuchSignal:
+            what = f"named signal {<long long>detail[0]}, which the window lacks; see signals="
+        else:
+            what = (f"put {detail[1]} bytes at byte offset {detail[0]}, which do not fit rank "
+                    f"{peer}'s window of {detail[2]} bytes")
+        return Error(f"a kernel on rank {rank} {what}")
+
+    cdef object fault_error(self, str doing):
+        """Why a program has stopped."""
+        if self.gpu_error:
+            return (<Device>self.crew.gpu.device).error(self.gpu_error, doing)
+        if load_system(&self.status.failure):
+            return self.failure()
+        return Error(f"{doing} failed: {self.crew.fault() or 'the process is exiting'}")
+
+    cdef str awaited(self):
+        cdef u64 stall = load_system(&self.status.stall) or self.last_stall
+        cdef int peer = <int>(stall % (<u64>1 << kStallPeerBits)) - 2
+        if stall == 0:
+            return "the GPU work that comes before it"
+        return "its own copy engine" if peer == kOwnEngine else f"the GPU of {self.team.name(peer)}"
+
+    cdef int finish(self) except -1:
+        """Wait for the team's kernels, before it closes and so ends them."""
+        if self.team.refusal is None:
+            self.sequence.finish()
+            if self.exposed:
+                with self.crew.gpu.current():
+                    self.crew.gpu.runtime.synchronize()
+            if load_system(&self.status.failure):
+                self.give_up(self.failure())
+        if self.error is not None:
+            raise self.take_error()
+        return 0
+
+
+cdef dict fingerprint(const u64* words):
+    """From the words of a greeting."""
+    return {"sequence": 0, "operation": words[0] >> 32, "root": words[0] & 0xFFFFFFFFu,
+            "residence": 1, "total": words[1], "counts_digest": words[2], "own_bytes": words[3]}
+
+
+def _give_back(gpu, pinned, exposed):
+    """A graph or a handle can outlive its team, and must then find the status still aborted."""
+    if exposed:
+        kept_for_ever.append(pinned)
+    else:
+        gpu.give_back(pinned)
+
+
+cdef list current_watches():
+    with lock:
+        return list(watches)
+
+
+cdef bint watch_once(gpu) except -1:
+    global has_thread
+    cdef Watch watch
+    for watch in current_watches():
+        try:
+            watch.examine()
+        except Exception as error:
+            watch.give_up(error)
+    gpu.reclaim()
+    with lock:
+        has_thread = bool(watches)
+        return has_thread
+
+
+def _watch_all(gpu):
+    while watch_once(gpu):
+        time.sleep(PERIOD)
+
+
+def _stop_kernels():
+    """Calls that are on streams get a moment to end by themselves."""
+    cdef Watch watch
+    deadline = now() + EXIT_SECONDS
+    for watch in current_watches():
+        while watch.team.refusal is None and watch.sequence and now() < deadline:
+            time.sleep(PERIOD / 10)
+        if watch.team.abort != NULL:
+            store_system(watch.team.abort, True)
+
+
+def _at_exit(pid):
+    if pid == os.getpid():
+        _stop_kernels()
+        with lock:
+            watches.clear()
+        engine.close_all()
+
+
+finalize_hooks.append(_stop_kernels)
+atexit.register(_at_exit, os.getpid())

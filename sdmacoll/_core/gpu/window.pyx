@@ -1,0 +1,215 @@
+"""A window in GPU memory. Its puts and waits are kernels that call what users' kernels do.
+
+Without a caller's stream, each call is complete when it returns.
+"""
+
+cimport cython
+from libc.math cimport INFINITY, ceil
+
+from ..._base.native cimport Queue, kPut, load_system, store_system
+from ..._gpu.native cimport (
+    Status, WindowCall, kWindowPut, kWindowPutAndQuiet, kWindowQuiet, kWindowWait)
+from ..._gpu.proxy_thread cimport ProxyThread
+from ..buffers cimport READ, WRITE, overlap
+from ..executor cimport TeamStall
+from ..team cimport Team
+from ..wait cimport OVER, STILL, Sign, wait_patiently
+
+import numpy as np
+
+from ..._base.errors import Error
+from . import packing
+from .views import view_on_gpu
+
+
+cdef enum:
+    MOST_PENDING = 256  # beyond this we call quiet ourselves, so that held buffers are bounded
+
+HANDLE = np.dtype([("peers", "u8"), ("status", "u8"), ("milliseconds", "u8"), ("size", "i4"),
+                   ("signals", "i4")])
+
+
+@cython.final
+cdef class CounterStall(TeamStall):
+    """The host reads the counter itself, so that a timeout leaves no kernel behind."""
+
+    cdef Device device  # if the counter is in GPU memory
+    cdef Watch watch
+    cdef u64 address, count, seen
+    cdef int peer, signal, code
+
+    cdef Sign look(self) noexcept nogil:
+        if self.device is None:
+            self.seen = load_system(<u64*>self.address)
+        else:
+            self.code = self.device.copy_now(<u64>&self.seen, self.address, sizeof(u64))
+        return OVER if self.seen >= self.count and not self.code else STILL
+
+    cdef object trouble(self):
+        if self.code:
+            return self.device.error(self.code, self.doing())
+        return self.watch.take_error() or TeamStall.trouble(self)
+
+    cdef str doing(self):
+        return (f"wait_signal for count {self.count} of signal {self.signal} on rank "
+                f"{self.team.rank}")
+
+    cdef list lacking(self):
+        with nogil:
+            sign = self.look()
+        return [] if sign == OVER else [self.peer]
+
+    cdef str whereabouts(self, int peer):
+        return f", whose count is {self.seen}"
+
+
+@cython.final
+cdef class GpuWindow:
+    def __init__(self, boot, Team team, crew, list sizes, int signals):
+        cdef int peer
+        self.crew, self.device, self.pending = crew, crew.gpu.device, []
+        self.uses_kernels = crew.name != "host"
+        self.watch = Watch(team, crew)
+        self.row = (signals * sizeof(u64) // 128 + 1) * 128
+        self.block, arrays = crew.spread_on_gpus(boot, self.watch.lease, sizes[team.rank])
+        counters = crew.spread_signals(boot, self.watch.lease, team.size * self.row)
+        self.host_inbox = counters.for_host
+        for peer, queue in enumerate(crew.queues(not self.uses_kernels)):
+            self.peers.push_back(WindowPeer(
+                data=arrays[peer], bytes=sizes[peer],
+                inbox=<u64*>(<u64>counters.for_kernels + peer * self.row),
+                outbox=<u64*>(<u64>counters.targets[peer] + team.rank * self.row),
+                queue=<const Queue*><u64>queue))
+        self.handle.peers = <WindowPeer*><u64>crew.upload(
+            self.watch.lease, <u64>self.peers.data(), team.size * sizeof(WindowPeer))
+        self.handle.status = <Status*>self.watch.for_kernels
+        self.handle.size, self.handle.signals = team.size, signals
+
+    cdef object adopt(self, local, order):
+        """Take the user's array over `block`, and return its description."""
+        self.local = local
+        return view_on_gpu(local, "the window", order)
+
+    cdef int transfer(self, u8 kind, Buffer buffer, int peer, u64 offset, int signal) except -1:
+        cdef u64 there = self.peers[peer].data + offset
+        order = buffer.order
+        if buffer.nbytes and not buffer.on_gpu:
+            if kind != kPut and order.is_callers:
+                raise ValueError("with stream=, dst must be in GPU memory; leave stream= out")
+            buffer.move_to_gpu(READ if kind == kPut else WRITE)
+        if overlap(buffer.address, buffer.nbytes, there, buffer.nbytes):  # no engine defines that
+            self.quiet(order)
+            copy = packing.duplicate(
+                buffer.owner, buffer.address if kind == kPut else there, buffer.nbytes, order)
+            if kind == kPut:
+                buffer.address = copy.ctypes.data
+            else:
+                there = copy.ctypes.data
+            buffer.owner = buffer.owner, copy
+        return self.put(buffer, peer, offset, signal) if kind == kPut else self.get(buffer, there)
+
+    cdef int put(self, Buffer buffer, int peer, u64 offset, int signal) except -1:
+        cdef u64* counter = self.peers[peer].outbox + signal
+        order = buffer.order
+        if len(self.pending) >= MOST_PENDING and not order.is_capturing():
+            self.quiet(order)
+        with self.crew.gpu.current():
+            captured = self.begin(order)
+            if not self.uses_kernels:
+                order.finish(f"the host issues the copies, as {self.crew.why}")
+                self.device.copy(self.peers[peer].data + offset, buffer.address, buffer.nbytes)
+                if signal >= 0:
+                    store_system(counter, load_system(counter) + 1)
+                return 0
+            if not captured:
+                self.pending.append(buffer.owner)
+            self.has_puts = True
+            self.launch(order, kWindowPut if order.is_callers else kWindowPutAndQuiet,
+                        buffer.address, buffer.nbytes, offset, peer, signal, INFINITY)
+            self.end(order, captured, None)
+        if not order.is_callers:
+            self.pending.clear()
+        return 0
+
+    cdef int get(self, Buffer buffer, u64 source) except -1:
+        """The runtime copies, since only it may write to cached memory."""
+        order = buffer.order
+        with self.crew.gpu.current():
+            captured = self.begin(order)
+            if buffer.nbytes:
+                self.device.runtime.copy_async(buffer.address, source, buffer.nbytes, order.stream)
+            for unpacking in buffer.copies or () if order.is_callers else ():
+                unpacking.enqueue(order.stream)
+            self.end(order, captured, (buffer.owner, buffer.copies))
+        return 0 if order.is_callers else buffer.deliver()
+
+    cdef int quiet(self, order) except -1:
+        with self.crew.gpu.current():
+            captured = self.begin(order)
+            if self.uses_kernels:
+                self.launch(order, kWindowQuiet, 0, 0, 0, 0, 0, INFINITY)
+            self.end(order, captured, self.pending)
+            if not captured:
+                self.pending = []
+        return 0
+
+    cdef int wait_signal(self, int peer, u64 count, int signal, double timeout, order) except -1:
+        cdef Team team = self.watch.team
+        if order.is_callers and self.uses_kernels:  # not in sequence, or it would hold up puts
+            with self.crew.gpu.current():
+                if order.is_capturing():
+                    self.watch.exposed[:] = [True]
+                self.launch(order, kWindowWait, 0, count, 0, peer, signal, timeout)
+                self.watch.sequence.hold(order, None if order.is_capturing() else self)
+            return 0
+        order.refuse_capture(f"the host issues the copies, as {self.crew.why}")
+        cdef CounterStall stall = CounterStall.__new__(CounterStall)
+        stall.team, stall.watch, stall.polls = team, self.watch, True
+        stall.peer, stall.signal, stall.count = peer, signal, count
+        stall.bell = &team.presences[peer].bell
+        stall.address = self.host_inbox + peer * self.row + signal * sizeof(u64)
+        if not self.host_inbox:
+            stall.device, stall.address = self.device, <u64>(self.peers[peer].inbox + signal)
+        return wait_patiently(stall, timeout)
+
+    cdef object device_handle(self):
+        if not self.uses_kernels:
+            raise Error(f"kernels cannot communicate here, since {self.crew.why}")
+        self.watch.exposed[:] = [True]
+        self.has_puts = True
+        return np.frombuffer((<char*>&self.handle)[:sizeof(Handle)], HANDLE).copy()
+
+    cdef int finish(self, order) except -1:
+        """Complete all that was put on streams, before the window closes."""
+        self.watch.finish()
+        if self.has_puts and self.watch.team.refusal is None:
+            self.quiet(order)
+        return 0
+
+    cdef bint begin(self, order) except -1:
+        """Returns whether the call is being captured."""
+        cdef bint captured = order.is_capturing()
+        if captured:
+            self.watch.exposed[:] = [True]
+        elif not order.is_callers:  # a signal may say that earlier work is done with the array
+            view_on_gpu(self.local, "the window", order)
+        self.watch.sequence.begin(order, captured)
+        return captured
+
+    cdef int end(self, order, bint captured, objects) except -1:
+        self.watch.sequence.end(order, captured, (self, objects))
+        if not order.is_callers:
+            order.finish("")
+            self.watch.check()
+        return 0
+
+    cdef int launch(self, order, u64 verb, u64 source, u64 amount, u64 offset, int peer,
+                    int signal, double timeout) except -1:
+        cdef WindowCall call = WindowCall(self.handle, verb, source, amount, offset, peer, signal)
+        if timeout != INFINITY:
+            call.window.milliseconds = <u64>ceil(min(max(timeout, 1e-3), 1e12) * 1e3)
+        self.device.runtime.launch(self.crew.gpu.kernels["sdmacoll_window_call"], 1, 1,
+                                   order.stream, (<char*>&call)[:sizeof(call)])
+        if self.crew.name == "proxy":
+            (<ProxyThread>self.crew.proxy.thread).native.wake()
+        return 0

@@ -1,0 +1,93 @@
+# The kernels' arguments, as Cython sees them. The headers' comments are the reference.
+
+from libcpp cimport bool
+
+from .._base.native cimport Cursor, Link, Queue, Step, u32, u64
+
+
+cdef extern from "sdmacoll/watch.h" namespace "sdmacoll" nogil:
+    const u64 kDisagreement, kNoSuchPeer, kNoSuchSignal, kOutOfRange
+    const u32 kStallPeerBits
+
+    cdef struct Status:
+        u64 abort
+        u64 failure
+        u64 peer
+        u64 detail[8]
+        u64 stall
+        u64 stall_milliseconds
+
+    bool is_stopped(const Status* status) noexcept
+
+
+cdef extern from "sdmacoll/exchange.h" namespace "sdmacoll" nogil:
+    cdef enum:
+        kCallWords, kMostSteps
+
+    cdef enum Reach:
+        kAllSteps, kBlockedStep, kFailedStep
+
+    cdef struct Greeting:
+        u64 round
+
+    cdef struct Neighbour:
+        const Greeting* incoming
+        Greeting* outgoing
+        u64 round
+
+    cdef struct Exchange:
+        Link* links
+        Neighbour* neighbours
+        Status* status
+        u64 call[4]
+        u64 source
+        u64 own_target
+        int rank
+        u32 count
+        Step steps[64]
+
+    Reach advance_exchange "sdmacoll::advance"(const Exchange& exchange, Cursor& cursor) noexcept
+
+
+cdef extern from "sdmacoll/window_call.h" namespace "sdmacoll" nogil:
+    const u64 kWindowPut, kWindowWait, kWindowQuiet, kWindowPutAndQuiet
+
+    cdef struct WindowPeer:
+        u64 data
+        u64 bytes
+        const u64* inbox
+        u64* outbox
+        const Queue* queue
+
+    cdef struct Handle "sdmacoll::Window":
+        const WindowPeer* peers "peers_"
+        Status* status "status_"
+        u64 milliseconds "milliseconds_"
+        int size "size_"
+        int signals "signals_"
+
+    cdef struct WindowCall:
+        Handle window
+        u64 verb
+        u64 source
+        u64 amount
+        u64 offset
+        int peer
+        int signal
+
+    void perform(const WindowCall& call) noexcept
+
+
+cdef extern from "sdmacoll/strided.h" namespace "sdmacoll" nogil:
+    const u32 kMostAxes, kStridedBlock
+
+    cdef struct Strided:
+        u64 packed
+        u64 scattered
+        u64 units
+        u64 lengths[16]
+        u64 strides[16]
+        u32 axes
+        u32 unit
+        u32 packs
+        u32 blocks
