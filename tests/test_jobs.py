@@ -134,6 +134,11 @@ def test_exit_with_requests_pending_is_clean(transport, how, mpi):
     assert sorted(output.splitlines()) == ["rank 0: leaving", "rank 1: leaving"]
 
 
+@pytest.mark.parametrize("how", ["plain", "finalize"])
+def test_a_send_whose_request_was_freed_outlives_the_program(how):
+    assert reports(succeeded(scenario(2, "freed_send_at_exit", how)), "received True") == [1]
+
+
 def test_mpis_own_wait_ends_when_a_rank_is_killed():
     job = scenario(2, "killed_while_mpi_waits", wrapper=LINGERING_SHELL)
     assert reports(job.stdout, "raised") == [0]

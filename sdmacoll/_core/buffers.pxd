@@ -12,6 +12,7 @@ cdef enum Access:
     READ
     WRITE   # every byte is overwritten
     UPDATE  # some bytes are kept or read
+    PART    # and the rest may be another call's
 
 
 # A layout is 0 for a flat buffer. Otherwise it is a digest of the shape, with one of these bits.
@@ -32,6 +33,7 @@ cdef class Buffer:
     cdef u64 itemsize
     cdef u32 layout
     cdef bint on_gpu
+    cdef bint overreaches  # its copies write to more than the call names
     cdef object order  # the Order for any work on a GPU
     cdef object owner  # keeps the bytes alive
     cdef list copies   # functions that copy received bytes out to the user's memory, or None
@@ -49,6 +51,7 @@ cdef class Buffer:
     cdef int move_to_host(self, Access access) except -1
     cdef int move_to_gpu(self, Access access) except -1
     cdef int deliver(self) except -1
+    cdef int refuse_overreach(self) except -1
 
 
 cdef inline Buffer new_buffer(str role, order):
@@ -86,7 +89,7 @@ cdef inline int take(Buffer buffer, message, Access access, int blocks,
 
 
 cdef inline void drop(Buffer buffer) noexcept:
-    buffer.address = buffer.nbytes = buffer.layout = buffer.on_gpu = 0
+    buffer.address = buffer.nbytes = buffer.layout = buffer.on_gpu = buffer.overreaches = 0
     buffer.owner = None
     if buffer.copies is not None:
         buffer.copies = None

@@ -39,6 +39,18 @@ cdef u32 layout_of(cnp.ndarray array) noexcept:
     return digest << 2 | (C_ORDER if cnp.PyArray_IS_C_CONTIGUOUS(array) else FORTRAN_ORDER)
 
 
+def bytes_of(packed):
+    """A row of bytes for each item of a private copy, in memory order."""
+    return packed.ravel("A").view(f"V{packed.itemsize}").view(np.uint8).reshape(-1, packed.itemsize)
+
+
+def copy_changes(view, packed, before):
+    """Other calls may be receiving into the parts of the view that this one does not name."""
+    changed = (bytes_of(packed) != before).any(axis=1)
+    order = "C" if packed.flags.c_contiguous else "F"
+    np.copyto(view, packed, where=changed.reshape(packed.shape, order=order))
+
+
 cdef tuple split(message, str role, bint per_rank):
     """Returns memory, count, displacement and datatype, as mpi4py reads a message."""
     if not isinstance(message, (list, tuple)):
@@ -103,7 +115,7 @@ cdef class Buffer:
         memory, count, displacement, datatype = split(message, self.role, False)
         if count is None and displacement is None and datatype is None:
             return self.take_memory(memory, access)
-        self.take_memory(memory, READ if access == READ else UPDATE)
+        self.take_memory(memory, READ if access == READ else PART)
         element = self.resolve(memory, datatype)
         cdef u64 skipped = 0, entries, size = self.itemsize
         if displacement is not None:
@@ -123,6 +135,8 @@ cdef class Buffer:
                 f"need {skipped + <object>entries * blocks}")
         if entries * blocks != room:
             self.layout = 0
+        else:
+            self.overreaches = False
         self.address += skipped * size
         self.nbytes = entries * blocks * size
         return 0
@@ -131,7 +145,7 @@ cdef class Buffer:
                          u64* offsets) except -1:
         """Take a message with a count and displacement for each rank, and give them in bytes."""
         memory, sizes, displacements, datatype = split(message, self.role, True)
-        self.take_memory(memory, UPDATE)
+        self.take_memory(memory, PART)
         element = self.resolve(memory, datatype)
         cdef u64 size = self.itemsize, total, room
         cdef int i
@@ -160,7 +174,7 @@ cdef class Buffer:
                 counts[i] *= <u64>element.size
                 offsets[i] = offsets[i - 1] + counts[i - 1] if i else 0
             return 0
-        room = self.nbytes // size if size else 0
+        room, total = self.nbytes // size if size else 0, 0
         for i in range(blocks):
             if counts[i] and (counts[i] > room or offsets[i] > room - counts[i]):
                 raise ValueError(
@@ -168,6 +182,8 @@ cdef class Buffer:
                     f"count {counts[i]} at displacement {offsets[i]}")
             counts[i] *= size
             offsets[i] *= size
+            total += counts[i]
+        self.overreaches &= total != self.nbytes
         return 0
 
     cdef object resolve(self, memory, datatype):
@@ -211,7 +227,7 @@ cdef class Buffer:
             if not cnp.PyArray_ISONESEGMENT(array):
                 array, copies = packing.pack_view(
                     array, self.order, access != WRITE, access != READ)
-                self.copies = copies or None
+                self.copies, self.overreaches = copies or None, access == PART
         elif not cnp.PyArray_ISONESEGMENT(array) or (
                 access != READ and cnp.PyArray_TYPE(array) == cnp.NPY_VOID
                 and may_hide_fields(array)):
@@ -220,7 +236,9 @@ cdef class Buffer:
             array = allocate(view.shape, view.dtype, "F" if view.flags.f_contiguous else "C")
             if access != WRITE:
                 np.copyto(array, view)
-            if access != READ:
+            if access == PART:
+                self.add_copy(partial(copy_changes, view, array, bytes_of(array).copy()))
+            elif access != READ:
                 self.add_copy(partial(np.copyto, view, array))
         point_at(self, array)
         self.layout = layout_of(array) if cnp.PyArray_NDIM(array) > 1 else 0
@@ -287,8 +305,17 @@ cdef class Buffer:
     cdef int deliver(self) except -1:
         """Finish a receive."""
         if self.copies is not None:
-            for copy in self.copies:
-                copy()
+            while self.copies:
+                self.copies[0]()
+                del self.copies[0]
+        return 0
+
+    cdef int refuse_overreach(self) except -1:
+        """For a nonblocking call, beside which another may be writing the rest of the view."""
+        if self.overreaches:
+            raise ValueError(
+                f"{self.role} names a part of a strided view in GPU memory, which a nonblocking "
+                "call would write back whole; pass a slice of the view instead")
         return 0
 
 

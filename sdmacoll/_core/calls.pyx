@@ -61,6 +61,11 @@ cdef class CollectiveTask(Task):
     cdef int cancel(self) except -1:
         raise Error("a collective cannot be cancelled, here or in MPI; wait for it")
 
+    cdef int deliver(self) except -1:
+        if self.error is None and self.arguments.call.residence == ON_HOST:
+            self.arguments.recv.deliver()
+        return 0
+
     cdef int conclude(self) except -1:
         if self.calls.last is self:
             self.calls.last = None
@@ -72,7 +77,6 @@ cdef class CollectiveTask(Task):
             elif self.program is not None:
                 self.calls.count_on_gpu(self.program.route)
             elif self.arguments.call.residence == ON_HOST:
-                self.arguments.recv.deliver()
                 self.calls.by_route[<int>self.queued.route] += 1
         finally:
             self.program = None
@@ -121,7 +125,7 @@ cdef class Calls:
         if self.executor is None:
             self.fallback.barrier()
             return 0
-        cdef Arguments arguments = self.new_arguments(None)
+        cdef Arguments arguments = self.fresh_arguments(None)
         arguments.read(operation, None, None, 0)
         try:
             # A header may be from a rank that has since given up. A second one shows it has not.
@@ -151,7 +155,7 @@ cdef class Calls:
 
     cdef int perform_on_stream(self, comm, Operation operation, sendbuf, recvbuf, int root,
                                stream) except -1:
-        cdef Arguments arguments = self.new_arguments(Order(self.timeout, stream))
+        cdef Arguments arguments = self.fresh_arguments(Order(self.timeout, stream))
         self.begin()
         try:
             arguments.read(operation, sendbuf, recvbuf, root)
@@ -164,7 +168,8 @@ cdef class Calls:
             if not self.stays_on_gpu(comm, arguments, ON_GPU):
                 return self.run_on_host(arguments)
             if not self.gpu.uses_kernels:
-                arguments.recv.order.refuse_capture(f"the host issues the copies, as {self.gpu.why}")
+                arguments.recv.order.refuse_capture(
+                    f"the host issues the copies, as {self.gpu.why}")
                 return self.run_on_gpu(arguments)
             if self.last_on_gpu is not None:  # they share the staging
                 self.finish_queue(self.last_on_gpu)
@@ -179,11 +184,12 @@ cdef class Calls:
             self.end()
 
     cdef object start(self, comm, Operation operation, sendbuf, recvbuf, int root):
-        cdef Arguments arguments = self.new_arguments(self.arguments.recv.order)
+        cdef Arguments arguments = self.fresh_arguments(self.arguments.recv.order)
         cdef Program program = None
         self.begin()
         try:
             arguments.read(operation, sendbuf, recvbuf, root)
+            arguments.recv.refuse_overreach()
             if not self.may_overlap:
                 arguments.move_to_host()
                 starter = MpiStarter(comm, self.timeout, arguments.recv.copies)
@@ -273,7 +279,7 @@ cdef class Calls:
         drive_lightly(self.executor)
         return task
 
-    cdef Arguments new_arguments(self, order):
+    cdef Arguments fresh_arguments(self, order):
         return new_arguments(self.arguments.call.rank, self.arguments.call.size, order)
 
     cdef inline int begin(self) except -1:

@@ -26,7 +26,7 @@ from .team cimport FAILED, Presence, Team, part_bytes
 from .wait cimport wait
 
 from .._base.errors import MismatchError
-from . import explain
+from . import explain as words
 
 
 @cython.final
@@ -312,14 +312,14 @@ cdef class CollectiveExecutor(Lane):
         ours, theirs = self.board.first_difference(peer)
         if header.digest != self.board.digest:
             counts = [block_bytes(self.call, other) for other in range(self.team.size)]
-            return MismatchError(explain.mismatch(rank, ours, peer, theirs, counts))
+            return MismatchError(words.mismatch(rank, ours, peer, theirs, counts))
         if header.layout & FORTRAN_ORDER:
-            return MismatchError(explain.layout_mismatch(ours, peer, rank))
-        return MismatchError(explain.layout_mismatch(ours, rank, peer))
+            return MismatchError(words.layout_mismatch(ours, peer, rank))
+        return MismatchError(words.layout_mismatch(ours, rank, peer))
 
     cdef str doing(self):
         call = self.board.fingerprint_of(self.team.rank, self.board.sequence)
-        return f"{explain.describe_numbered(call) if call else 'a call'} on rank {self.team.rank}"
+        return f"{words.describe_numbered(call) if call else 'a call'} on rank {self.team.rank}"
 
     cdef list lacking(self):
         cdef vector[int] ranks
@@ -342,4 +342,4 @@ cdef class CollectiveExecutor(Lane):
         return Executor.explain(self)
 
     cdef str whereabouts(self, int peer):
-        return explain.whereabouts(self.board.last_fingerprint_of(peer))
+        return words.whereabouts(self.board.last_fingerprint_of(peer))

@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -99,6 +99,7 @@ class Packing:
     ) -> None:
         self._array = array  # keeps the memory alive
         self._element = element
+        self._release: Callable[[], object] | None = None
         self._blocks = [block for block in blocks if block[1] and element.size]
         if memory is MPI.BOTTOM:
             self._base = 0  # the datatype has absolute addresses
@@ -114,7 +115,7 @@ class Packing:
         """A program may free a datatype while a nonblocking call still has to unpack by it."""
         if not self._element.datatype.is_predefined:
             self._element = replace(self._element, datatype=self._element.datatype.Dup())
-            weakref.finalize(self, _free, self._element.datatype)
+            self._release = weakref.finalize(self, _free, self._element.datatype)
 
     def pack(self) -> None:
         for typed, packed in self._pairs():
@@ -123,6 +124,9 @@ class Packing:
     def unpack(self) -> None:
         for typed, packed in self._pairs():
             _local_copy(packed, typed)
+        self._blocks = []
+        if self._release:
+            self._release()  # now, since Ctrl-C is lost if it comes in a finalizer
 
     def _pairs(self) -> Iterator[tuple[list[Any], list[Any]]]:
         position = 0

@@ -3,8 +3,8 @@
 Waking a thread costs as much as many small calls, so it should happen only where it pays. A wrong
 guess costs time and nothing else: the mover finds any work at its next tick.
 
-A burst is the requests that are started between two retirements. MPI's own Waitall cannot drive
-our lanes, so where it is the habit, the last start of a burst lingers to finish short work itself.
+A burst is the requests that are started between two retirements. Open MPI's own Waitall cannot
+drive our lanes, so where it is the habit, the last start of a burst lingers to finish short work.
 """
 
 from .._base.native cimport load_system, store_system
@@ -35,7 +35,7 @@ cdef void note_return() noexcept:
 
 
 cdef void note_retirement(bint by_mpi) noexcept:
-    """The program waits for a request itself, or MPI has retired one."""
+    """The program waits for a request, or an MPI that cannot drive lanes has retired one."""
     global burst, last_burst, overlaps
     store_system(&by_mpi_last, by_mpi)
     if burst:

@@ -36,6 +36,7 @@ cdef class Lane(Executor):
 
     cdef bint advance(self, u64 most) noexcept nogil
     cdef void seize(self) noexcept
+    cdef void note_closing(self) noexcept
     cdef int refuse(self) except -1
 
 
@@ -44,6 +45,7 @@ cdef class Task(Stall):
     cdef Job* job
     cdef object error
     cdef object ticket  # while it has a request that is not retired
+    cdef bint is_send
     cdef u64 lane_moves, own_moves
 
     cdef u64 progress(self) noexcept
@@ -53,6 +55,7 @@ cdef class Task(Stall):
     cdef void unlink(self) noexcept
     cdef int abort(self, error) except -1
     cdef int cancel(self) except -1
+    cdef int deliver(self) except -1
     cdef int conclude(self) except -1
     cdef int describe(self, status) except -1
 

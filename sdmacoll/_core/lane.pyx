@@ -49,10 +49,14 @@ cdef class Lane(Executor):
             raise Error(f"the {self.team.noun} is closed: this rank {self.closing}")
         return self.team.refuse()
 
+    cdef void note_closing(self) noexcept:
+        """It will start no more tasks."""
+
     def close(self, str reason, bint orderly):
         """As in MPI, requests outlive the freeing of their communicator."""
         if orderly and self.requests:
             self.closing = self.closing or reason
+            self.note_closing()
         else:
             self.team.close(reason, orderly)
 
@@ -120,8 +124,12 @@ cdef class Task(Stall):
     cdef int cancel(self) except -1:
         raise NotImplementedError
 
+    cdef int deliver(self) except -1:
+        """Once it is done: unpack what it received. Repeating that is harmless."""
+        raise NotImplementedError
+
     cdef int conclude(self) except -1:
-        """Once it is done: deliver, count, and let go of the buffers."""
+        """After that: count, and let go of the buffers."""
         raise NotImplementedError
 
     cdef int describe(self, status) except -1:

@@ -7,4 +7,5 @@ cdef void withdraw(Lane lane) noexcept
 cdef void rouse(Lane lane) noexcept
 cdef void await_errand() noexcept nogil
 cdef bint linger(Lane lane) noexcept
+cdef bint attend_briefly(Task task, bint patiently) noexcept
 cdef int attend(Task task) except -1

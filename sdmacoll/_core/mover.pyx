@@ -3,13 +3,13 @@
 from libcpp.vector cimport vector
 
 from .._base.native cimport (
-    Bell, Lock, arm_bell, back_off, is_armed, kMostBells, kWhole, load_system, lock_briefly,
-    pause_cpu, ring_bell, sleep_on, sleep_on_any, store_system, try_lock, u64, unlock)
+    Bell, Lock, arm_bell, back_off, compare_swap_agent, is_armed, kMostBells, kWhole, load_system,
+    lock_briefly, pause_cpu, ring_bell, sleep_on, sleep_on_any, store_system, try_lock, u64, unlock)
 from . cimport habits, lane as lanes
 from .chain cimport is_empty
 from .habits cimport WORTH_A_THREAD
 from .lane cimport Job, drive, drive_lightly, release
-from .wait cimport now, wait_patiently
+from .wait cimport now, rest, wait_patiently
 
 from .._base.errors import TimeoutError
 
@@ -38,6 +38,7 @@ cdef int attend(Task task) except -1:
     """Drive the task's lane until the task is done."""
     cdef Lane lane = task.lane
     cdef int spins = lane.team.spins
+    segment = lane.team.segment  # another thread may finish the task and close the team
     store_system(&lane.attendants, lane.attendants + 1)
     try:
         while not load_system(&task.job.done):
@@ -57,6 +58,26 @@ cdef int attend(Task task) except -1:
     finally:
         store_system(&lane.attendants, lane.attendants - 1)
     return 0
+
+
+cdef bint attend_briefly(Task task, bint patiently) noexcept:
+    """Drive the lane once, or for a tick, and return whether the task is done. It cannot raise, so
+    it leaves any trouble to the completer, as the mover does."""
+    cdef Lane lane = task.lane
+    cdef double moved_at = now()
+    cdef bint is_done
+    segment = lane.team.segment
+    task.spin_seconds = WAITER_SPIN if lane.team.spins else 0
+    if patiently:
+        wake_for_others(lane)
+    store_system(&lane.attendants, lane.attendants + 1)
+    with nogil:
+        is_done = rest(task, &moved_at, moved_at + TICK * patiently)
+        if not is_done and try_lock(&lane.lock):
+            inspect(lane, now())
+            release(lane)
+    store_system(&lane.attendants, lane.attendants - 1)
+    return is_done
 
 
 cdef bint linger(Lane lane) noexcept:
@@ -145,7 +166,8 @@ cdef void wake(bint at_once) noexcept:
 
 
 cdef void send_on_errand() noexcept nogil:
-    store_system(&errands, errands + 1)
+    cdef u64 count = load_system(&errands)
+    compare_swap_agent(&errands, count, count + 1)  # if that fails, another errand serves
     arm_bell(&errand_bell)  # for its fence: the completer's sleeps are long, so none may be missed
     ring_bell(&errand_bell)
 

@@ -1,24 +1,21 @@
-"""Requests that MPI can wait for, and the thread that completes them.
+"""Requests that MPI can wait for, and the thread that completes them."""
 
-Each is an MPI generalised request. Starting, completing and freeing one costs several small calls,
-so a request's own Wait leaves it unfinished, and keeps it for the next.
-"""
-
+import atexit
 import logging
 import os
+import sys
 import threading
 import time
 
-cimport cython
 from cpython.ref cimport Py_INCREF
-from libc.string cimport memcmp, memcpy
 
 from .._base.native cimport back_off, load_system, lock_briefly, store_system, unlock
-from . cimport habits, lane as lanes
+from . cimport habits, lane as lanes, tickets
 from .chain cimport first, remove
 from .lane cimport Job
-from .mover cimport attend, await_errand, enrol, linger, rouse, withdraw
+from .mover cimport attend, attend_briefly, await_errand, enrol, linger, rouse, withdraw
 from .team cimport leave
+from .tickets cimport Ticket, is_null, make_null, report_status, take_ticket
 from .wait cimport STILL, Sign, now, poke_mpi
 
 from mpi4py import MPI
@@ -28,63 +25,20 @@ from .._base.threads import start_thread
 from .mover import move_for_ever
 from .team import finalize_hooks
 
-cdef object log = logging.getLogger("sdmacoll")
-cdef object Base = MPI.Request, NULL_REQUEST = MPI.REQUEST_NULL
-cdef size_t HANDLE_AT = MPI._addressof(NULL_REQUEST) - id(NULL_REQUEST)
-cdef size_t HANDLE_BYTES = MPI._sizeof(NULL_REQUEST)
+LAST_SENDS_SECONDS = 10.0
 
+cdef object Base = MPI.Request
 cdef dict outstanding = {}  # the tasks that are not concluded, oldest first
 Py_INCREF(outstanding)      # the mover goes on while the interpreter shuts down
-cdef list spare_tickets = []
 cdef bint is_finalizing = False, is_child = False
 cdef int completions_under_way = 0
-
-
-cdef inline char* handle_of(request) noexcept:
-    return <char*><void*>request + HANDLE_AT
-
-
-@cython.final
-cdef class Ticket:
-    """A started generalised request."""
-
-    cdef object handle
-    cdef Task task
-    cdef bint is_claimed    # someone is concluding the task, and will then complete the handle
-    cdef bint is_freed      # the program has let go of the handle
-    cdef bint is_explained  # the task's error has been raised or logged
-
-    def __init__(self):
-        self.handle = MPI.Grequest.Start(self.on_query, self.on_free, self.on_cancel)
-
-    def on_query(self, status):
-        self.task.describe(status)
-        if self.task.error is not None and not self.is_explained:
-            log.error("a request failed with %s: %s", type(self.task.error).__name__,
-                      self.task.error)
-            raise MPI.Exception(getattr(self.task.error, "error_class", MPI.ERR_OTHER))
-
-    def on_free(self):
-        if not self.is_explained:
-            habits.note_retirement(True)
-        self.task.ticket = None
-
-    def on_cancel(self, completed):
-        self.task.cancel()
-
-    cdef void recycle(self) noexcept:
-        self.task.ticket = None
-        self.task = None
-        self.is_claimed = self.is_freed = False
-        spare_tickets.append(self)
 
 
 cdef int open_request(Task task, u64 nbytes) except -1:
     """Call it before the task joins its lane, from a call that has entered the lane's team."""
     if unstarted:
         start_threads()
-    cdef Ticket ticket = <Ticket>spare_tickets.pop() if spare_tickets else Ticket()
-    ticket.task, task.ticket = task, ticket
+    cdef Ticket ticket = take_ticket(task)
     task.job.has_request, task.job.task = True, <void*>task
     outstanding[task] = ticket
     task.lane.team.users += 1
@@ -124,18 +78,32 @@ cdef void claim(Task task) noexcept:
     unlock(&lanes.finished_lock)
 
 
+cdef object deliver(Task task):
+    """Unpack, even if a signal handler raises meanwhile. Returns what that raised."""
+    interruption = None
+    for _ in range(3):
+        try:
+            task.deliver()
+            return interruption
+        except BaseException as error:
+            interruption = interruption or error
+    task.error = interruption
+    return None
+
+
 cdef int conclude(Task task) except -1:
     cdef Lane lane = task.lane
+    interruption = deliver(task)
     try:
         task.conclude()
-    except Exception as error:
-        task.error = task.error or error
     finally:
         withdraw(lane)
         del outstanding[task]
         leave(lane.team)
         if lane.closing is not None and not lane.requests:
             lane.team.close(lane.closing)
+    if interruption is not None:
+        raise interruption
     return 0
 
 
@@ -160,11 +128,25 @@ cdef int complete_finished() except -1:
             if not ticket.is_freed:
                 ticket.handle.Complete()
             completions_under_way -= 1
-        if ticket.is_freed:
-            if task.error is not None:
-                log.error("a call that nobody waits for failed with %r", task.error)
-            ticket.recycle()
+            if ticket.is_freed:
+                ticket.log_error("a call that nobody waits for")
+                ticket.recycle()
     return 0
+
+
+cdef int drive_for_mpi(Ticket ticket, bint patiently) except -1:
+    """From inside MPI's own Wait or Test, which calls again until the request is complete."""
+    cdef Task task = ticket.task
+    if ticket.is_claimed:
+        with nogil:
+            back_off()
+        return 0
+    habits.note_retirement(False)
+    if attend_briefly(task, patiently):
+        complete_finished()
+    elif patiently:
+        poke_mpi()
+    return step_back(task.lane)
 
 
 cdef int examine_suspects() except -1:
@@ -175,6 +157,7 @@ cdef int examine_suspects() except -1:
         lane = task.lane
         if load_system(&task.job.done):
             continue
+        segment = lane.team.segment
         task.check()
         if lane.has_deadline and not load_system(&task.job.done) and (
                 0 < lane.still_since <= now() - lane.team.timeout
@@ -192,8 +175,8 @@ def complete_for_ever():
         try:
             examine_suspects()
             complete_finished()
-        except Exception:
-            log.exception("completing a request failed")
+        except BaseException:
+            logging.getLogger("sdmacoll").exception("completing a request failed")
 
 
 cdef int start_threads() except -1:
@@ -210,7 +193,7 @@ cdef list unstarted = [(complete_for_ever, "completer"), (move_for_ever, "mover"
 
 cdef Task task_of(request):
     """None for a request that is null by now, or that was made from a handle."""
-    if memcmp(handle_of(request), handle_of(NULL_REQUEST), HANDLE_BYTES) == 0:
+    if is_null(request):
         return None
     cdef Task task = getattr(request, "_task", None)
     if task is not None and is_child:
@@ -227,23 +210,18 @@ cdef int retire(request, Task task, status) except -1:
         ticket.is_explained = True
         Base.Wait(request, status)
     else:
-        memcpy(handle_of(request), handle_of(NULL_REQUEST), HANDLE_BYTES)
+        make_null(request)
+        if status is not None:
+            report_status(task, status)
         if not ticket.is_claimed:
             claim(task)
-            conclude(task)
-            ticket.recycle()
+            try:
+                conclude(task)
+            finally:
+                ticket.recycle()
             step_back(task.lane)
-        report_status(task, status)
     if task.error is not None:
         raise task.error
-    return 0
-
-
-cdef int report_status(Task task, status) except -1:
-    if status is not None:
-        status.source, status.tag, status.count = MPI.ANY_SOURCE, MPI.ANY_TAG, 0
-        status.cancelled = False
-        task.describe(status)
     return 0
 
 
@@ -258,6 +236,7 @@ cdef bint poll(Task task) except -1:
     cdef Sign sign
     if load_system(&task.job.done):
         return True
+    segment = task.lane.team.segment  # another thread may finish the task and close the team
     with nogil:
         sign = task.look()
         if sign == STILL and task.lane.team.spins == 0:
@@ -325,10 +304,13 @@ cdef class Methods:
     def Free(self):
         """Let go of the request. The operation goes on."""
         cdef Task task = task_of(self)
-        if task is None or (<Ticket>task.ticket).is_claimed:
+        if task is None:
+            return Base.Free(self)
+        if (<Ticket>task.ticket).is_claimed:
+            (<Ticket>task.ticket).log_error("a request that was freed")
             return Base.Free(self)
         (<Ticket>task.ticket).is_freed = True
-        memcpy(handle_of(self), handle_of(NULL_REQUEST), HANDLE_BYTES)
+        make_null(self)
 
 
 cdef object Request = type(
@@ -337,8 +319,21 @@ cdef object Request = type(
      "__doc__": "The request of a nonblocking call."})
 
 
+def _finish_freed_sends():
+    """MPI delivers a send whose request was freed, even if the program ends at once."""
+    cdef Task task
+    deadline = now() + LAST_SENDS_SECONDS
+    if is_child or hasattr(sys, "last_value"):
+        return
+    for task, ticket in list(outstanding.items()):
+        while (task.is_send and (<Ticket>ticket).is_freed and task.ticket is ticket
+               and not load_system(&task.job.done) and now() < deadline):
+            time.sleep(1e-3)
+
+
 def _before_finalize():
     global is_finalizing
+    _finish_freed_sends()
     is_finalizing = True
     while completions_under_way:
         time.sleep(1e-4)
@@ -349,5 +344,7 @@ def _forget_parent():
     completions_under_way, is_child = 0, True
 
 
+tickets.drive = drive_for_mpi
+atexit.register(_finish_freed_sends)
 finalize_hooks.append(_before_finalize)
 os.register_at_fork(after_in_child=_forget_parent)

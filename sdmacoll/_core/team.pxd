@@ -21,6 +21,7 @@ cdef struct Presence:
     char bell_line[124]
     u64 state      # stored last, so that whoever sees it change can read the rest
     u64 failed_in  # sequence number of the call that failed
+    u64 has_sent_all  # it stays only for requests, and has no message left to announce
     u64 orderly    # it went, or is going, for no error
     char reason[REASON_BYTES]
 

@@ -138,7 +138,7 @@ cdef class Team:
     cdef bint is_anyone_gone(self) noexcept nogil:
         cdef int peer
         for peer in range(self.size):
-            if self.is_gone(peer):
+            if self.is_gone(peer) or load_system(&self.presences[peer].has_sent_all):
                 return True
         return False
 

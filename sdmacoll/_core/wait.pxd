@@ -25,6 +25,7 @@ cdef class Stall:
     cdef object timeout_error(self, double timeout)
 
 
+cdef bint rest(Stall stall, double* moved_at, double until) noexcept nogil
 cdef int poke_mpi() except -1
 cdef int wait_patiently(Stall stall, double timeout) except -1
 

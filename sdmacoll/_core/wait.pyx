@@ -59,7 +59,7 @@ cdef bint rest(Stall stall, double* moved_at, double until) noexcept nogil:
     """Give up the CPU until the wait is over, which it returns, or the time comes."""
     cdef Bell* armed = NULL
     cdef Sign sign
-    cdef double time, latest = until + LONGEST_REST
+    cdef double time, latest = until + min(until - moved_at[0], LONGEST_REST)
     cdef timespec length
     while True:
         sign = stall.look()

@@ -262,6 +262,19 @@ def pending_at_exit(transport, how):
     report("leaving")
 
 
+def freed_send_at_exit(how):
+    comm = sdmacoll.Comm(WORLD)
+    if RANK == 0:
+        comm.p2p.Isend(block(1 << 20, 0), 1).Free()
+    else:
+        time.sleep(0.3)
+        recv = np.zeros(1 << 20, np.uint8)
+        comm.p2p.Recv(recv, 0)
+        report(f"received {np.array_equal(recv, block(1 << 20, 0))}")
+    if how == "finalize":
+        MPI.Finalize()
+
+
 def killed_while_mpi_waits():
     comm = sdmacoll.Comm(WORLD)
     comm.Barrier()

@@ -131,6 +131,28 @@ def mixed_round(comm, p2p, seed):
         results += [recv, [status.source, status.tag, status.count] * (way != "Irecv")]
     collective()
     finish(requests, own)
+
+    # Blocking calls around a ring, and then from anyone, sorted by the source.
+    left, right, count = (
+        (comm.rank - 1) % comm.size,
+        (comm.rank + 1) % comm.size,
+        random_count(common),
+    )
+    send, recv = arrays.pair(count)[ours], arrays.pair(count)[ours]
+    p2p.Sendrecv(send, right, 5, recv, left, 5)
+    counts = [random_count(common) for _ in range(comm.size)]
+    whole = arrays.pair(sum(counts) + comm.size)[ours]
+    places = counts, [sum(counts[:rank]) + rank for rank in range(comm.size)]
+    comm.Iallgatherv(arrays.pair(counts[comm.rank])[ours], [whole, places]).Wait()
+    if comm.rank:
+        p2p.Send(send, 0, 6)
+    by_source = {}
+    for _ in range(0 if comm.rank else comm.size - 1):
+        buffer, status = np.zeros(count, np.uint8), MPI.Status()
+        p2p.Recv(buffer, MPI.ANY_SOURCE, 6, status)
+        by_source[status.source] = buffer
+    results += [recv, whole, *(by_source[source] for source in sorted(by_source))]
+    comm.Barrier()
     return results
 
 

@@ -38,28 +38,20 @@ class _Collectives(Generic[Result]):
     def allgatherv(
         self, send: Bytes | None, recv: Bytes, counts: list[int], offsets: list[int]
     ) -> Result:
+        """As an Alltoallw, whose datatypes reach any size. Nor does mpi4py's Iallgatherv keep its
+        buffers alive."""
         rank, size = self.comm.rank, self.comm.size
-        blocks = [recv[at : at + count] for at, count in zip(offsets, counts, strict=True)]
+        own = recv[offsets[rank] :][: counts[rank]]
         if send is not None:
-            blocks[rank][:] = send
-        # Counts and displacements may not fit an int. Only the counts are the same on all ranks.
-        if sum(counts) > LARGEST_COUNT:
-            with ExitStack() as stack:
-                types = list(map(partial(run_of_bytes, stack), counts, offsets))
-                others = [int(peer != rank) for peer in range(size)], [0] * size
-                messages = [recv[:], others, [types[rank]] * size], [recv, others, types]
-                return self._call("Alltoallw", messages, recv)
-        copies = []
-        if max(offsets) > LARGEST_COUNT:
-            recv, offsets = np.concatenate(blocks)[:], list(accumulate(counts[:-1], initial=0))
-            for block, at in zip(blocks, offsets, strict=True):
-                copies.append(partial(np.copyto, block, recv[at : at + len(block)]))
-        arguments = MPI.IN_PLACE, [recv, counts, offsets, MPI.BYTE]
-        return self._call("Allgatherv", arguments, recv, copies)
+            own[:] = send
+        with ExitStack() as stack:
+            types = list(map(partial(run_of_bytes, stack), counts, offsets))
+            others = [int(peer != rank) for peer in range(size)], [0] * size
+            # By its address, since Open MPI takes two equal buffers to mean in place.
+            sent = [MPI.BOTTOM, others, [run_of_bytes(stack, len(own), own.ctypes.data)] * size]
+            return self._call("Alltoallw", (sent, [recv, others, types]), recv)
 
-    def _call(
-        self, name: str, arguments: tuple[Any, ...], recv: Bytes | None, copies: Copies = ()
-    ) -> Result:
+    def _call(self, name: str, arguments: tuple[Any, ...], recv: Bytes | None) -> Result:
         raise NotImplementedError
 
     def _start(self, name: str, arguments: tuple[Any, ...]) -> MPI.Request:
@@ -87,26 +79,43 @@ class MpiCollectives(_Collectives[None]):
         if not MPI.Is_finalized():
             self.comm.free()
 
+    def fail(self, error: BaseException) -> None:
+        self._refusal = f"the communicator failed earlier and can only be freed: {error!r}"
+
     def check_open(self) -> None:
         if MPI.Is_finalized():
             self.close("called MPI.Finalize")
         if self._refusal:
             raise Error(self._refusal)
 
-    def _call(
-        self, name: str, arguments: tuple[Any, ...], recv: Bytes | None, copies: Copies = ()
+    def allgatherv(
+        self, send: Bytes | None, recv: Bytes, counts: list[int], offsets: list[int]
     ) -> None:
+        # Counts and displacements may not fit an int. Only the counts are the same on all ranks.
+        if sum(counts) > LARGEST_COUNT:
+            super().allgatherv(send, recv, counts, offsets)
+            return
+        blocks = [recv[at : at + count] for at, count in zip(offsets, counts, strict=True)]
+        if send is not None:
+            blocks[self.comm.rank][:] = send
+        if max(offsets) > LARGEST_COUNT:
+            recv, offsets = np.concatenate(blocks), list(accumulate(counts[:-1], initial=0))
+            self.allgatherv(None, recv, counts, offsets)
+            for block, at in zip(blocks, offsets, strict=True):
+                block[:] = recv[at : at + len(block)]
+            return
+        self._call("Allgatherv", (MPI.IN_PLACE, [recv, counts, offsets, MPI.BYTE]), recv)
+
+    def _call(self, name: str, arguments: tuple[Any, ...], recv: Bytes | None) -> None:
         if self._nonblocking:
             what = f"{name} through MPI on rank {self.comm.rank} is waiting for its peers"
             try:
                 wait_request(self._start(name, arguments), what, self._timeout)
             except BaseException as error:
-                self._refusal = f"the communicator failed earlier and can only be freed: {error!r}"
+                self.fail(error)
                 raise
         else:
             getattr(self.comm, name)(*arguments)
-        for copy in copies:
-            copy()
 
 
 class MpiStarter(_Collectives[MPI.Request]):
@@ -114,13 +123,11 @@ class MpiStarter(_Collectives[MPI.Request]):
 
     def __init__(self, comm: MPI.Intracomm, timeout: float | None, copies: Copies | None) -> None:
         super().__init__(comm, timeout)
-        self._copies = copies or ()
+        self._copies = copies
 
-    def _call(
-        self, name: str, arguments: tuple[Any, ...], recv: Bytes | None, copies: Copies = ()
-    ) -> MPI.Request:
+    def _call(self, name: str, arguments: tuple[Any, ...], recv: Bytes | None) -> MPI.Request:
         what = f"I{name.lower()} through MPI on rank {self.comm.rank}"
         request = adopt(self._start(name, arguments), what, self._timeout)
         if recv is not None:
-            copy_out_at_completion(recv, [*copies, *self._copies])
+            copy_out_at_completion(recv, self._copies)
         return request

@@ -14,6 +14,7 @@ class MpiMessages:
 
     def __init__(self, collectives: MpiCollectives, timeout: float | None) -> None:
         self._comm, self._timeout = collectives.comm, timeout
+        self._collectives = collectives
         self.check_open = collectives.check_open
 
     def send(self, data: Bytes, dest: int, tag: int) -> MpiRequest:
@@ -28,14 +29,26 @@ class MpiMessages:
         copy_out_at_completion(data, copies)
         return request
 
+    def wait_for_send(self, request: MpiRequest) -> None:
+        try:
+            request.Wait()
+        except BaseException as error:
+            if request:  # MPI cannot take a send back
+                self._collectives.fail(error)
+            raise
+
     def wait_for_receive(self, request: MpiRequest, status: MPI.Status | None) -> None:
-        """A blocking receive that times out must not take a later message."""
+        """A blocking receive that is given up must neither take a later message nor write later."""
         try:
             request.Wait(status)
-        except (TimeoutError, KeyboardInterrupt):
-            if request:
-                request.Cancel()
-            raise
+        except BaseException as error:
+            if not request:
+                raise
+            request.Cancel()
+            outcome = MPI.Status() if status is None else status
+            request.Wait(outcome)
+            if outcome.Is_cancelled() or not isinstance(error, TimeoutError):
+                raise
 
     def probe(self, source: int, tag: int, status: MPI.Status | None, blocking: bool) -> bool:
         if not blocking:

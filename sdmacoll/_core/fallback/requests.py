@@ -9,6 +9,7 @@ from mpi4py import MPI
 
 from ..._base.errors import TruncationError
 from ..datatypes import Bytes
+from ..tickets import nullify
 from ..wait import wait_until
 
 Copies = Sequence[Callable[[], None]]
@@ -28,7 +29,9 @@ class MpiRequest(MPI.Request):
     def Wait(self, status: MPI.Status | None = None) -> Literal[True]:
         if self.timeout is None:
             with explaining_truncation(self.what):
-                return super().Wait(status)
+                while not MPI.Request.Test(self, status):  # MPI's Wait would hold up signals
+                    pass
+            return True
         wait_until(lambda: self.Test(status), f"{self.what} is waiting for a peer", self.timeout)
         return True
 
@@ -44,11 +47,7 @@ class MpiRequest(MPI.Request):
 
     def Free(self) -> None:
         self.__del__()
-        MPI.buffer.fromaddress(MPI._addressof(self), MPI._sizeof(self))[:] = _null_handle()
-
-
-def _null_handle() -> MPI.buffer:
-    return MPI.buffer.fromaddress(MPI._addressof(MPI.REQUEST_NULL), MPI._sizeof(MPI.REQUEST_NULL))
+        nullify(self)
 
 
 def adopt(started: MPI.Request, what: str, timeout: float | None) -> MpiRequest:

@@ -10,9 +10,10 @@ from ..executor cimport GIL_FREE_BYTES
 from ..habits cimport WORTH_A_THREAD
 from ..lane cimport admit, drive, hold, release
 from ..mover cimport attend
-from ..requests cimport check_status, hand_over, open_request, report_status, step_back
+from ..requests cimport check_status, hand_over, open_request, step_back
 from ..team cimport leave
-from ..wait cimport poke_mpi
+from ..tickets cimport report_status
+from ..wait cimport now, poke_mpi
 from .message cimport ANY, NOBODY, PROBING, RECEIVING, SENDING, Message, Role
 from .messenger cimport Messenger
 from .task cimport Counts, MessageTask
@@ -24,6 +25,7 @@ from ..gpu.order import Order
 
 cnp.import_array()
 
+cdef double INSPECT_EVERY = 0.1
 cdef int ANY_SOURCE = MPI.ANY_SOURCE, ANY_TAG = MPI.ANY_TAG, PROC_NULL = MPI.PROC_NULL
 
 
@@ -37,6 +39,7 @@ cdef class PointToPoint:
     cdef bint serves_gpus   # or else GPU arrays pass through host memory
     cdef object order
     cdef int size
+    cdef double next_inspection
     cdef MessageTask spare, second_spare  # so that blocking calls allocate nothing
     cdef readonly Counts _counts
 
@@ -53,7 +56,8 @@ cdef class PointToPoint:
     def Send(self, buf, int dest, int tag=0):
         """Send, and return once the buffer may be reused."""
         if self.messenger is None:
-            self.start_in_mpi(SENDING, buf, dest, tag).Wait()
+            request = self.start_in_mpi(SENDING, buf, dest, tag)
+            self.fallback.wait_for_send(request)
         else:
             self.perform(SENDING, buf, dest, tag, None)
 
@@ -94,7 +98,7 @@ cdef class PointToPoint:
                 try:
                     self.fallback.wait_for_receive(incoming, status)
                 finally:
-                    outgoing.Wait()
+                    self.fallback.wait_for_send(outgoing)
                 return
             self.finish_preparing(send)
             self.finish_preparing(recv)
@@ -104,7 +108,7 @@ cdef class PointToPoint:
                 self.wait_for(send, None)
             except BaseException as error:
                 recv.abort(error)
-                recv.conclude()
+                recv.deliver()
                 raise
             self.wait_for(recv, status)
         finally:
@@ -142,6 +146,8 @@ cdef class PointToPoint:
         admit(self.messenger)
         try:
             self.prepare(task, role, buf, peer, tag, "buf")
+            task.buffer.refuse_overreach()
+            task.is_send = role == SENDING
             self.finish_preparing(task)
             open_request(task, <u64>WORTH_A_THREAD if task.event else task.message.nbytes)
             self.submit(task)
@@ -159,7 +165,7 @@ cdef class PointToPoint:
                 return self.fallback.probe(source, tag, status, blocking)
             self.submit(task)
             if not blocking and not load_system(&task.job.done):
-                task.cancel()
+                self.give_up_probe(task)
             if task.cancelled:  # the caller is likely to loop, as a wait does
                 with nogil:
                     if self.messenger.team.spins == 0:
@@ -171,6 +177,18 @@ cdef class PointToPoint:
         finally:
             self.give_back(task)
             self.end()
+
+    cdef int give_up_probe(self, MessageTask task) except -1:
+        """A loop around Iprobe is a wait, so now and then it looks for a rank that has failed."""
+        try:
+            if now() >= self.next_inspection:
+                self.next_inspection, task.only_asks = now() + INSPECT_EVERY, True
+                task.check()
+        finally:
+            task.only_asks = False
+            if task.error is None:
+                task.cancel()
+        return 0
 
     cdef inline int prepare(self, MessageTask task, Role role, buf, int peer, int tag,
                             str name) except -1:
@@ -228,8 +246,9 @@ cdef class PointToPoint:
             except BaseException as error:
                 task.abort(error)
                 if task.error is not None or not isinstance(error, TimeoutError):
-                    task.conclude()
+                    task.deliver()
                     raise
+        task.deliver()
         task.conclude()
         if status is not None:
             report_status(task, status)

@@ -31,11 +31,13 @@ cdef class Messenger(Lane):
     cdef Node unready    # receives that wait for the GPU work before them
     cdef Node arrivals   # in order
     cdef int unfinished
+    cdef bint is_closing
     cdef int first_peer  # whom to serve first, in turns
     cdef u64 last_id
     cdef int unmappable  # the peer, after such a fault, or -1
 
     cdef bint submit(self, Message* message) noexcept nogil
+    cdef void tell_if_all_sent(self) noexcept nogil
     cdef void end(self, Message* message) noexcept nogil
     cdef inline bint announce(self, Message* message) noexcept nogil
     cdef bint send_to_self(self, Message* message) noexcept nogil

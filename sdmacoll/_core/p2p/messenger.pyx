@@ -10,8 +10,9 @@ from libc.string cimport memcpy, memmove
 
 from ..._base.native cimport kWhole, load_system, store_system
 from ..chain cimport append, clear, is_empty, remove
-from ..lane cimport finish
+from ..lane cimport finish, hold, release
 from ..planner cimport EAGER
+from ..team cimport PRESENT
 from . cimport gpus
 from .channels cimport (
     BACKLOG, GRANT, OFFER, RING, SLOTS, TAKEN, WHOLE, Channel, backlog_cost, next_arrival)
@@ -96,6 +97,23 @@ cdef class Messenger(Lane):
             append(&self.traffic[message.peer].unsent, &message.job.node)
         return True
 
+    cdef void note_closing(self) noexcept:
+        if self.team.refusal is None:
+            self.team.announce(PRESENT, self.closing, True)
+            hold(self)
+            self.is_closing = True
+            self.tell_if_all_sent()
+            release(self)
+
+    cdef void tell_if_all_sent(self) noexcept nogil:
+        """A receive that is never matched keeps this rank here, but peers should not wait for it."""
+        for peer in range(self.team.size):
+            if not is_empty(&self.traffic[peer].unsent):
+                return
+        self.team.transport.settle()
+        store_system(&self.team.presences[self.team.rank].has_sent_all, True)
+        self.is_closing = False
+
     cdef void end(self, Message* message) noexcept nogil:
         self.unfinished -= 1
         finish(&message.job)
@@ -155,6 +173,8 @@ cdef class Messenger(Lane):
                 more |= self.serve(peer, most)
         if self.channels.faulted or self.channels.gpu_error:
             store_system(&self.halted, True)
+        if self.is_closing:
+            self.tell_if_all_sent()
         self.bell = &self.team.presences[self.team.rank].bell if self.unfinished else NULL
         return more and self.unfinished != 0
 

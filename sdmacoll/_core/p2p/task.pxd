@@ -18,6 +18,7 @@ cdef class MessageTask(Task):
     cdef Buffer buffer
     cdef Counts counts
     cdef bint cancelled
+    cdef bint only_asks  # an Iprobe, to which a rank that left in good order is no error
     cdef u64 event   # borrowed for a buffer in GPU memory
     cdef object staging
 
@@ -25,5 +26,6 @@ cdef class MessageTask(Task):
     cdef void let_go(self) noexcept
     cdef void quarantine(self) noexcept
     cdef str doing(self)
+    cdef bint is_lost(self, int peer) noexcept
     cdef list lacking(self)
     cdef str near_misses(self)

@@ -16,7 +16,7 @@ from .messenger cimport Arrival, Messenger
 
 from mpi4py import MPI
 
-from ..._base.errors import TruncationError
+from ..._base.errors import PeerLostError, TruncationError
 from ..._gpu.context import this_gpu
 from ..planner import Route
 
@@ -87,7 +87,14 @@ cdef class MessageTask(Task):
         if not self.job.done and not self.message.committed:
             self.cancelled = True
             self.unlink()
+        elif not self.message.committed and isinstance(self.error, PeerLostError):
+            self.cancelled, self.error = True, None  # the program knew that nothing would come
         release(self.lane)
+        return 0
+
+    cdef int deliver(self) except -1:
+        if self.buffer.copies is not None and self.error is None and not self.cancelled:
+            self.buffer.deliver()
         return 0
 
     cdef int conclude(self) except -1:
@@ -95,8 +102,6 @@ cdef class MessageTask(Task):
         try:
             if self.error is not None or self.cancelled or message.peer == NOBODY:
                 return 0
-            if self.buffer.copies is not None:
-                self.buffer.deliver()
             if message.role == RECEIVING and message.length > message.nbytes:
                 self.error = TruncationError(
                     f"rank {self.lane.team.rank} got a message of {message.length} bytes from rank "
@@ -139,8 +144,8 @@ cdef class MessageTask(Task):
             return None  # it has all its bytes, and waits only for its own GPU
         # Any source will do, so a rank that left in good order matters only if it was the last.
         lacking = self.lacking()
-        gone = [peer for peer in lacking if team.is_gone(peer)]
-        if len(gone) < len(lacking):
+        gone = [peer for peer in lacking if self.is_lost(peer)]
+        if len(gone) < len(lacking) or self.only_asks:
             gone = [peer for peer in gone if not team.presences[peer].orderly]
         if not gone:
             return None
@@ -150,7 +155,12 @@ cdef class MessageTask(Task):
             if wanted == ANY or wanted == peer:
                 is_hopeless &= next_arrival(&messenger.channels.ends[peer]) == NULL
         release(messenger)
-        return team.loss_of(gone[0], self.doing()) if is_hopeless else None
+        return team.loss_of(gone[0], self.doing(), True) if is_hopeless else None
+
+    cdef bint is_lost(self, int peer) noexcept:
+        return self.lane.team.is_gone(peer) or (
+            self.message.role != SENDING and not self.message.committed
+            and load_system(&self.lane.team.presences[peer].has_sent_all))
 
     cdef list lacking(self):
         cdef Team team = self.lane.team
@@ -174,7 +184,9 @@ cdef class MessageTask(Task):
             need = "deliver it" if message.committed else "send one"
         else:
             need = "receive it" if message.committed else "receive the messages before it"
-        return f"{self.doing()} is waiting for {who} to {need}{self.near_misses()}"
+        text = f"{self.doing()} is waiting for {who} to {need}{self.near_misses()}"
+        gone = [peer for peer in self.lacking() if self.is_lost(peer)]
+        return f"{text}; ranks {gone} have left" if gone else text
 
     cdef str near_misses(self):
         """A wrong tag or source is the usual reason that a receive waits."""

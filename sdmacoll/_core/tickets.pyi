@@ -1,0 +1,3 @@
+from mpi4py import MPI
+
+def nullify(request: MPI.Request) -> None: ...
