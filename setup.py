@@ -1,6 +1,7 @@
 """Builds the Cython core. It needs a C++17 compiler, and neither MPI nor a GPU toolkit."""
 
 import copy
+import multiprocessing
 import os
 import shutil
 from pathlib import Path
@@ -19,6 +20,8 @@ CPP_SOURCES = {
         "csrc/host/software_engine.cpp",
     ],
 }
+# It overrides Python's own level, but not the user's.
+LEVEL = [] if "-O" in os.environ.get("CXXFLAGS", "") else ["-O2"]
 
 
 def extension(source: Path) -> Extension:
@@ -30,7 +33,7 @@ def extension(source: Path) -> Extension:
         include_dirs=["csrc/include", "csrc/host", numpy.get_include()],
         depends=sorted(map(str, Path("csrc").rglob("*.h"))),
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
-        extra_compile_args=["-std=c++17", "-O2", "-g0", "-fno-plt", "-pthread", "-Wno-unused"],
+        extra_compile_args=["-std=c++17", *LEVEL, "-g0", "-fno-plt", "-pthread", "-Wno-unused"],
         extra_link_args=["-pthread", "-ldl"],
     )
 
@@ -61,6 +64,7 @@ setup(
     ext_modules=cythonize(
         [extension(source) for source in sorted(Path("sdmacoll").rglob("*.pyx"))],
         build_dir="build/cython",
+        nthreads=os.cpu_count() if multiprocessing.get_start_method() == "fork" else 0,
         compiler_directives={
             "language_level": 3,
             "auto_pickle": False,

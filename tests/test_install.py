@@ -10,7 +10,8 @@ pytestmark = pytest.mark.full
 
 
 def build(*command, **options):
-    return succeeded(run(command, deadline=400, **options))
+    """Without optimisation, which takes most of the time and is tested by everything else."""
+    return succeeded(run(command, deadline=400, env={"CXXFLAGS": "-O0"}, **options))
 
 
 @pytest.fixture(scope="module")

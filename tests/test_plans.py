@@ -21,8 +21,12 @@ ROUTES = {
     "sdma": {Route.EAGER, Route.PUSH, Route.STAGED},
 }
 QUICK = [*range(1, 9), 17]
-SIZES = [
-    size if size in QUICK else pytest.param(size, marks=pytest.mark.full) for size in range(1, 65)
+# The cost grows with the square of the size, so most large sizes take the transports in turn.
+JOBS = [
+    pytest.param(transport, size, marks=[] if size in QUICK else pytest.mark.full)
+    for size in range(1, 65)
+    for turn, transport in enumerate(TRANSPORTS)
+    if size <= 17 or size % 32 == 0 or size % 3 == turn
 ]
 
 
@@ -94,8 +98,7 @@ def program(abilities, size):
     return calls
 
 
-@pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize(("transport", "size"), JOBS)
 def test_no_deadlock_race_or_misplaced_byte(transport, size):
     abilities = TRANSPORTS[transport](size).abilities
     routes = Checker(abilities, size).run(program(abilities, size))

@@ -38,7 +38,7 @@ cdef int attend(Task task) except -1:
     """Drive the task's lane until the task is done."""
     cdef Lane lane = task.lane
     cdef int spins = lane.team.spins
-    segment = lane.team.segment  # another thread may finish the task and close the team
+    _mapped = lane.team.segment  # another thread may finish the task and close the team
     store_system(&lane.attendants, lane.attendants + 1)
     try:
         while not load_system(&task.job.done):
@@ -66,7 +66,7 @@ cdef bint attend_briefly(Task task, bint patiently) noexcept:
     cdef Lane lane = task.lane
     cdef double moved_at = now()
     cdef bint is_done
-    segment = lane.team.segment
+    _mapped = lane.team.segment
     task.spin_seconds = WAITER_SPIN if lane.team.spins else 0
     if patiently:
         wake_for_others(lane)

@@ -157,7 +157,7 @@ cdef int examine_suspects() except -1:
         lane = task.lane
         if load_system(&task.job.done):
             continue
-        segment = lane.team.segment
+        _mapped = lane.team.segment
         task.check()
         if lane.has_deadline and not load_system(&task.job.done) and (
                 0 < lane.still_since <= now() - lane.team.timeout
@@ -236,7 +236,7 @@ cdef bint poll(Task task) except -1:
     cdef Sign sign
     if load_system(&task.job.done):
         return True
-    segment = task.lane.team.segment  # another thread may finish the task and close the team
+    _mapped = task.lane.team.segment  # another thread may finish the task and close the team
     with nogil:
         sign = task.look()
         if sign == STILL and task.lane.team.spins == 0:

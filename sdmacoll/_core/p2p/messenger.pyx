@@ -106,7 +106,7 @@ cdef class Messenger(Lane):
             release(self)
 
     cdef void tell_if_all_sent(self) noexcept nogil:
-        """A receive that is never matched keeps this rank here, but peers should not wait for it."""
+        """A receive that is never matched keeps this rank here, but peers need not wait."""
         for peer in range(self.team.size):
             if not is_empty(&self.traffic[peer].unsent):
                 return
