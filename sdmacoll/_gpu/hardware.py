@@ -46,6 +46,14 @@ class HardwareEngine(Engine):
             self._bench = Workbench(runtime, device)
             undo.pop_all()
 
+    def try_queue(self, pci_bus_id: str) -> DriverQueue:
+        """Get a queue from the driver and give it back unrung, to tell its faults from others."""
+        with self._working():
+            peer = topology.find_node(self._nodes, pci_bus_id)
+            queue, _ = self._audible_queue(topology.engines_between(self._node, peer))
+            self._driver.destroy_queue(queue)
+            return queue
+
     def _create_queue(self, pci_bus_id: str) -> int:
         # A failure is remembered, since each try costs time and memory that stays until the end.
         if pci_bus_id not in self._failures:
