@@ -2,6 +2,7 @@
 
 import operator
 import zlib
+from collections.abc import Callable
 
 from mpi4py import MPI
 
@@ -30,6 +31,7 @@ def open_window(
     signals: int,
     timeout: float | None,
     tally: Tally,
+    gpu_array: Callable[..., object] = cupy_arrays.over,
 ) -> Window:
     signals = operator.index(signals)
     if not 0 <= signals <= MOST_SIGNALS:
@@ -48,7 +50,7 @@ def open_window(
             crew = connection.crew(boot)
             executor = _share_memory(boot, connection.lanes, [0] * boot.size, 0)
             gpu = GpuWindow(boot, executor.team, crew, sizes, signals)
-            local = cupy_arrays.over(gpu.block, spec.shape, spec.dtype)
+            local = gpu_array(gpu.block, spec.shape, spec.dtype)
         elif connection.lanes:
             executor = _share_memory(boot, connection.lanes, sizes, signals)
             local = spec.over(executor.local_bytes(spec.nbytes))
