@@ -6,6 +6,8 @@ import sys
 import pytest
 from support.launch import JOBS, MPIS, ROOT, TWO_MACHINES, mpirun, run, succeeded
 
+CPU = ["--device", "cpu"]
+
 
 @pytest.mark.parametrize("mpi", MPIS)
 @pytest.mark.parametrize(
@@ -22,7 +24,7 @@ from support.launch import JOBS, MPIS, ROOT, TWO_MACHINES, mpirun, run, succeede
     ],
 )
 def test_the_checking_commands(mpi, command, arguments, heading, transport):
-    output = succeeded(mpirun(3, "-m", f"sdmacoll.{command}", *arguments, mpi=mpi))
+    output = succeeded(mpirun(3, "-m", f"sdmacoll.{command}", *arguments, *CPU, mpi=mpi))
     assert heading in output
     assert f"transport: {transport}" in output
     assert {"mpich": "MPICH", "openmpi": "Open MPI"}[mpi] in output
@@ -36,7 +38,7 @@ def test_the_checking_commands(mpi, command, arguments, heading, transport):
     [(2, [], "4 KiB in 1 pair"), (3, ["100k", "--transport", "sdma"], "100 KiB in 1 pair")],
 )
 def test_the_p2p_command(mpi, ranks, arguments, heading):
-    output = succeeded(mpirun(ranks, "-m", "sdmacoll.p2p", *arguments, mpi=mpi))
+    output = succeeded(mpirun(ranks, "-m", "sdmacoll.p2p", *arguments, *CPU, mpi=mpi))
     assert f"ping-pong of {heading}" in output
     assert len(re.findall(r"^(?:mpi4py|sdmacoll), .* [\d.]+ +[\d.]+ +[\d.]+x$", output, re.M)) == 5
     assert output.count("PASS") == 1
@@ -74,7 +76,7 @@ def test_a_usage_error_is_printed_once(arguments, message):
 
 
 def test_a_size_that_the_machine_lacks_is_refused():
-    job = mpirun(2, "-m", "sdmacoll.allgather", "1T")
+    job = mpirun(2, "-m", "sdmacoll.allgather", "1T", *CPU)
     assert job.returncode != 0
     assert "MemoryError" in job.stdout
     assert "Traceback" not in job.stdout
@@ -88,7 +90,7 @@ def test_info_says_what_is_usable_and_why_not():
         r"shm: +usable: .*through staging \(SDMACOLL_CMA=0 on rank 0\)",
         r"sdma: +usable: software engine",
         r"ucx: +not usable: \w+",
-        r"hardware: not usable: \w+",
+        r"hardware: (usable|not usable: \w+)",
     ]:
         assert re.search(line, output), line
     output = succeeded(mpirun(2, "-m", "sdmacoll.info", env=TWO_MACHINES))
@@ -98,7 +100,7 @@ def test_info_says_what_is_usable_and_why_not():
 
 def test_bench_writes_a_table_json_and_a_plot(tmp_path):
     arguments = ["--sizes", "3,20k", "--samples", "2", "--json", tmp_path / "r.json", "--plot"]
-    output = succeeded(mpirun(2, "-m", "sdmacoll.bench", *arguments, cwd=tmp_path))
+    output = succeeded(mpirun(2, "-m", "sdmacoll.bench", *CPU, *arguments, cwd=tmp_path))
     records = json.loads((tmp_path / "r.json").read_text())["results"]
     assert [(record["operation"], record["shared"]["route"]) for record in records] == [
         ("allgather", "eager"),

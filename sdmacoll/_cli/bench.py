@@ -11,7 +11,8 @@ from mpi4py import MPI
 from .._api.comm import Comm
 from .._base.sizes import format_bytes
 from . import report
-from .common import define_transport, describe_run, positive, say, say_facts, size
+from .common import define_transport, positive, say, say_facts, size
+from .devices import choose_device, define_device
 from .operations import OPERATIONS, PAIRED
 from .timing import measure
 
@@ -56,6 +57,7 @@ def define(parser: ArgumentParser, name: str) -> None:
         type=_picture,
         help="draw the results as .png, .svg or .pdf (default FILE: bench.png)",
     )
+    define_device(parser)
     define_transport(parser)
 
 
@@ -71,18 +73,21 @@ def main(options: Namespace) -> int:
         for nbytes in ([0] if operation == "barrier" else options.sizes)
     ]
     results = []
+    device = choose_device(options, with_vendor=True)
     with Comm(MPI.COMM_WORLD, transport=options.transport) as comm:
         touch = "with --touch" if options.touch else "without --touch"
         method = f"{comm.size} ranks, medians of {options.samples} interleaved samples, {touch}"
-        facts = describe_run(comm) | {"method": method}
+        facts = device.facts(comm) | {"method": method}
         if show:
             say_facts(facts)
         for index, (operation, nbytes) in enumerate(cases):
             _progress(f"[{index + 1}/{len(cases)}] {operation} {format_bytes(nbytes)}", show)
-            result = measure(comm, operation, nbytes, options.samples, options.touch, floor=True)
+            result = measure(
+                comm, device, operation, nbytes, options.samples, options.touch, floor=True
+            )
             _progress("", show)
             if show and (index == 0 or cases[index - 1][0] != operation):
-                say(report.heading(operation))
+                say(report.heading(result))
             if show:
                 say(report.row(result))
             results.append(result)

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
 
@@ -42,6 +43,12 @@ def say(text: str = "") -> None:
 def mpi_name() -> str:
     vendor, version = MPI.get_vendor()
     return f"{vendor} {'.'.join(map(str, version))}"
+
+
+def mpi_library() -> str | None:
+    maps = Path("/proc/self/maps").read_text()
+    found = re.search(r"/\S*/libmpi(ch|_abi|_cray|_gnu\w*)?\.so\S*", maps)
+    return found[0] if found else None
 
 
 def cpu_name() -> str:

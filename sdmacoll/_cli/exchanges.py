@@ -6,6 +6,7 @@ import numpy as np
 from mpi4py import MPI
 
 from .._api.comm import Comm
+from . import gpu_bytes
 from .workloads import Allocator, Workload
 
 _COUNTER_BYTES = 64
@@ -49,7 +50,10 @@ class Messages(PingPong):
 class PutSignal(PingPong):
     def __init__(self, comm: Comm, nbytes: int, allocate: Allocator) -> None:
         super().__init__(comm, nbytes, allocate)
-        self._window = comm.window(len(self.output), np.uint8)
+        if isinstance(self.output, gpu_bytes.GpuBytes) and comm._connected().serves_gpus:
+            self._window = gpu_bytes.window(comm, len(self.output))
+        else:
+            self._window = comm.window(len(self.output), np.uint8)
         self.output = self._window.local
         self._signals = 0
 

@@ -1,7 +1,8 @@
 """The info command: what is usable here, found by trying it between the ranks of this job."""
 
+import os
 import platform
-import re
+import warnings
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -16,11 +17,12 @@ from .._api.rendezvous import check_launcher
 from .._base import settings
 from .._base.errors import Error
 from .._base.sizes import format_bytes
+from .._gpu.context import this_gpu
 from .._transport.shm.copy import STREAM_TO_PEERS, kernels
-from .common import cpu_name, mpi_name, say, say_facts
+from .common import cpu_name, mpi_library, mpi_name, say, say_facts
+from .devices import crew_of, describe_gpu, describe_runtime, why_no_gpu
 
 _THREAD_LEVELS = ("SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE")
-_NO_GPU_SUPPORT = "not usable: this version of sdmacoll has no GPU runtime support"
 
 
 def define(parser: ArgumentParser, name: str) -> None:
@@ -40,7 +42,7 @@ def main(options: Namespace) -> int:
             "sdmacoll": f"{__version__} in {Path(__file__).parents[1]}",
             "Python": f"{platform.python_version()}, NumPy {np.__version__}, "
             f"mpi4py {mpi4py.__version__}",
-            "MPI": f"{mpi_name()}, THREAD_{level}, {_mpi_library()}",
+            "MPI": f"{mpi_name()}, THREAD_{level}, {mpi_library() or 'library not found'}",
             "job": f"{world.size} rank(s) on {machines} machine(s)",
             "CPU": f"{cpu_name()}; copy kernels {', '.join(kernels())}; "
             f"streaming stores from {format_bytes(STREAM_TO_PEERS)} of output",
@@ -54,12 +56,23 @@ def main(options: Namespace) -> int:
     say_facts(
         {"  auto": f"uses {auto}", "  shm": shm, "  sdma": sdma, "  ucx": f"not usable: {NO_UCX}"}
     )
+    no_gpu = why_no_gpu()
+    say("\nGPUs")
+    if no_gpu:
+        say(f"  {no_gpu}")
+    else:
+        say(f"  runtime: {describe_runtime(this_gpu())}")
+        for rank, gpu in enumerate(world.allgather(describe_gpu(this_gpu()))):
+            say(f"  rank {rank}: {gpu}")
     say("\nengines of the sdma transport")
     software = "usable, on host arrays" if sdma.startswith("usable") else "not usable: see above"
-    say(f"  software: {software}\n  hardware: {_NO_GPU_SUPPORT}\n  proxy:    {_NO_GPU_SUPPORT}")
+    say(f"  software: {software}")
+    for engine in ("hardware", "proxy", "host", "auto"):
+        verdict = "not usable: not every rank has a GPU" if no_gpu else _try_engine(engine)
+        say(f"  {engine + ':':<10}{verdict}")
     say("\nsettings")
     for setting in settings.ALL:
-        say(f"  {setting.name + '=' + setting.text():<24}{setting.meaning}")
+        say(f"  {setting.name + '=' + setting.text():<28}{setting.meaning}")
     if world.size == 1:
         say("\nWith one rank, nothing was tried between processes. Run this under mpirun -np 2.")
     return 0
@@ -74,13 +87,25 @@ def _try(transport: str) -> str:
         return f"not usable: {error}"
 
 
+def _try_engine(engine: str) -> str:
+    """Set a communicator up for GPU arrays, as it would be with that setting."""
+    setting = settings.ENGINE.text()
+    os.environ[settings.ENGINE.name] = engine
+    try:
+        with warnings.catch_warnings(), Comm(MPI.COMM_WORLD) as comm:
+            warnings.simplefilter("ignore")  # the lines above it have the reasons
+            if not comm._connected().serves_gpus:
+                return f"not usable: {comm._connected().describe()}"
+            name = crew_of(comm).name
+            return f"uses {name}" if engine == "auto" else "usable, on GPU arrays"
+    except (Error, MemoryError) as error:
+        return f"not usable: {error}"
+    finally:
+        os.environ[settings.ENGINE.name] = setting
+
+
 def _first_rank_here() -> int:
     machine = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
     first: int = machine.bcast(MPI.COMM_WORLD.rank)
     machine.Free()
     return first
-
-
-def _mpi_library() -> str:
-    found = re.search(r"/\S*/libmpi(ch|_abi|_cray)?\.so\S*", Path("/proc/self/maps").read_text())
-    return found[0] if found else "library not found"

@@ -11,6 +11,9 @@ _LINES = {
     "mpi": ("mpi4py", "tab:gray", "-"),
     "numpy": ("sdmacoll, NumPy arrays", "tab:blue", "-"),
     "shared": ("sdmacoll, sdmacoll.empty", "tab:orange", "-"),
+    "gpu": ("sdmacoll, ordinary GPU arrays", "tab:blue", "-"),
+    "gpu_shared": ("sdmacoll, sdmacoll.empty on the GPU", "tab:orange", "-"),
+    "vendor": ("RCCL or NCCL", "tab:green", "-"),
     "floor": ("floor", "black", ":"),
 }
 
@@ -20,8 +23,11 @@ def draw(path: Path, facts: dict[str, str], results: list[Measurement]) -> None:
     operations = list(dict.fromkeys(result.operation for result in results))
     figure = Figure(figsize=(max(4.5 * len(operations), 8), 7), layout="constrained")
     transport = facts["transport"].partition(",")[0]
+    hardware = facts["machine"]
+    if "GPUs" in facts:
+        hardware = f"{facts['GPUs'].partition(';')[0]}\n{facts['transport'].partition(':')[0]}"
     figure.suptitle(
-        f"{transport} transport against {facts['MPI']} on {facts['machine']}\n{facts['method']}",
+        f"{transport} transport against {facts['MPI']} on {hardware}\n{facts['method']}",
         fontsize=10,
     )
     columns = figure.subplots(2, len(operations), sharex="col", squeeze=False).T
@@ -29,6 +35,8 @@ def draw(path: Path, facts: dict[str, str], results: list[Measurement]) -> None:
         rows = sorted((r for r in results if r.operation == operation), key=lambda r: r.nbytes)
         for name, (label, color, dashes) in _LINES.items():
             having = [row for row in rows if name in row.seconds]
+            if not having:
+                continue
             sizes = [max(row.nbytes, 1) for row in having]
             style = {"color": color, "linestyle": dashes, "marker": ".", "label": label}
             above.plot(sizes, [row.seconds[name] * 1e6 for row in having], **style)

@@ -3,26 +3,38 @@
 import json
 
 from .._base.sizes import format_bytes
-from .timing import ARRAYS, Measurement
+from .rivals import vendor_name
+from .timing import Measurement
 
 _OURS = f"{'us':>10}{'ratio':>7}{'alg':>7}{'bus':>7} {'route':<6}"
+_KINDS = {
+    "numpy": "NumPy arrays",
+    "shared": "sdmacoll.empty arrays",
+    "gpu": "ordinary GPU arrays",
+    "gpu_shared": "sdmacoll.empty GPU arrays",
+}
 
 
-def heading(operation: str) -> str:
+def heading(result: Measurement) -> str:
+    on_gpu = "gpu" in result.routes
+    other = vendor_name() if on_gpu else "floor"
+    kinds = " |".join(f"{_KINDS[name]:^38}" for name in result.routes)
+    title = result.operation + " (on the host)" * (on_gpu and result.operation == "barrier")
     return (
-        f"\n{operation}: ratio is mpi4py's time over ours; alg and bus are bandwidths in GB/s\n"
-        f"{'':>9}{'mpi4py':>10}{'floor':>10} |{'NumPy arrays':^38} |{'sdmacoll.empty arrays':^38}\n"
+        f"\n{title}: ratio is mpi4py's time over ours; alg and bus are bandwidths in GB/s\n"
+        f"{'':>9}{'mpi4py':>10}{other:>10} |{kinds}\n"
         f"{'per rank':>9}{'us':>10}{'us':>10} |{_OURS} |{_OURS}"
     )
 
 
 def row(result: Measurement) -> str:
     micros = {name: f"{seconds * 1e6:.2f}" for name, seconds in result.seconds.items()}
-    cells = [f"{format_bytes(result.nbytes):>9}{micros['mpi']:>10}{micros.get('floor', '-'):>10}"]
+    other = micros.get("floor") or micros.get("vendor", "-")
+    cells = [f"{format_bytes(result.nbytes):>9}{micros['mpi']:>10}{other:>10}"]
     cells += [
         f"{micros[name]:>10}{result.ratio(name):>7.2f}{result.algorithm_bandwidth(name):>7.2f}"
         f"{result.bus_bandwidth(name):>7.2f} {result.routes[name]:<6}"
-        for name in ARRAYS
+        for name in result.routes
     ]
     return " |".join(cells).rstrip()
 
@@ -34,7 +46,8 @@ def as_json(facts: dict[str, str], ranks: int, touch: bool, results: list[Measur
             "bytes": result.nbytes,
             "mpi_seconds": result.seconds["mpi"],
             "floor_seconds": result.seconds.get("floor"),
-            **{name: _record(result, name) for name in ARRAYS},
+            "vendor_seconds": result.seconds.get("vendor"),
+            **{name: _record(result, name) for name in result.routes},
         }
         for result in results
     ]

@@ -6,16 +6,12 @@ from mpi4py import MPI
 
 from .._api.comm import Comm
 from .._base.sizes import format_bytes
-from .common import define_transport, describe_run, positive, say, say_facts, size
+from .common import define_transport, positive, say, say_facts, size
+from .devices import LABELS, Cpu, choose_device, define_device
 from .operations import OPERATIONS
-from .timing import ARRAYS, first_error, measure
+from .timing import first_error, measure
 
 _SAMPLES = 7
-_LABELS = {
-    "mpi": "mpi4py, NumPy arrays",
-    "numpy": "sdmacoll, NumPy arrays",
-    "shared": "sdmacoll, sdmacoll.empty",
-}
 
 
 def define(parser: ArgumentParser, name: str) -> None:
@@ -33,22 +29,27 @@ def define(parser: ArgumentParser, name: str) -> None:
         help="int32 values from each sending rank, such as 8192, 4k or 1M (default: 1024)",
     )
     parser.add_argument("--rounds", type=positive, default=20, help="rounds to check (default: 20)")
+    define_device(parser)
     define_transport(parser)
 
 
 def main(options: Namespace) -> int:
-    nbytes = 4 * options.chunk
+    nbytes, device = 4 * options.chunk, choose_device(options)
     with Comm(MPI.COMM_WORLD, transport=options.transport) as comm:
         ranks = f"{comm.size} rank{'s' * (comm.size > 1)}"
         say(f"{options.operation} of {options.chunk} int32 ({format_bytes(nbytes)}) on {ranks}")
-        say_facts(describe_run(comm))
-        errors = MPI.COMM_WORLD.allgather(_first_error(comm, options, nbytes))
+        say_facts(device.facts(comm))
+        errors = MPI.COMM_WORLD.allgather(_first_error(comm, device, options, nbytes))
         if any(errors):
             say("\n".join(f"FAIL: {error}" for error in errors if error))
             return 1
-        result = measure(comm, options.operation, nbytes, _SAMPLES, touch=False, floor=False)
+        result = measure(
+            comm, device, options.operation, nbytes, _SAMPLES, touch=False, floor=False
+        )
     say(f"\n{'':<26}{'route':<8}{'time, us':>12}{'GB/s':>9}{'vs mpi4py':>11}")
-    for name, label in _LABELS.items():
+    labels = {"mpi": f"mpi4py, {LABELS[device.plain]}"}
+    labels |= {name: f"sdmacoll, {LABELS[name]}" for name in device.arrays}
+    for name, label in labels.items():
         say(
             f"{label:<26}{result.routes.get(name, ''):<8}{result.seconds[name] * 1e6:>12.2f}"
             f"{result.algorithm_bandwidth(name):>9.3f}{result.ratio(name):>10.2f}x"
@@ -57,7 +58,7 @@ def main(options: Namespace) -> int:
     return 0
 
 
-def _first_error(comm: Comm, options: Namespace, nbytes: int) -> str | None:
-    make = OPERATIONS[options.operation]
-    errors = [first_error(make(comm, nbytes, kind), options.rounds) for kind in ARRAYS.values()]
+def _first_error(comm: Comm, device: Cpu, options: Namespace, nbytes: int) -> str | None:
+    make, kinds = OPERATIONS[options.operation], device.arrays.values()
+    errors = [first_error(make(comm, nbytes, kind), options.rounds) for kind in kinds]
     return next(filter(None, errors), None)

@@ -4,18 +4,18 @@ import gc
 import time
 from collections import Counter
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from mpi4py import MPI
 
-from .._api.arrays import empty
 from .._api.comm import Comm
+from .devices import Cpu
 from .operations import OPERATIONS
-from .workloads import Allocator, Workload
+from .workloads import Workload
 
 _SAMPLE_SECONDS = 0.01
 _FEWEST_CALLS = 3
-ARRAYS: dict[str, Allocator] = {"numpy": np.empty, "shared": empty}
 
 
 class WrongResult(ValueError):
@@ -24,14 +24,14 @@ class WrongResult(ValueError):
 
 @dataclass(frozen=True)
 class Measurement:
-    """Median seconds per call: of "mpi", of each of ARRAYS, and maybe of "floor"."""
+    """Median seconds per call: of "mpi", of each kind of array, and maybe "floor" or "vendor"."""
 
     operation: str
     nbytes: int
     output_bytes: int
     bus_share: float
     seconds: dict[str, float]
-    routes: dict[str, str]  # the route that each of ARRAYS took
+    routes: dict[str, str]  # the route that each kind of array took
 
     def ratio(self, contender: str) -> float:
         return self.seconds["mpi"] / self.seconds[contender]
@@ -45,15 +45,19 @@ class Measurement:
 
 
 def measure(
-    comm: Comm, operation: str, nbytes: int, samples: int, touch: bool, floor: bool
+    comm: Comm, device: Cpu, operation: str, nbytes: int, samples: int, touch: bool, floor: bool
 ) -> Measurement:
-    """Collective. mpi4py runs on ordinary NumPy arrays, as it does in users' programs."""
+    """Collective. mpi4py runs on ordinary arrays, as it does in users' programs."""
     make = OPERATIONS[operation]
-    contenders = {"mpi": make(MPI.COMM_WORLD, nbytes, np.empty)}
-    contenders |= {name: make(comm, nbytes, allocate) for name, allocate in ARRAYS.items()}
+    contenders = {"mpi": device.mpi(operation, nbytes)}
+    contenders |= {name: make(comm, nbytes, allocate) for name, allocate in device.arrays.items()}
+    if device.vendor and operation in device.vendor.OPERATIONS:
+        library = cast(MPI.Intracomm, device.vendor)
+        contenders["vendor"] = make(library, nbytes, device.arrays[device.plain])
+    floor = floor and device.name == "cpu"
     for number, workload in enumerate(contenders["mpi"].floors() if floor else ()):
         contenders[f"floor {number}"] = workload
-    routes = {name: _route_of(comm, contenders[name]) for name in ARRAYS}
+    routes = {name: _route_of(comm, contenders[name]) for name in device.arrays}
 
     workloads = list(contenders.values())
     calls = [_calls_per_sample(comm, workload, touch) for workload in workloads]

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from .._api.arrays import empty
 from .._memory.memfile import require_memory
 from .._transport.shm.copy import LocalCopy
+from .gpu_bytes import GpuBytes, readable, writable
 
 Bytes = NDArray[np.uint8]
-Allocator = Callable[[int, type], NDArray[Any]]
+Allocator = Callable[[int, type], Any]  # it gives a NumPy array or GpuBytes
 
 _PIECE_BYTES = 128 << 10  # data is made and checked in pieces that stay in cache
 _SPOIL_STRIDE = 4099  # a prime, and sparse enough to leave the caches as they were
@@ -47,8 +48,8 @@ class Workload:
         require_memory(sent + sum(counts))
         self.comm = comm
         self.counts = counts
-        self.input: Bytes = allocate(sent, np.uint8)
-        self.output: Bytes = allocate(sum(counts), np.uint8)
+        self.input = allocate(sent, np.uint8)
+        self.output = allocate(sum(counts), np.uint8)
         self._turn = self._touches = 0
 
     def run(self, times: int) -> None:
@@ -67,21 +68,23 @@ class Workload:
     def refill(self) -> None:
         self._turn += 1
         self._touches = 0
-        for _, piece, values in _pieces(self.input, self.comm.rank, self._turn):
-            piece[:] = values
+        with writable(self.input) as data:
+            for _, piece, values in _pieces(data, self.comm.rank, self._turn):
+                piece[:] = values
 
     def spoil(self) -> None:
         """Make a right output wrong, so that a later check shows that later calls did the work."""
         if self.output is not self.input:
-            self.output[::_SPOIL_STRIDE] ^= 0xFF
+            with writable(self.output) as data:
+                data[::_SPOIL_STRIDE] ^= 0xFF
 
     def sources(self) -> list[int]:
         return list(range(len(self.counts)))
 
     def first_error(self) -> str | None:
-        starts = accumulate(self.counts, initial=0)
+        starts, output = accumulate(self.counts, initial=0), readable(self.output)
         for source, count, start in zip(self.sources(), self.counts, starts, strict=False):
-            block = self.output[start : start + count]
+            block = output[start : start + count]
             for offset, got, expected in _pieces(block, source, self._turn):
                 expected += np.uint8(self._touches % 256)
                 if not np.array_equal(got, expected):
@@ -109,8 +112,8 @@ class Workload:
         """Collective."""
 
 
-def _as_int32(data: Bytes, block: int) -> NDArray[Any]:
-    return data if block % 4 else data.view(np.int32)
+def _as_int32(data: Bytes | GpuBytes, block: int) -> Any:
+    return data if isinstance(data, GpuBytes) or block % 4 else data.view(np.int32)
 
 
 class Allgather(Workload):

@@ -305,7 +305,7 @@ def corrupt_command(command):
         self.output[-1] ^= RANK
 
     sdmacoll.Comm.Allgather, PutSignal.run = allgather, ping_pong
-    del sys.argv[1:]
+    sys.argv[1:] = ["--device", "cpu"]
     launch(command, "rounds" if command == "allgather" else command)
 
 

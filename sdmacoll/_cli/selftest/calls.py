@@ -1,0 +1,141 @@
+"""The stages that make a user's calls, on the engine that the communicator chooses."""
+
+import time
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from mpi4py import MPI
+
+from ..._api.comm import Comm
+from ..._base import settings
+from ..._base.sizes import format_bytes
+from ..._gpu.hardware import HardwareEngine
+from .. import gpu_bytes, workloads
+from ..devices import crew_of
+from ..timing import first_error
+from ..workloads import Allocator, Workload
+from .bed import Bed, agree
+from .runner import Failed
+
+_KINDS: dict[str, Allocator] = {"ordinary": gpu_bytes.ordinary, "uncached": gpu_bytes.shared}
+_COLLECTIVES = (workloads.Allgather, workloads.Allgatherv, workloads.Bcast, workloads.Barrier)
+_SIZES = (13, 300_000)
+_ROUNDS = 2
+_TIMED_BYTES = 16 << 20
+_TIMED_CALLS = 4
+
+
+def collectives(bed: Bed) -> str:
+    comm, crew, stream = bed.comm, crew_of(bed.comm), bed.gpu.take_stream()
+    if crew.name != "hardware" and settings.ENGINE.get() == "auto" and _has_queues(bed):
+        raise Failed(f"the hardware queues work, yet the ranks chose: {crew.describe()}")
+
+    def nonblocking(name: str, *arguments: Any) -> None:
+        getattr(comm, f"I{name.lower()}")(*arguments).Wait()
+
+    def on_stream(name: str, *arguments: Any) -> None:
+        getattr(comm, name)(*arguments, stream=stream)
+        bed.gpu.runtime.stream_synchronize(stream)
+
+    forms: dict[str, Any] = {"blocking": comm}
+    for form, call in (("nonblocking", nonblocking), ("stream=", on_stream)):
+        methods = {make.__name__: partial(call, make.__name__) for make in _COLLECTIVES}
+        forms[form] = SimpleNamespace(rank=comm.rank, size=comm.size, **methods)
+    for form, caller in forms.items():
+        for make in _COLLECTIVES:
+            _check(f"{form} {make.__name__}", partial(make, caller))
+    names = ", ".join(make.__name__ for make in _COLLECTIVES)
+    return f"{names} ({', '.join(forms)}); {crew.describe()}"
+
+
+def messages(bed: Bed) -> str:
+    _check("Sendrecv", partial(_Sendrecv, bed.comm))
+    return "Sendrecv round the ranks, with the runtime's copies"
+
+
+def windows(bed: Bed) -> str:
+    _check("put_signal", partial(_PutSignal, bed.comm))
+    _check("put and get", partial(_PutAndGet, bed.comm))
+    return f"put, put_signal, get, wait_signal and quiet; {crew_of(bed.comm).name} engine"
+
+
+def bandwidth(bed: Bed) -> str:
+    nbytes = _TIMED_BYTES // max(1, bed.size // 2)
+    workload = workloads.Allgather(bed.comm, nbytes, gpu_bytes.shared)
+    workload.run(1)
+    workload.refill()
+    MPI.COMM_WORLD.Barrier()
+    start = time.perf_counter()
+    workload.run(_TIMED_CALLS)
+    seconds = MPI.COMM_WORLD.allreduce(time.perf_counter() - start, MPI.MAX) / _TIMED_CALLS
+    agree(workload.first_error())
+    return (
+        f"Allgather of {format_bytes(nbytes)} from each rank: {seconds * 1e6:.0f} us, "
+        f"{len(workload.output) / seconds / 1e9:.2f} GB/s of output; "
+        f"{crew_of(bed.comm).name} engine"
+    )
+
+
+def _has_queues(bed: Bed) -> bool:
+    """Collective."""
+    buses = set(bed.buses())
+    try:
+        proven = buses <= HardwareEngine.of(bed.gpu.ordinal).driver_queues.keys()
+    except MPI.Exception:
+        proven = False
+    return all(MPI.COMM_WORLD.allgather(proven))
+
+
+def _check(what: str, make: "partial[Workload]") -> None:
+    for kind, allocate in _KINDS.items():
+        for nbytes in _SIZES:
+            error = first_error(make(nbytes, allocate), _ROUNDS)
+            agree(error and f"{what} of {nbytes} bytes in {kind} memory: {error}")
+
+
+class _Ring(Workload):
+    """Each rank ends with the input of the one before it."""
+
+    comm: Comm
+
+    def __init__(self, comm: Comm, nbytes: int, allocate: Allocator) -> None:
+        super().__init__(comm, [nbytes], allocate, nbytes)
+        self.left, self.right = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
+
+    def sources(self) -> list[int]:
+        return [self.left]
+
+
+class _Sendrecv(_Ring):
+    def run(self, times: int) -> None:
+        for _ in range(times):
+            self.comm.p2p.Sendrecv(self.input, self.right, 0, self.output, self.left)
+
+
+class _WindowRing(_Ring):
+    def __init__(self, comm: Comm, nbytes: int, allocate: Allocator) -> None:
+        super().__init__(comm, nbytes, allocate)
+        self.window, self.signals = gpu_bytes.window(comm, nbytes), 0
+
+    def close(self) -> None:
+        self.window.close()
+
+
+class _PutSignal(_WindowRing):
+    def run(self, times: int) -> None:
+        self.output = self.window.local
+        for _ in range(times):
+            self.signals += 1
+            self.window.put_signal(self.input, self.right)
+            self.window.wait_signal(self.left, self.signals)
+
+
+class _PutAndGet(_WindowRing):
+    def run(self, times: int) -> None:
+        for _ in range(times):
+            self.window.put(self.input, self.comm.rank)
+            self.window.quiet()
+            self.comm.Barrier()
+            self.window.get(self.output, self.left)
+            self.window.quiet()
