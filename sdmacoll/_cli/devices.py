@@ -116,7 +116,7 @@ class Gpus(Cpu):
         } | describe_run(comm)
         if comm._connected().serves_gpus:
             facts["transport"] = f"sdma, {crew_of(comm).describe()}"
-            facts["except"] = "the host drives p2p and nonblocking calls, with the runtime's copies"
+            facts["copies"] = "the host drives p2p and nonblocking calls, with the runtime's copies"
         else:
             facts["transport"] += "; GPU arrays pass through a host copy, and windows are on hosts"
         facts["mpi4py"] = (

@@ -72,7 +72,7 @@ def main(options: Namespace) -> int:
         say(f"  {engine + ':':<10}{verdict}")
     say("\nsettings")
     for setting in settings.ALL:
-        say(f"  {setting.name + '=' + setting.text():<28}{setting.meaning}")
+        say(f"  {setting.name + '=' + setting.text():<27} {setting.meaning}")
     if world.size == 1:
         say("\nWith one rank, nothing was tried between processes. Run this under mpirun -np 2.")
     return 0

@@ -22,12 +22,13 @@ def draw(path: Path, facts: dict[str, str], results: list[Measurement]) -> None:
     """A column for each operation: times above, and speed-ups below."""
     operations = list(dict.fromkeys(result.operation for result in results))
     figure = Figure(figsize=(max(4.5 * len(operations), 8), 7), layout="constrained")
-    transport = facts["transport"].partition(",")[0]
+    transport = facts["transport"].partition(",")[0] + " transport"
     hardware = facts["machine"]
     if "GPUs" in facts:
-        hardware = f"{facts['GPUs'].partition(';')[0]}\n{facts['transport'].partition(':')[0]}"
+        transport = facts["transport"].partition(":")[0]
+        hardware = f"{facts['GPUs'].partition(';')[0].removeprefix('rank 0: ')} and its peers"
     figure.suptitle(
-        f"{transport} transport against {facts['MPI']} on {hardware}\n{facts['method']}",
+        f"{transport} against {facts['MPI']} on {hardware}\n{facts['method']}",
         fontsize=10,
     )
     columns = figure.subplots(2, len(operations), sharex="col", squeeze=False).T

@@ -104,10 +104,10 @@ def find_vendor() -> tuple[Vendor | None, str]:
         from cupy.cuda import nccl
 
         if not nccl.available:
-            raise ImportError("it was built without it")
+            raise ImportError("cupy.cuda.nccl.available is false")
         version = nccl.get_version()
     except (ImportError, RuntimeError) as error:
-        reason = f"CuPy on rank {world.rank} does not have it ({str(error).splitlines()[0]})"
+        reason = f"CuPy on rank {world.rank} does not have it ({' '.join(str(error).split()):.200})"
     if len(set(world.allgather((MPI.Get_processor_name(), this_gpu().bus)))) < world.size:
         reason = reason or "it refuses ranks that share a GPU"
     if reason := next(filter(None, world.allgather(reason)), None):

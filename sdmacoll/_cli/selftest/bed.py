@@ -53,6 +53,7 @@ class Bed:
         self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
         self.areas: list[int] = []  # each rank's WORDS words, and then its counters
         self.signals = [0] * self.size  # received from each rank
+        self.kept: list[object] = []  # what a kernel or copy that failed may yet touch
         self._turn = 0
         self._rank_here = local_rank()
 

@@ -1,6 +1,7 @@
 """The stages that make a user's calls, on the engine that the communicator chooses."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -87,7 +88,7 @@ def _has_queues(bed: Bed) -> bool:
     return all(MPI.COMM_WORLD.allgather(proven))
 
 
-def _check(what: str, make: "partial[Workload]") -> None:
+def _check(what: str, make: Callable[[int, Allocator], Workload]) -> None:
     for kind, allocate in _KINDS.items():
         for nbytes in _SIZES:
             error = first_error(make(nbytes, allocate), _ROUNDS)

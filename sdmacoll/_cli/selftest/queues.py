@@ -84,6 +84,7 @@ def _pass_on(bed: Bed, distance: int, words: int, each: int) -> int:
     source.set(pattern(seeds[bed.rank], words))
     bed.signals[sender] += 1
     pinned = bed.gpu.take_pinned(2 * ROW)
+    bed.kept += [source, pinned]
     abort, reached = np.asarray(pinned.block)[: 2 * ROW].view(np.uint64).reshape(2, -1)
     sending = queue, there, source.address, words, each, there + 8 * WORDS + ROW * bed.rank
     receiving = here, seeds[sender], here + 8 * WORDS + ROW * sender, bed.signals[sender]
@@ -95,7 +96,6 @@ def _pass_on(bed: Bed, distance: int, words: int, each: int) -> int:
     abort[0] = 1
     agree(problem and f"rank {bed.rank}: {problem.format(sender)}")
     _finish(bed, stream)
-    bed.gpu.give_back(pinned)
     return seeds[sender]
 
 
