@@ -1,0 +1,3 @@
+"""As in a CuPy that finds no RCCL."""
+
+available = False
