@@ -61,5 +61,8 @@ TIMEOUT = Setting(
 CMA = Setting("SDMACOLL_CMA", "1", _switch, "0 stages ordinary arrays without process_vm_readv")
 POOL = Setting("SDMACOLL_POOL", "256M", parse_size, "bytes of freed shared arrays kept for reuse")
 CACHE = Setting("SDMACOLL_CACHE", "auto", _cache_folder, "folder for compiled GPU kernels, or none")
+MAX_MESSAGE = Setting(
+    "SDMACOLL_MAX_MESSAGE", "1G", parse_size, "bytes that an endpoint allocates for one receive"
+)
 
-ALL = (TIMEOUT, CMA, POOL, CACHE)
+ALL = (TIMEOUT, CMA, POOL, CACHE, MAX_MESSAGE)

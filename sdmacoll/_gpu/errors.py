@@ -1,9 +1,9 @@
 """What can go wrong with a GPU."""
 
-from .._base.errors import Error
+from .._base.failure import Failure
 
 
-class GpuError(Error):
+class GpuError(Failure):
     """The GPU runtime refused a call."""
 
 

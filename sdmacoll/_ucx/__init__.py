@@ -1,0 +1,1 @@
+"""The one binding of UCX. It loads the library on first use, and never starts MPI."""

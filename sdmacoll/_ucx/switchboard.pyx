@@ -1,0 +1,250 @@
+"""Keeps a worker's unfinished operations, moves them without the GIL, and lists those that end.
+
+A receive is never posted ahead: it waits here until a probe finds its message. So until then it
+can be withdrawn, and a message that is too long stays queued.
+"""
+
+from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from libc.stdint cimport UINT64_MAX, uint64_t
+from libcpp.string cimport string
+from libcpp.vector cimport vector
+
+from . cimport abi
+from .abi cimport Calls, Status, kPlain, settle
+from .worker cimport Endpoint, Listener, Worker
+
+
+cdef extern from "<poll.h>" nogil:
+    struct pollfd:
+        int fd
+        short events, revents
+    enum:
+        POLLIN
+    int poll(pollfd*, unsigned long, int)
+
+
+cdef enum Awaited:
+    REQUEST, MESSAGE, STREAM, FAILURE, CLIENT
+
+cdef enum:
+    BURST = 64  # progress calls in a turn, so that a flood cannot hold up the event loop
+
+
+cdef struct Entry:
+    uint64_t ticket
+    Awaited awaited
+    void* subject  # the request, the buffer, the endpoint or the listener
+    uint64_t tag
+    Py_ssize_t length  # a buffer's room, and then its message's length
+    Status status
+
+
+cdef class Switchboard:
+    cdef Worker worker
+    cdef Calls* ucp
+    cdef int descriptor
+    cdef uint64_t tickets
+    cdef vector[Entry] waiting, ended  # under the worker's lock
+    cdef dict subjects  # by ticket: what an entry points into
+
+    def __init__(self, Worker worker not None):
+        self.worker, self.ucp, self.subjects = worker, worker.ucp, {}
+        self.descriptor = worker.fileno()
+
+    cdef bint advance(self, Entry* entry) noexcept nogil:
+        """Whether it has ended."""
+        cdef abi.TagInfo found
+        cdef void* message
+        if entry.awaited == FAILURE:
+            entry.status = (<Endpoint>entry.subject).status
+            return entry.status != abi.UCS_OK
+        if entry.awaited == CLIENT:
+            return not (<Listener>entry.subject).requests.empty()
+        if entry.awaited == STREAM:
+            self.collect(entry.subject)
+            return not (<Endpoint>entry.subject).inflow.empty()
+        if entry.awaited == MESSAGE:
+            if not self.ucp.ucp_tag_probe_nb(self.worker.handle, entry.tag, UINT64_MAX, 0, &found):
+                return False
+            if entry.length < 0 or found.length > <size_t>entry.length:
+                entry.length, entry.status = found.length, abi.UCS_ERR_MESSAGE_TRUNCATED
+                return True
+            message = self.ucp.ucp_tag_probe_nb(
+                self.worker.handle, entry.tag, UINT64_MAX, 1, &found)
+            entry.awaited, entry.length = REQUEST, found.length
+            entry.subject = self.ucp.ucp_tag_msg_recv_nbx(
+                self.worker.handle, entry.subject, found.length, message, &kPlain)
+        entry.status = settle(self.ucp, entry.subject)
+        return entry.status != abi.UCS_INPROGRESS
+
+    cdef void collect(self, void* endpoint) noexcept nogil:
+        cdef void* handle = (<Endpoint>endpoint).handle
+        cdef size_t length = 0
+        cdef void* piece
+        while handle != NULL:
+            piece = self.ucp.ucp_stream_recv_data_nb(handle, &length)
+            if not abi.is_request(piece):
+                break
+            (<Endpoint>endpoint).inflow.append(<const char*>piece, length)
+            self.ucp.ucp_stream_data_release(handle, piece)
+
+    cdef bint move(self) noexcept nogil:
+        """Whether anything happened."""
+        cdef size_t index, kept = 0
+        cdef int calls = 0
+        while calls < BURST and self.worker.progress():
+            calls += 1
+        cdef bint moved = calls > 0
+        cdef Awaited before
+        for index in range(self.waiting.size()):
+            before = self.waiting[index].awaited
+            # A failure is told only once all that the peer sent before it has been taken in.
+            if not (before == FAILURE and calls) and self.advance(&self.waiting[index]):
+                self.ended.push_back(self.waiting[index])
+                moved = True
+            else:
+                moved |= self.waiting[index].awaited != before
+                self.waiting[kept] = self.waiting[index]
+                kept += 1
+        self.waiting.resize(kept)
+        return moved
+
+    cdef tuple enter(self, Awaited awaited, void* subject, keep, uint64_t tag, Py_ssize_t length):
+        """Called with the lock, which it releases."""
+        self.tickets += 1
+        cdef Entry entry = Entry(self.tickets, awaited, subject, tag, length, abi.UCS_OK)
+        cdef bint ended
+        with nogil:
+            ended = awaited != FAILURE and self.advance(&entry)
+            if not ended:
+                self.waiting.push_back(entry)
+            self.worker.lock.unlock()
+        if ended:
+            return 0, entry.status, entry.length
+        self.subjects[entry.ticket] = keep
+        return entry.ticket, 0, 0
+
+    def send(self, Endpoint endpoint not None, data, tag):
+        cdef Py_buffer view
+        cdef void* outcome
+        cdef uint64_t number = 0 if tag is None else tag
+        if endpoint.handle == NULL:
+            return 0, abi.UCS_ERR_CANCELED, 0
+        PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
+        cdef void* start = view.buf
+        cdef Py_ssize_t length = view.len
+        PyBuffer_Release(&view)
+        self.worker.acquire()
+        if tag is None:
+            outcome = self.ucp.ucp_stream_send_nbx(endpoint.handle, start, length, &kPlain)
+        else:
+            outcome = self.ucp.ucp_tag_send_nbx(endpoint.handle, start, length, number, &kPlain)
+        return self.enter(REQUEST, outcome, data, 0, length)
+
+    def receive(self, data, uint64_t tag):
+        cdef Py_buffer view
+        cdef void* start = NULL
+        cdef Py_ssize_t room = -1
+        if data is not None:
+            PyObject_GetBuffer(data, &view, PyBUF_WRITABLE)
+            start, room = view.buf, view.len
+            PyBuffer_Release(&view)
+        self.worker.acquire()
+        return self.enter(MESSAGE, start, data, tag, room)
+
+    def discard(self, uint64_t tag):
+        cdef abi.TagInfo found
+        cdef void* outcome
+        self.worker.acquire()
+        while True:
+            outcome = self.ucp.ucp_tag_probe_nb(self.worker.handle, tag, UINT64_MAX, 1, &found)
+            if outcome == NULL:
+                break
+            outcome = self.ucp.ucp_tag_msg_recv_nbx(self.worker.handle, NULL, 0, outcome, &kPlain)
+            if abi.is_request(outcome):
+                self.ucp.ucp_request_free(outcome)
+        self.worker.lock.unlock()
+
+    def read_stream(self, Endpoint endpoint not None):
+        cdef string taken
+        self.worker.acquire()
+        self.collect(<void*>endpoint)
+        taken.swap(endpoint.inflow)
+        self.worker.lock.unlock()
+        return <bytes>taken
+
+    def watch_stream(self, Endpoint endpoint not None):
+        self.worker.acquire()
+        return self.enter(STREAM, <void*>endpoint, endpoint, 0, 0)
+
+    def watch_failure(self, Endpoint endpoint not None):
+        self.worker.acquire()
+        return self.enter(FAILURE, <void*>endpoint, endpoint, 0, 0)
+
+    def watch_clients(self, Listener listener not None):
+        self.worker.acquire()
+        return self.enter(CLIENT, <void*>listener, listener, 0, 0)
+
+    def flush(self, Endpoint endpoint not None):
+        self.worker.acquire()
+        return self.enter(REQUEST, endpoint.flush() if endpoint.handle else NULL, endpoint, 0, 0)
+
+    def close(self, Endpoint endpoint not None, bint force):
+        cdef void* outcome = endpoint.start_close(force)
+        self.worker.acquire()
+        return self.enter(REQUEST, outcome, endpoint, 0, 0)
+
+    def withdraw(self, uint64_t ticket, bint abandon=False):
+        cdef size_t index
+        cdef bint withdrawn = False, started = False
+        self.worker.acquire()
+        for index in range(self.waiting.size()):
+            if self.waiting[index].ticket == ticket:
+                started = self.waiting[index].awaited == REQUEST
+                withdrawn = abandon or not started
+                if withdrawn and started:
+                    self.ucp.ucp_request_free(self.waiting[index].subject)
+                if withdrawn:
+                    self.waiting.erase(self.waiting.begin() + index)
+                break
+        self.worker.lock.unlock()
+        if withdrawn and not started:  # UCX still knows the buffer of an abandoned request
+            del self.subjects[ticket]
+        return withdrawn
+
+    def turn(self):
+        cdef vector[Entry] ended
+        cdef bint moved
+        self.worker.acquire()
+        with nogil:
+            moved = self.move()
+            ended.swap(self.ended)
+            self.worker.lock.unlock()
+        if not moved and ended.empty():
+            return None
+        results = []
+        for entry in ended:
+            del self.subjects[entry.ticket]
+            results.append((entry.ticket, entry.status, entry.length))
+        return results
+
+    def arm(self):
+        self.worker.acquire()
+        cdef bint armed = self.ended.empty() and self.worker.arm() != abi.UCS_ERR_BUSY
+        self.worker.lock.unlock()
+        return armed
+
+    def serve(self, int bell):
+        cdef pollfd sources[2]
+        cdef bint idle, news = False
+        sources[0] = pollfd(bell, POLLIN, 0)
+        sources[1] = pollfd(self.descriptor, POLLIN, 0)
+        with nogil:
+            while not news and not sources[0].revents:
+                self.worker.lock.lock()
+                before = self.ended.size()
+                idle = not self.move() and self.worker.arm() != abi.UCS_ERR_BUSY
+                news = self.ended.size() > before
+                self.worker.lock.unlock()
+                poll(sources, 2, -1 if idle else 0)
+        return news

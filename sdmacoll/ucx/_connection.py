@@ -1,0 +1,225 @@
+"""The life of one connection: its greeting, its operations, their cancellation, and its end."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from .._ucx import abi, worker
+from ._driver import Driver, Operation
+from ._tags import GREETING, digest
+
+GRACE_SECONDS = 0.5  # for a cancelled transfer to end by itself
+CLOSE_SECONDS = 10.0
+
+
+class Connection:
+    def __init__(self, driver: Driver, endpoint: worker.Endpoint, peer: str) -> None:
+        self.driver, self.peer = driver, peer
+        self.receive_tag, self.send_tag = secrets.randbits(64), 0
+        self.tags_in_use = {self.receive_tag}  # whose unread messages are dropped at the end
+        self.in_use = True
+        self.ending: str | None = None  # why no operation can start
+        self.lost = False  # the peer ended it, and what had arrived can still be read
+        self._endpoint = endpoint
+        self._operations: set[Operation] = set()
+        self._inflow = bytearray()
+        self._stream_lock = asyncio.Lock()
+        self._flush: Operation | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._disconnecting = False
+        self._gone = asyncio.Event()
+        driver.members.add(self)
+        self._watch = driver.track(driver.board.watch_failure(endpoint), self._on_failure)
+
+    def __str__(self) -> str:
+        return f"the connection with {self.peer}"
+
+    async def greet(self, first: bool, seconds: float) -> None:
+        """Exchange tags, or abort."""
+        late = f"was not answered in {seconds:g} s; if the peer is only slow, raise connect_timeout"
+        timer = asyncio.get_running_loop().call_later(seconds, self.abort, late)
+        try:
+            await self._exchange_tags(first)
+        except BaseException as error:
+            self.abort()
+            if self.ending == late and isinstance(error, ConnectionError):
+                raise TimeoutError(f"{self} {late}") from None
+            raise
+        finally:
+            timer.cancel()
+
+    async def _exchange_tags(self, first: bool) -> None:
+        ours = memoryview(GREETING.pack(self.receive_tag, digest(self.receive_tag)))
+        theirs = memoryview(bytearray(GREETING.size))
+        if first:
+            await self.send([ours], None)
+        await self.read_stream(theirs)
+        self.send_tag, checksum = GREETING.unpack(theirs)
+        if checksum != digest(self.send_tag):
+            raise ConnectionError(f"{self.peer} is neither sdmacoll.ucx nor ucxx: bad greeting")
+        if not first:
+            await self.send([ours], None)
+
+    def error(self, status: int = 0) -> ConnectionError:
+        status = self._endpoint.status or status
+        if self.ending is None or self.lost:
+            reason = abi.status_text(status)
+            return ConnectionResetError(f"{self} was closed or lost by the peer ({reason})")
+        return ConnectionAbortedError(f"{self} {self.ending}")
+
+    def check_readable(self) -> None:
+        self.driver.attach()
+        if self.ending and not self.lost:
+            raise self.error()
+
+    def start(self, receipt: tuple[int, int, int]) -> Operation:
+        operation = self.driver.track(receipt, self._on_end)
+        if operation.ticket:
+            self._operations.add(operation)
+            if self.ending:
+                self.driver.withdraw(operation, abandon=self._gone.is_set())
+        return operation
+
+    async def send(self, messages: Sequence[memoryview], tag: int | None) -> None:
+        """All are started at once, so no other task's message comes between them."""
+        self.driver.attach()
+        if self.ending:
+            raise self.error()
+        send = self.driver.board.send
+        operations = [self.start(send(self._endpoint, data, tag)) for data in messages]
+        for operation in operations:
+            if operation.ticket:
+                await self.wait(operation, operations)
+        for operation in operations:
+            if operation.status:
+                raise self.error(operation.status)
+
+    async def wait(self, operation: Operation, group: Sequence[Operation] = ()) -> None:
+        """However this ends, UCX is done with the buffers of the operation and of its group."""
+        try:
+            await self._ended(operation)
+        except asyncio.CancelledError:
+            for member in group or [operation]:
+                self.driver.withdraw(member)
+                if member.ticket:
+                    await self.see_out(self._ended(member))
+            raise
+        except GeneratorExit:
+            self.driver.from_finalizer(self.abort)
+            raise
+
+    def _ended(self, operation: Operation) -> asyncio.Future[None]:
+        operation.waiter = asyncio.get_running_loop().create_future()
+        return operation.waiter
+
+    async def see_out(self, transfer: asyncio.Future[Any]) -> None:
+        """UCX cannot recall a transfer that has begun: it ends soon, or the connection does."""
+        reason = "was aborted, because a cancelled transfer did not end in time"
+        timer = asyncio.get_running_loop().call_later(GRACE_SECONDS, self.abort, reason)
+        while not transfer.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([transfer])
+        timer.cancel()
+
+    async def read_stream(self, view: memoryview) -> None:
+        """Nothing is consumed until all of it has come, so cancelling loses nothing."""
+        self.check_readable()
+        async with self._stream_lock:
+            while True:
+                if not self._disconnecting:
+                    self._inflow += self.driver.board.read_stream(self._endpoint)
+                if len(self._inflow) >= len(view):
+                    break
+                if self.ending:
+                    raise self.error()
+                operation = self.start(self.driver.board.watch_stream(self._endpoint))
+                if operation.ticket:
+                    await self.wait(operation)
+            view[:] = memoryview(self._inflow)[: len(view)]
+            del self._inflow[: len(view)]
+
+    def close(self, seconds: float = CLOSE_SECONDS) -> None:
+        """Let transfers that have begun finish, for at most `seconds`, and then disconnect."""
+        self.driver.on_attach.discard(self.close)
+        if not self._give_up("is closed"):
+            return
+        if self.driver.loop and not self.driver.loop.is_closed():
+            self._timer = self.driver.loop.call_later(seconds, self._expire, seconds)
+        for operation in list(self._operations):
+            self.driver.withdraw(operation)
+        self._flush_when_idle()
+
+    def abort(self, reason: str = "was aborted") -> None:
+        self.driver.on_attach.discard(self.abort)
+        self._give_up(reason)
+        if not self._disconnecting:
+            self._disconnect(force=True)
+            self.driver.turn()  # so that the peer is told even if the loop never runs again
+
+    def dropped(self) -> None:
+        """The user's Endpoint has been collected."""
+        self.in_use = False
+        self.driver.from_finalizer(self.close)
+
+    async def wait_closed(self) -> None:
+        await self._gone.wait()
+
+    def _give_up(self, reason: str) -> bool:
+        """Whether the connection was open until now."""
+        was_open = self.ending is None
+        if was_open or self.lost:
+            self.ending, self.lost, self.in_use = reason, False, False
+            if self._gone.is_set():
+                self._discard_unread()
+        return was_open
+
+    def _expire(self, seconds: float) -> None:
+        self.ending = f"was aborted, because the peer took over {seconds:g} s to let it close"
+        self.abort()
+        self._gone.set()
+
+    def _on_end(self, operation: Operation) -> None:
+        self._operations.discard(operation)
+        if self.ending:
+            self._flush_when_idle()
+
+    def _flush_when_idle(self) -> None:
+        if not (self._operations or self._flush or self._disconnecting):
+            self._flush = self.driver.follow(
+                self.driver.board.flush(self._endpoint),
+                lambda flush: self._disconnect(force=flush.status != 0),
+            )
+
+    def _on_failure(self, _: Operation) -> None:
+        if self.ending is None:
+            self.ending, self.lost, self.in_use = "was lost", True, False
+        self._disconnect(force=True)
+
+    def _disconnect(self, force: bool) -> None:
+        if self._disconnecting:
+            return
+        self._disconnecting = True
+        if self.lost:
+            self._inflow += self.driver.board.read_stream(self._endpoint)
+        self.driver.withdraw(self._watch)
+        if not force:  # its data is out, so a closing context need not wait for the peer's reply
+            self.driver.members.discard(self)
+        self.driver.follow(self.driver.board.close(self._endpoint, force), self._on_gone)
+
+    def _on_gone(self, _: Operation) -> None:
+        self.driver.turn()  # takes in what UCX has completed along with the close
+        for operation in list(self._operations):
+            self.driver.withdraw(operation, abandon=True)
+        if self._timer:
+            self._timer.cancel()
+        if not self.lost:
+            self._discard_unread()
+        self.driver.members.discard(self)
+        self._gone.set()
+
+    def _discard_unread(self) -> None:
+        self._inflow.clear()
+        while self.tags_in_use and not self.driver.closed:
+            self.driver.board.discard(self.tags_in_use.pop())

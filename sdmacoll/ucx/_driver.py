@@ -1,0 +1,229 @@
+"""Progresses one worker on an event loop, in each of the progress modes.
+
+In every mode the loop polls for a moment after any activity, since an answer often follows at once.
+Then "blocking" sleeps on UCX's descriptor. "thread" does too, and adds a thread that takes over
+whenever the loop is not polling, so that transfers go on while Python is busy.
+"""
+
+import asyncio
+import atexit
+import os
+import select
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, Protocol
+
+from .._ucx import abi
+from .._ucx.context import Context
+from .._ucx.switchboard import Switchboard
+from .._ucx.worker import Worker
+
+MODES = ("thread", "blocking", "polling", "thread-polling")
+
+_LINGER_SECONDS = 200e-6
+_TAKE_OVER_MILLISECONDS = 2
+_FAREWELL_SECONDS = 1.0  # for what was sent to leave, when the context closes
+
+
+class Member(Protocol):
+    """A connection or a listener."""
+
+    in_use: bool
+
+    def close(self) -> None: ...
+    def abort(self) -> None: ...
+
+
+class Operation:
+    """It has ended once `ticket` is 0, and `then` is called at that moment."""
+
+    __slots__ = ("length", "status", "then", "ticket", "waiter")
+
+    def __init__(self, ticket: int, status: int, length: int) -> None:
+        self.ticket, self.status, self.length = ticket, status, length
+        self.waiter: asyncio.Future[None] | None = None
+        self.then: Callable[[Operation], None] | None = None
+
+
+class Driver:
+    def __init__(self, options: dict[str, str], mode: str) -> None:
+        self.context = Context(("tag", "stream", "wakeup"), options)
+        try:
+            self.worker = Worker(self.context)
+            self.board = Switchboard(self.worker)
+        except BaseException:
+            self.context.close()
+            raise
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self.members: set[Member] = set()
+        self.on_attach: set[Callable[[], None]] = set()
+        self.closed = False
+        self._owner = os.getpid()
+        self._descriptor = self.worker.fileno()
+        self._pending: dict[int, Operation] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._never_sleeps = mode.endswith("polling")
+        self._polling = self._active = False
+        self._sleep_at = 0.0
+        self._polls = 0
+        self._thread: threading.Thread | None = None
+        self._thread_serves = False
+        if mode.startswith("thread"):
+            self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+            self._thread = threading.Thread(target=self._stand_in, name="sdmacoll.ucx", daemon=True)
+            self._thread.start()
+        atexit.register(self.close)
+
+    def attach(self) -> asyncio.AbstractEventLoop:
+        """Serve the running loop."""
+        loop = asyncio.get_running_loop()
+        if loop is not self.loop:
+            self.check_owner()
+            if self.loop and self.loop.is_running():
+                raise RuntimeError(
+                    "this context serves another thread's event loop; give each thread an "
+                    "ApplicationContext of its own"
+                )
+            self._detach()
+            if not self.closed:
+                self.loop, self._polling = loop, False
+                loop.add_reader(self._descriptor, self.wake)
+                self.wake()
+                for callback in list(self.on_attach):
+                    callback()
+        return loop
+
+    def check_owner(self) -> None:
+        if os.getpid() != self._owner:
+            raise RuntimeError(
+                f"process {self._owner} made this context, which its forked child cannot use. "
+                'Start the child with multiprocessing\'s "spawn" method.'
+            )
+
+    def _detach(self) -> None:
+        loop, self.loop = self.loop, None
+        if loop and not loop.is_closed():
+            loop.remove_reader(self._descriptor)
+
+    def track(
+        self, receipt: tuple[int, int, int], then: Callable[[Operation], None] | None = None
+    ) -> Operation:
+        """`then` is called only if the operation has not ended yet."""
+        operation = Operation(*receipt)
+        if operation.ticket:
+            operation.then = then
+            self._pending[operation.ticket] = operation
+        self.wake()  # whatever was started may need progress, and has spoilt the arming
+        return operation
+
+    def follow(self, receipt: tuple[int, int, int], then: Callable[[Operation], None]) -> Operation:
+        operation = self.track(receipt, then)
+        if not receipt[0]:
+            then(operation)
+        return operation
+
+    def withdraw(self, operation: Operation, abandon: bool = False) -> None:
+        """End it as cancelled, if UCX has not started it."""
+        if operation.ticket and self.board.withdraw(operation.ticket, abandon):
+            self._end(operation.ticket, abi.CANCELED, 0)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def from_finalizer(self, action: Callable[[], None]) -> None:
+        """A finalizer may run on any thread, and in the middle of anything."""
+        if os.getpid() == self._owner and self.loop:
+            with suppress(RuntimeError):  # the loop is closed
+                self.loop.call_soon_threadsafe(action)
+                return
+        self.on_attach.add(action)
+
+    def wake(self) -> None:
+        self._active = True
+        if not self._polling and self.loop and not self.loop.is_closed():
+            self._polling = True
+            self._polls += 1
+            self.loop.call_soon(self._poll, self.loop)
+            if self._thread_serves:
+                os.eventfd_write(self._bell, 1)
+
+    def turn(self) -> bool:
+        ended = self.board.turn()
+        for receipt in ended or ():
+            self._end(*receipt)
+        return ended is not None
+
+    def _end(self, ticket: int, status: int, length: int) -> None:
+        operation = self._pending.pop(ticket)
+        operation.ticket, operation.status, operation.length = 0, status, length
+        waiter, then, operation.then = operation.waiter, operation.then, None
+        if waiter and not waiter.done() and not waiter.get_loop().is_closed():
+            waiter.set_result(None)
+        if then:
+            then(operation)
+
+    def _poll(self, loop: asyncio.AbstractEventLoop) -> None:
+        if loop is not self.loop:
+            return
+        self._polls += 1
+        try:
+            if self.turn() or self._active:
+                self._active = False
+                self._sleep_at = time.monotonic() + _LINGER_SECONDS
+            elif self._never_sleeps or time.monotonic() < self._sleep_at:
+                os.sched_yield()  # the peer may be waiting for this core
+            else:
+                self._polling = not self.board.arm()
+        finally:
+            if self._polling:
+                loop.call_soon(self._poll, loop)
+
+    def _stand_in(self) -> None:
+        bell = select.poll()
+        bell.register(self._bell, select.POLLIN)
+        while not self.closed:
+            polls = self._polls
+            bell.poll(_TAKE_OVER_MILLISECONDS)
+            with suppress(BlockingIOError):
+                os.eventfd_read(self._bell)
+            self._thread_serves = True  # before the test below, so that no wake() goes unheard
+            while polls == self._polls and not self.closed and self.board.serve(self._bell):
+                if loop := self.loop:
+                    with suppress(RuntimeError):  # the loop is closed
+                        loop.call_soon_threadsafe(self.wake)
+            self._thread_serves = False
+
+    def release(self) -> None:
+        """Close, from a finalizer."""
+        if self.loop and self.loop.is_running():
+            self.from_finalizer(self.close)
+        elif threading.current_thread() is not self._thread:
+            self.close()
+
+    def close(self) -> None:
+        if self.closed or os.getpid() != self._owner:
+            return
+        self.closed = True
+        atexit.unregister(self.close)
+        self._detach()
+        if self._thread:
+            os.eventfd_write(self._bell, 1)
+            self._thread.join()
+            os.close(self._bell)
+        for member in list(self.members):
+            member.close()
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        while self.members and time.monotonic() < deadline:
+            if not self.turn():
+                time.sleep(1e-4)
+        for member in list(self.members):
+            member.abort()
+        while self.turn():
+            pass
+        for operation in list(self._pending.values()):
+            self.withdraw(operation, abandon=True)
+        self.context.close()

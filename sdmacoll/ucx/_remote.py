@@ -1,0 +1,136 @@
+"""The user's side of a peer's registered memory."""
+
+import asyncio
+import itertools
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .._ucx.remote_operations import Extent
+from . import _buffers
+from ._connection import Connection
+from ._inbox import Inbox
+from ._regions import KEY, REPLY, REQUEST, VERBS, numbered
+from ._tags import reserved
+
+Word = DTypeLike | None
+
+
+class Requests:
+    """Asks the owner, who answers in order."""
+
+    def __init__(self, connection: Connection, inbox: Inbox) -> None:
+        self.connection, self._inbox = connection, inbox
+        self._numbers = itertools.count()
+
+    async def ask(self, verb: str, fields: tuple[int, ...], data: memoryview | None = None) -> int:
+        # In a task of its own, since an exchange that stops half way would hold up the owner.
+        exchange = asyncio.create_task(self._exchange(verb, fields, data))
+        try:
+            return await asyncio.shield(exchange)
+        except asyncio.CancelledError:
+            await self.connection.see_out(exchange)
+            if not exchange.cancelled():
+                exchange.exception()  # the cancellation is what the caller hears of
+            raise
+
+    async def _exchange(self, verb: str, fields: tuple[int, ...], data: memoryview | None) -> int:
+        connection, number = self.connection, next(self._numbers)
+        request = REQUEST.pack(number, fields[0], VERBS.index(verb), *fields[1:])
+        await connection.send([memoryview(request)], reserved(connection.send_tag, "request"))
+        if verb == "put" and data is not None:
+            try:
+                await connection.send([data], numbered(connection.send_tag, "data", number))
+            except ConnectionError:
+                if connection.ending:  # otherwise the owner refused the data, as its reply says
+                    raise
+        tag = numbered(connection.receive_tag, "reply", number)
+        reply = memoryview(bytearray(REPLY.size))
+        await self._inbox.into(tag, reply)
+        done, old = REPLY.unpack(reply)
+        if not done:
+            raise PermissionError(f"{connection.peer} has closed this region; ask it for a new key")
+        if verb == "get" and data is not None:
+            await self._inbox.into(tag, data)
+        return int(old)
+
+
+class RemoteMemory:
+    """Offsets count elements of `dtype`. An operation has taken effect when its await returns."""
+
+    def __init__(self, requests: Requests, key: memoryview, endpoint: object) -> None:
+        if len(key) != KEY.size:
+            raise ValueError(f"a key has {KEY.size} bytes, not {len(key)}; send a region's `key`")
+        owner, self._token, skew, nbytes, name = KEY.unpack(key)
+        name = name.rstrip(b"\0").decode("latin-1")
+        if owner != requests.connection.send_tag or not re.fullmatch(r"[<>|]?[biufcV]\d+", name):
+            raise ValueError(
+                f"the key is not from {requests.connection.peer}; a key works only at the other "
+                "end of the endpoint that registered the buffer"
+            )
+        self._requests, self._endpoint = requests, endpoint
+        self._extent = Extent(skew, nbytes, np.dtype(name))
+
+    @property
+    def nbytes(self) -> int:
+        return self._extent.nbytes
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._extent.dtype
+
+    async def put(self, buffer: Any, offset: int = 0) -> None:
+        await self._transfer("put", _buffers.source(buffer), offset)
+
+    async def get(self, buffer: Any, offset: int = 0) -> None:
+        view, device = _buffers.target(buffer)
+        await self._transfer("get", view, offset)
+        if device:
+            device.upload(len(view))
+
+    write = put
+    read = get
+
+    async def atomic_add(self, offset: int, value: int, *, dtype: Word = None) -> None:
+        await self._atomic("atomic_add", offset, value, 0, dtype)
+
+    async def atomic_and(self, offset: int, value: int, *, dtype: Word = None) -> None:
+        await self._atomic("atomic_and", offset, value, 0, dtype)
+
+    async def atomic_or(self, offset: int, value: int, *, dtype: Word = None) -> None:
+        await self._atomic("atomic_or", offset, value, 0, dtype)
+
+    async def atomic_xor(self, offset: int, value: int, *, dtype: Word = None) -> None:
+        await self._atomic("atomic_xor", offset, value, 0, dtype)
+
+    async def atomic_fetch_add(self, offset: int, value: int, *, dtype: Word = None) -> int:
+        return await self._atomic("atomic_fetch_add", offset, value, 0, dtype)
+
+    async def atomic_fetch_and(self, offset: int, value: int, *, dtype: Word = None) -> int:
+        return await self._atomic("atomic_fetch_and", offset, value, 0, dtype)
+
+    async def atomic_fetch_or(self, offset: int, value: int, *, dtype: Word = None) -> int:
+        return await self._atomic("atomic_fetch_or", offset, value, 0, dtype)
+
+    async def atomic_fetch_xor(self, offset: int, value: int, *, dtype: Word = None) -> int:
+        return await self._atomic("atomic_fetch_xor", offset, value, 0, dtype)
+
+    async def atomic_swap(self, offset: int, value: int, *, dtype: Word = None) -> int:
+        return await self._atomic("atomic_swap", offset, value, 0, dtype)
+
+    async def atomic_compare_swap(
+        self, offset: int, expected: int, desired: int, *, dtype: Word = None
+    ) -> int:
+        return await self._atomic("atomic_compare_swap", offset, desired, expected, dtype)
+
+    async def _transfer(self, verb: str, data: memoryview, offset: int) -> None:
+        start = self._extent.span(verb, offset, len(data))
+        if data:
+            await self._requests.ask(verb, (self._token, start, len(data), 0, 0), data)
+
+    async def _atomic(self, method: str, offset: int, value: int, expected: int, word: Word) -> int:
+        atomic = self._extent.atomic(method, offset, value, expected, word)
+        fields = self._token, atomic.start, atomic.width, atomic.value, atomic.expected
+        return atomic.result(await self._requests.ask(atomic.update, fields))

@@ -1,0 +1,39 @@
+"""The tags on the wire, and the greeting that announces them. Both are ucxx's."""
+
+import functools
+import hashlib
+import operator
+import struct
+from typing import SupportsIndex
+
+Tag = SupportsIndex | str | bytes | None
+
+GREETING = struct.Struct("QQ")  # the tag that the sender receives on, and its digest
+
+
+@functools.lru_cache(4096)
+def digest(*parts: int | str | bytes) -> int:
+    text = repr(parts).encode()
+    return int.from_bytes(hashlib.sha1(text, usedforsecurity=False).digest()[:8], "big")
+
+
+def reserved(base: int, purpose: str) -> int:
+    """A tag that no user's tag maps to."""
+    return digest(base, "sdmacoll", purpose)
+
+
+def on_wire(base: int, tag: Tag, force: bool) -> int:
+    if tag is None:
+        return base
+    if isinstance(tag, str | bytes) and not force:
+        return digest(base, tag)  # not through hash(), which differs between processes
+    try:
+        number = operator.index(tag)  # type: ignore[arg-type]
+    except TypeError:
+        allowed = "an integer with force_tag" if force else "an integer, a string, bytes or None"
+        raise TypeError(f"tag must be {allowed}, not {tag!r}") from None
+    if not force:
+        return digest(base, hash(number))
+    if not 0 <= number < 1 << 64:
+        raise ValueError(f"with force_tag, tag must be from 0 to 2**64 - 1, not {number}")
+    return number
