@@ -37,6 +37,7 @@ using Status = int8_t;
   X(UCP_MEM_ATTR_FIELD_ADDRESS, 1) \
   X(UCP_OP_ATTR_FIELD_DATATYPE, 8) X(UCP_OP_ATTR_FIELD_FLAGS, 16) \
   X(UCP_OP_ATTR_FIELD_REPLY_BUFFER, 32) X(UCP_DATATYPE_SHIFT, 3) \
+  X(UCP_STREAM_RECV_FLAG_WAITALL, 1) \
   X(UCP_ATOMIC_OP_ADD, 0) X(UCP_ATOMIC_OP_SWAP, 1) X(UCP_ATOMIC_OP_CSWAP, 2) \
   X(UCP_ATOMIC_OP_AND, 3) X(UCP_ATOMIC_OP_OR, 4) X(UCP_ATOMIC_OP_XOR, 5) \
   X(UCS_MEMORY_TYPE_HOST, 0) X(UCS_MEMORY_TYPE_CUDA, 1) X(UCS_MEMORY_TYPE_CUDA_MANAGED, 2) \
@@ -174,8 +175,7 @@ struct TagInfo {
   X(ucp_tag_probe_nb, void*, void*, uint64_t, uint64_t, int, TagInfo*) \
   X(ucp_tag_msg_recv_nbx, void*, void*, void*, size_t, void*, const RequestParams*) \
   X(ucp_stream_send_nbx, void*, void*, const void*, size_t, const RequestParams*) \
-  X(ucp_stream_recv_data_nb, void*, void*, size_t*) \
-  X(ucp_stream_data_release, void, void*, void*) \
+  X(ucp_stream_recv_nbx, void*, void*, void*, size_t, size_t*, const RequestParams*) \
   X(ucp_request_check_status, Status, void*) \
   X(ucp_request_free, void, void*)
 // clang-format on

@@ -29,7 +29,7 @@ def define(parser: ArgumentParser, name: str) -> None:
         metavar="OPERATION",
         nargs="*",
         type=_operation,
-        help=f"any of {', '.join(OPERATIONS)} (default: all)",
+        help=f"any of {', '.join(OPERATIONS)} (default: all); or echo alone, without mpirun",
     )
     parser.add_argument(
         "--sizes", type=_sizes, default=_SIZES, help=f"bytes per rank (default: {_SIZES})"

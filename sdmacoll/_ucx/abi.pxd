@@ -31,6 +31,7 @@ cdef extern from "ucx_calls.h" namespace "sdmacoll::ucx" nogil:
         UCP_ATOMIC_OP_AND, UCP_ATOMIC_OP_OR, UCP_ATOMIC_OP_XOR, UCS_MEMORY_TYPE_HOST
         UCS_MEMORY_TYPE_CUDA, UCS_MEMORY_TYPE_CUDA_MANAGED, UCS_MEMORY_TYPE_ROCM
         UCS_MEMORY_TYPE_ROCM_MANAGED
+        UCP_STREAM_RECV_FLAG_WAITALL
 
     ctypedef struct SocketAddress:
         const sockaddr* addr
@@ -136,8 +137,7 @@ cdef extern from "ucx_calls.h" namespace "sdmacoll::ucx" nogil:
         void* ucp_tag_probe_nb(void*, uint64_t, uint64_t, int, TagInfo*)
         void* ucp_tag_msg_recv_nbx(void*, void*, size_t, void*, const RequestParams*)
         void* ucp_stream_send_nbx(void*, const void*, size_t, const RequestParams*)
-        void* ucp_stream_recv_data_nb(void*, size_t*)
-        void ucp_stream_data_release(void*, void*)
+        void* ucp_stream_recv_nbx(void*, void*, size_t, size_t*, const RequestParams*)
         Status ucp_request_check_status(void*)
         void ucp_request_free(void*)
 

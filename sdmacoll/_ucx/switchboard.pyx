@@ -1,13 +1,13 @@
 """Keeps a worker's unfinished operations, moves them without the GIL, and lists those that end.
 
-A receive is never posted ahead: it waits here until a probe finds its message. So until then it
-can be withdrawn, and a message that is too long stays queued.
+A tagged receive is never posted ahead: it waits here until a probe finds its message. So until
+then it can be withdrawn, and a message that is too long stays queued.
 """
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport UINT64_MAX, uint64_t
-from libcpp.string cimport string
 from libcpp.vector cimport vector
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from . cimport abi
 from .abi cimport Calls, Status, kPlain, settle
@@ -24,10 +24,18 @@ cdef extern from "<poll.h>" nogil:
 
 
 cdef enum Awaited:
-    REQUEST, MESSAGE, STREAM, FAILURE, CLIENT
+    REQUEST, MESSAGE, FAILURE, CLIENT
 
 cdef enum:
     BURST = 64  # progress calls in a turn, so that a flood cannot hold up the event loop
+    SPIN_NANOSECONDS = 30_000  # a few round trips through shared memory, or one over loopback
+    LONGEST_PAUSE = 256  # receives that do not spin, after spins that were in vain
+
+
+cdef inline long long nanoseconds() noexcept nogil:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return now.tv_sec * 1_000_000_000LL + now.tv_nsec
 
 
 cdef struct Entry:
@@ -44,6 +52,7 @@ cdef class Switchboard:
     cdef Calls* ucp
     cdef int descriptor
     cdef uint64_t tickets
+    cdef int pause, paused_for
     cdef vector[Entry] waiting, ended  # under the worker's lock
     cdef dict subjects  # by ticket: what an entry points into
 
@@ -60,9 +69,6 @@ cdef class Switchboard:
             return entry.status != abi.UCS_OK
         if entry.awaited == CLIENT:
             return not (<Listener>entry.subject).requests.empty()
-        if entry.awaited == STREAM:
-            self.collect(entry.subject)
-            return not (<Endpoint>entry.subject).inflow.empty()
         if entry.awaited == MESSAGE:
             if not self.ucp.ucp_tag_probe_nb(self.worker.handle, entry.tag, UINT64_MAX, 0, &found):
                 return False
@@ -77,16 +83,20 @@ cdef class Switchboard:
         entry.status = settle(self.ucp, entry.subject)
         return entry.status != abi.UCS_INPROGRESS
 
-    cdef void collect(self, void* endpoint) noexcept nogil:
-        cdef void* handle = (<Endpoint>endpoint).handle
-        cdef size_t length = 0
-        cdef void* piece
-        while handle != NULL:
-            piece = self.ucp.ucp_stream_recv_data_nb(handle, &length)
-            if not abi.is_request(piece):
-                break
-            (<Endpoint>endpoint).inflow.append(<const char*>piece, length)
-            self.ucp.ucp_stream_data_release(handle, piece)
+    cdef bint spin(self, Entry* entry) noexcept nogil:
+        """Wait a moment for a message, where that has paid lately: it saves two loop turns."""
+        if self.paused_for:
+            self.paused_for -= 1
+            return False
+        cdef long long deadline = nanoseconds() + SPIN_NANOSECONDS
+        while entry.awaited == MESSAGE and nanoseconds() < deadline:
+            if self.worker.progress() and self.advance(entry):
+                self.pause = 0
+                return True
+        if entry.awaited == MESSAGE:
+            self.paused_for = self.pause
+            self.pause = min(2 * self.pause + 1, <int>LONGEST_PAUSE)
+        return False
 
     cdef bint move(self) noexcept nogil:
         """Whether anything happened."""
@@ -116,6 +126,8 @@ cdef class Switchboard:
         cdef bint ended
         with nogil:
             ended = awaited != FAILURE and self.advance(&entry)
+            if not ended and entry.awaited == MESSAGE:
+                ended = self.spin(&entry)
             if not ended:
                 self.waiting.push_back(entry)
             self.worker.lock.unlock()
@@ -165,17 +177,17 @@ cdef class Switchboard:
                 self.ucp.ucp_request_free(outcome)
         self.worker.lock.unlock()
 
-    def read_stream(self, Endpoint endpoint not None):
-        cdef string taken
+    def receive_stream(self, Endpoint endpoint not None, bytearray data not None):
+        cdef abi.RequestParams params = kPlain
+        cdef size_t length = 0
+        cdef void* start = <char*>data
+        if endpoint.handle == NULL:
+            return 0, abi.UCS_ERR_CANCELED, 0
+        params.op_attr_mask = abi.UCP_OP_ATTR_FIELD_FLAGS
+        params.flags = abi.UCP_STREAM_RECV_FLAG_WAITALL
         self.worker.acquire()
-        self.collect(<void*>endpoint)
-        taken.swap(endpoint.inflow)
-        self.worker.lock.unlock()
-        return <bytes>taken
-
-    def watch_stream(self, Endpoint endpoint not None):
-        self.worker.acquire()
-        return self.enter(STREAM, <void*>endpoint, endpoint, 0, 0)
+        start = self.ucp.ucp_stream_recv_nbx(endpoint.handle, start, len(data), &length, &params)
+        return self.enter(REQUEST, start, data, 0, len(data))
 
     def watch_failure(self, Endpoint endpoint not None):
         self.worker.acquire()

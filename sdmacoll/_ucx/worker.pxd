@@ -3,7 +3,6 @@
 
 from libc.stdint cimport uint64_t
 from libcpp.mutex cimport mutex
-from libcpp.string cimport string
 from libcpp.vector cimport vector
 
 from .abi cimport Calls, EndpointParams, Status
@@ -30,7 +29,6 @@ cdef class Endpoint:
     cdef void* handle
     cdef bint detects_failure
     cdef readonly Status status  # written by the error handler, inside progress
-    cdef string inflow  # stream bytes that UCX has handed over
     cdef set keys
 
     cdef int create(self, Worker worker, EndpointParams* params, bint detects_failure) except -1

@@ -24,8 +24,6 @@ class Connection:
         self.lost = False  # the peer ended it, and what had arrived can still be read
         self._endpoint = endpoint
         self._operations: set[Operation] = set()
-        self._inflow = bytearray()
-        self._stream_lock = asyncio.Lock()
         self._flush: Operation | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._disconnecting = False
@@ -52,10 +50,15 @@ class Connection:
 
     async def _exchange_tags(self, first: bool) -> None:
         ours = memoryview(GREETING.pack(self.receive_tag, digest(self.receive_tag)))
-        theirs = memoryview(bytearray(GREETING.size))
+        theirs = bytearray(GREETING.size)
+        # Posted first, since UCX drops unread stream data when a quick peer has come and gone.
+        arrival = self.start(self.driver.board.receive_stream(self._endpoint, theirs))
         if first:
             await self.send([ours], None)
-        await self.read_stream(theirs)
+        if arrival.ticket:
+            await self._ended(arrival)
+        if arrival.status:
+            raise self.error(arrival.status)
         self.send_tag, checksum = GREETING.unpack(theirs)
         if checksum != digest(self.send_tag):
             raise ConnectionError(f"{self.peer} is neither sdmacoll.ucx nor ucxx: bad greeting")
@@ -123,23 +126,6 @@ class Connection:
                 await asyncio.wait([transfer])
         timer.cancel()
 
-    async def read_stream(self, view: memoryview) -> None:
-        """Nothing is consumed until all of it has come, so cancelling loses nothing."""
-        self.check_readable()
-        async with self._stream_lock:
-            while True:
-                if not self._disconnecting:
-                    self._inflow += self.driver.board.read_stream(self._endpoint)
-                if len(self._inflow) >= len(view):
-                    break
-                if self.ending:
-                    raise self.error()
-                operation = self.start(self.driver.board.watch_stream(self._endpoint))
-                if operation.ticket:
-                    await self.wait(operation)
-            view[:] = memoryview(self._inflow)[: len(view)]
-            del self._inflow[: len(view)]
-
     def close(self, seconds: float = CLOSE_SECONDS) -> None:
         """Let transfers that have begun finish, for at most `seconds`, and then disconnect."""
         self.driver.on_attach.discard(self.close)
@@ -201,8 +187,6 @@ class Connection:
         if self._disconnecting:
             return
         self._disconnecting = True
-        if self.lost:
-            self._inflow += self.driver.board.read_stream(self._endpoint)
         self.driver.withdraw(self._watch)
         if not force:  # its data is out, so a closing context need not wait for the peer's reply
             self.driver.members.discard(self)
@@ -220,6 +204,5 @@ class Connection:
         self._gone.set()
 
     def _discard_unread(self) -> None:
-        self._inflow.clear()
         while self.tags_in_use and not self.driver.closed:
             self.driver.board.discard(self.tags_in_use.pop())

@@ -23,6 +23,7 @@ from .._ucx.worker import Worker
 MODES = ("thread", "blocking", "polling", "thread-polling")
 
 _LINGER_SECONDS = 200e-6
+_RECEIVES_PER_TURN = 32
 _TAKE_OVER_MILLISECONDS = 2
 _FAREWELL_SECONDS = 1.0  # for what was sent to leave, when the context closes
 
@@ -67,7 +68,7 @@ class Driver:
         self._never_sleeps = mode.endswith("polling")
         self._polling = self._active = False
         self._sleep_at = 0.0
-        self._polls = 0
+        self._polls = self._receives = 0
         self._thread: threading.Thread | None = None
         self._thread_serves = False
         if mode.startswith("thread"):
@@ -124,6 +125,14 @@ class Driver:
             then(operation)
         return operation
 
+    def loop_is_overdue(self) -> bool:
+        """Count a receive. One that ends at once never yields, and others must have their turn."""
+        self._receives += 1
+        if self._receives < _RECEIVES_PER_TURN:
+            return False
+        self._receives = 0
+        return True
+
     def withdraw(self, operation: Operation, abandon: bool = False) -> None:
         """End it as cancelled, if UCX has not started it."""
         if operation.ticket and self.board.withdraw(operation.ticket, abandon):
@@ -170,6 +179,7 @@ class Driver:
         if loop is not self.loop:
             return
         self._polls += 1
+        self._receives = 0
         try:
             if self.turn() or self._active:
                 self._active = False

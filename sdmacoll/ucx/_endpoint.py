@@ -8,7 +8,7 @@ from .._base.settings import check_timeout
 from . import _buffers
 from ._buffers import Bytes
 from ._connection import Connection
-from ._inbox import LENGTH, MULTI, Inbox
+from ._inbox import LENGTH, MULTI, STREAM_PIECE, Inbox
 from ._regions import Region, Regions
 from ._remote import RemoteMemory, Requests
 from ._tags import Tag, on_wire, reserved
@@ -29,7 +29,7 @@ class Endpoint:
                 Regions(connection, self._inbox),
                 Requests(connection, self._inbox),
             )
-        connection.tags_in_use.add(reserved(connection.receive_tag, "am"))
+        connection.tags_in_use |= {reserved(connection.receive_tag, use) for use in ("am", "stream")}
         weakref.finalize(self, connection.dropped).atexit = False
 
     @property
@@ -98,13 +98,17 @@ class Endpoint:
 
     async def stream_send(self, buffer: Any) -> None:
         """Append to the connection's byte stream, which keeps no boundaries."""
-        if data := _buffers.source(buffer):
-            await self._connection.send([data], None)
+        # Not on UCX's stream, which drops what is unread when the peer closes.
+        data = _buffers.source(buffer)
+        pieces = [data[start : start + STREAM_PIECE] for start in range(0, len(data), STREAM_PIECE)]
+        await self._connection.send(pieces, reserved(self._connection.send_tag, "stream"))
 
     async def stream_recv(self, buffer: Any) -> None:
         """Fill `buffer` from the byte stream."""
         view, device = _buffers.target(buffer)
-        await self._connection.read_stream(view)
+        wire = reserved(self._connection.receive_tag, "stream")
+        async with self._inbox.turn_for(wire):
+            await self._inbox.stream(wire, view)
         if device:
             device.upload(len(view))
 

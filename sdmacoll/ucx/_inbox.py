@@ -5,7 +5,6 @@ import struct
 from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -18,6 +17,7 @@ T = TypeVar("T")
 
 LENGTH = struct.Struct("Q")
 MULTI = b"sdmamult"  # begins the message that lists the lengths of a group's buffers
+STREAM_PIECE = 1 << 20
 _TAGS_REMEMBERED = 1024
 
 
@@ -25,20 +25,48 @@ class ShortBufferError(ValueError):
     """The message is longer than the buffer."""
 
 
+class Turn:
+    """Serves the receives on one tag in order. Unlike asyncio.Lock, it leaves nothing behind."""
+
+    __slots__ = ("_queues", "_tag")
+
+    def __init__(self, queues: dict[int, list[asyncio.Future[None]]], tag: int) -> None:
+        self._queues, self._tag = queues, tag
+
+    async def __aenter__(self) -> None:
+        if self._tag not in self._queues:
+            self._queues[self._tag] = []
+            return
+        called = asyncio.get_running_loop().create_future()
+        self._queues[self._tag].append(called)
+        try:
+            await called
+        except asyncio.CancelledError:
+            if not called.cancelled():
+                await self.__aexit__()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        queue = self._queues[self._tag]
+        while queue:
+            if not (called := queue.pop(0)).done():
+                called.set_result(None)
+                return
+        del self._queues[self._tag]
+
+
 class Inbox:
     def __init__(self, connection: Connection, limit: int) -> None:
         self._connection, self._limit = connection, limit
         self._put_back: dict[int, deque[memoryview]] = {}
-        self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
+        self._queues: dict[int, list[asyncio.Future[None]]] = {}
+        self._inflow = bytearray()
 
-    def turn_for(self, tag: int, shared: bool = False) -> asyncio.Lock:
-        """Receives on one tag are served in order. A `shared` tag may be another connection's."""
-        lock = self._locks.get(tag)
-        if lock is None:
-            lock = self._locks[tag] = asyncio.Lock()
-            if not shared and len(self._connection.tags_in_use) < _TAGS_REMEMBERED:
-                self._connection.tags_in_use.add(tag)
-        return lock
+    def turn_for(self, tag: int, shared: bool = False) -> Turn:
+        """A `shared` tag may be another connection's too."""
+        if not shared and len(self._connection.tags_in_use) < _TAGS_REMEMBERED:
+            self._connection.tags_in_use.add(tag)
+        return Turn(self._queues, tag)
 
     async def peek(self, tag: int) -> int:
         """The length of the next message."""
@@ -95,6 +123,14 @@ class Inbox:
             raise
         return taken[1:]
 
+    async def stream(self, tag: int, view: memoryview) -> None:
+        while len(self._inflow) < len(view):
+            piece = _buffers.allocate(min(await self.peek(tag), STREAM_PIECE)).data
+            await self.into(tag, piece)
+            self._inflow += piece
+        view[:] = memoryview(self._inflow)[: len(view)]
+        del self._inflow[: len(view)]
+
     async def _expect(self, tag: int, nbytes: int, sender: str) -> None:
         if (length := await self.peek(tag)) != nbytes:
             raise ValueError(
@@ -105,6 +141,8 @@ class Inbox:
     async def _receive(self, tag: int, view: memoryview | None) -> int:
         """The next message's length. It is consumed only if it fits."""
         connection = self._connection
+        if connection.driver.loop_is_overdue():
+            await asyncio.sleep(0)
         connection.check_readable()
         if queue := self._put_back.get(tag):
             length = len(queue[0])
