@@ -29,14 +29,18 @@ def main() -> None:
         for label, env in UCXX_SETTINGS.items():
             for mode in (*echo.MODES, "thread-polling"):
                 command = [str(UCXX_PYTHON), "-I", echo_peer.__file__, "ucxx", mode]
-                pairs[f"{label} {mode}"] = echo.Pair(stack, command, env | {"UCX_WARN_UNUSED_ENV_VARS": "n"})
+                pairs[f"{label} {mode}"] = echo.Pair(
+                    stack, command, env | {"UCX_WARN_UNUSED_ENV_VARS": "n"}
+                )
         for nbytes in options.sizes:
             times = echo.medians(pairs, nbytes, options.samples)
             bests = [
                 min(seconds for name, seconds in times.items() if name.split()[0] == label)
                 for label in UCXX_SETTINGS
             ]
-            print(f"\n{format_bytes(nbytes)}: round trip; speed against the best ucxx, and ucxx+shm")
+            print(
+                f"\n{format_bytes(nbytes)}: round trip; speed against the best ucxx, and ucxx+shm"
+            )
             for name, seconds in times.items():
                 speeds = "".join(f"{best / seconds:8.2f}x" for best in bests)
                 print(f"  {name:<26}{1e6 * seconds:12.1f} us{speeds}", flush=True)

@@ -10,7 +10,17 @@ import time
 import ml_dtypes
 import numpy as np
 import pytest
-from support.endpoints import HOST, LARGE, MODES, asynchronous, carries, connected, context, data, until
+from support.endpoints import (
+    HOST,
+    LARGE,
+    MODES,
+    asynchronous,
+    carries,
+    connected,
+    context,
+    data,
+    until,
+)
 
 from sdmacoll import ucx
 

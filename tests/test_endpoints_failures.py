@@ -10,7 +10,18 @@ import sys
 import numpy as np
 import pytest
 from support.endpoints import (
-    HOST, LARGE, MODES, PEER, asynchronous, carries, connected, context, data, port_of, started, until,
+    HOST,
+    LARGE,
+    MODES,
+    PEER,
+    asynchronous,
+    carries,
+    connected,
+    context,
+    data,
+    port_of,
+    started,
+    until,
 )
 
 from sdmacoll import ucx

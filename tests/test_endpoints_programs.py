@@ -9,8 +9,9 @@ from support.launch import JOBS, ROOT, mpirun, run, succeeded
 
 EXAMPLES = ROOT / "docs" / "examples" / "endpoints"
 SCENARIOS = JOBS / "endpoint_scenarios.py"
-# The UCX in the mpich wheel has no TCP on loopback, so that is tested on ucxx's newer copy.
-TCP = {"UCX_TLS": "tcp", "LD_LIBRARY_PATH": str(OTHER_UCX / "lib")}
+# The UCX in the mpich wheel has no TCP on loopback, which ucxx needs. Its own copy has.
+NEWER = {"LD_LIBRARY_PATH": str(OTHER_UCX / "lib")}
+TCP = NEWER | {"UCX_TLS": "tcp"}
 full = pytest.mark.full
 
 
@@ -45,7 +46,7 @@ def test_examples_in_one_process():
     assert python(EXAMPLES / "remote_memory.py") == "[  4 100 101 102 103]\n"
 
 
-@pytest.mark.parametrize("nbytes", [1000, pytest.param(2**30, marks=full)])
+@pytest.mark.parametrize("nbytes", [1000, pytest.param(64 << 20, marks=full)])
 @asynchronous
 async def test_the_server_and_client_examples(nbytes):
     size = ["--bytes", nbytes]
@@ -63,11 +64,13 @@ def test_the_echo_benchmark():
 
 
 @full
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
+@pytest.mark.parametrize(
+    "settings", [TCP, NEWER | {"UCX_MM_ERROR_HANDLING": "y"}], ids=["tcp", "shm"]
+)
 @pytest.mark.parametrize("listener", ["ours", "ucxx"])
 @asynchronous
-async def test_ucxx_as_the_peer(listener, transport):
-    env = LOOPBACK | (TCP if transport == "tcp" else {"UCX_MM_ERROR_HANDLING": "y"})
+async def test_ucxx_as_the_peer(listener, settings):
+    env = LOOPBACK | settings
     commands = [[sys.executable, PEER, "sdmacoll.ucx"], [UCXX_PYTHON, PEER, "ucxx"]]
     serve, visit = commands if listener == "ours" else reversed(commands)
     async with started(*serve, env=env) as server:

@@ -99,7 +99,11 @@ async def test_bad_operations_change_nothing():
         with pytest.raises(PermissionError):  # the owner checks too
             await remote.put(data(LARGE))
         await region.close()
-        for work in (remote.put(b"x"), remote.get(bytearray(1)), remote.atomic_or(0, 1, dtype="i4")):
+        for work in (
+            remote.put(b"x"),
+            remote.get(bytearray(1)),
+            remote.atomic_or(0, 1, dtype="i4"),
+        ):
             with pytest.raises(PermissionError, match="closed this region"):
                 await work
         assert not memory.any()

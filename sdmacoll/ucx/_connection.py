@@ -1,24 +1,26 @@
 """The life of one connection: its greeting, its operations, their cancellation, and its end."""
 
 import asyncio
-import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from .._ucx import abi, worker
 from ._driver import Driver, Operation
-from ._tags import GREETING, digest
+from ._tags import GREETING, digest, fresh, is_ours, reserved
 
 GRACE_SECONDS = 0.5  # for a cancelled transfer to end by itself
 CLOSE_SECONDS = 10.0
+_GOODBYE_SECONDS = 0.25  # for a busy peer to take in the last messages and hang up
+_NOTHING = memoryview(bytearray())
 
 
 class Connection:
     def __init__(self, driver: Driver, endpoint: worker.Endpoint, peer: str) -> None:
         self.driver, self.peer = driver, peer
-        self.receive_tag, self.send_tag = secrets.randbits(64), 0
-        self.tags_in_use = {self.receive_tag}  # whose unread messages are dropped at the end
+        self.receive_tag, self.send_tag = fresh(), 0
+        # Their unread messages are dropped at the end.
+        self.tags_in_use = {self.receive_tag, reserved(self.receive_tag, "goodbye")}
         self.in_use = True
         self.ending: str | None = None  # why no operation can start
         self.lost = False  # the peer ended it, and what had arrived can still be read
@@ -29,7 +31,7 @@ class Connection:
         self._disconnecting = False
         self._gone = asyncio.Event()
         driver.members.add(self)
-        self._watch = driver.track(driver.board.watch_failure(endpoint), self._on_failure)
+        self._watches = [driver.track(driver.board.watch_failure(endpoint), self._on_hang_up)]
 
     def __str__(self) -> str:
         return f"the connection with {self.peer}"
@@ -51,25 +53,39 @@ class Connection:
     async def _exchange_tags(self, first: bool) -> None:
         ours = memoryview(GREETING.pack(self.receive_tag, digest(self.receive_tag)))
         theirs = bytearray(GREETING.size)
-        # Posted first, since UCX drops unread stream data when a quick peer has come and gone.
         arrival = self.start(self.driver.board.receive_stream(self._endpoint, theirs))
         if first:
             await self.send([ours], None)
-        if arrival.ticket:
-            await self._ended(arrival)
-        if arrival.status:
-            raise self.error(arrival.status)
+        await self._succeed(arrival)
         self.send_tag, checksum = GREETING.unpack(theirs)
         if checksum != digest(self.send_tag):
             raise ConnectionError(f"{self.peer} is neither sdmacoll.ucx nor ucxx: bad greeting")
         if not first:
             await self.send([ours], None)
+        # UCX drops stream data that is unread when its sender closes, so a client that sent and
+        # left at once would never be heard. It waits until the listener has its greeting.
+        if is_ours(self.send_tag):
+            if first:
+                await self.send([_NOTHING], reserved(self.send_tag, "welcome"))
+            else:
+                welcome = reserved(self.receive_tag, "welcome")
+                await self._succeed(self.start(self.driver.board.receive(_NOTHING, welcome)))
+            goodbye = self.driver.board.receive(_NOTHING, reserved(self.receive_tag, "goodbye"))
+            self._watches.append(self.driver.follow(goodbye, self._on_hang_up))
+            if self._disconnecting:
+                self.driver.withdraw(self._watches[-1])
+
+    async def _succeed(self, operation: Operation) -> None:
+        if operation.ticket:
+            await self._ended(operation)
+        if operation.status:
+            raise self.error(operation.status)
 
     def error(self, status: int = 0) -> ConnectionError:
         status = self._endpoint.status or status
         if self.ending is None or self.lost:
-            reason = abi.status_text(status)
-            return ConnectionResetError(f"{self} was closed or lost by the peer ({reason})")
+            reason = f" ({abi.status_text(status)})" if status not in (0, abi.CANCELED) else ""
+            return ConnectionResetError(f"{self} was closed or lost by the peer{reason}")
         return ConnectionAbortedError(f"{self} {self.ending}")
 
     def check_readable(self) -> None:
@@ -131,8 +147,8 @@ class Connection:
         self.driver.on_attach.discard(self.close)
         if not self._give_up("is closed"):
             return
-        if self.driver.loop and not self.driver.loop.is_closed():
-            self._timer = self.driver.loop.call_later(seconds, self._expire, seconds)
+        late = f"was aborted, because the peer took over {seconds:g} s to let it close"
+        self._disconnect_after(seconds, late)
         for operation in list(self._operations):
             self.driver.withdraw(operation)
         self._flush_when_idle()
@@ -141,7 +157,7 @@ class Connection:
         self.driver.on_attach.discard(self.abort)
         self._give_up(reason)
         if not self._disconnecting:
-            self._disconnect(force=True)
+            self._disconnect()
             self.driver.turn()  # so that the peer is told even if the loop never runs again
 
     def dropped(self) -> None:
@@ -161,10 +177,15 @@ class Connection:
                 self._discard_unread()
         return was_open
 
-    def _expire(self, seconds: float) -> None:
-        self.ending = f"was aborted, because the peer took over {seconds:g} s to let it close"
-        self.abort()
-        self._gone.set()
+    def _disconnect_after(self, seconds: float, reason: str) -> None:
+        def expire() -> None:
+            self.ending = reason
+            self._disconnect()
+
+        if self._timer:
+            self._timer.cancel()
+        if self.driver.loop and not self.driver.loop.is_closed():
+            self._timer = self.driver.loop.call_later(seconds, expire)
 
     def _on_end(self, operation: Operation) -> None:
         self._operations.discard(operation)
@@ -173,24 +194,32 @@ class Connection:
 
     def _flush_when_idle(self) -> None:
         if not (self._operations or self._flush or self._disconnecting):
-            self._flush = self.driver.follow(
-                self.driver.board.flush(self._endpoint),
-                lambda flush: self._disconnect(force=flush.status != 0),
-            )
+            if is_ours(self.send_tag):
+                # UCX's own disconnection overtakes data, such as the receipt for the peer's last
+                # send. This message does not, and the peer hangs up on it.
+                goodbye = reserved(self.send_tag, "goodbye")
+                self.driver.track(self.driver.board.send(self._endpoint, _NOTHING, goodbye))
+            self._flush = self.driver.follow(self.driver.board.flush(self._endpoint), self._flushed)
 
-    def _on_failure(self, _: Operation) -> None:
+    def _flushed(self, flush: Operation) -> None:
+        if flush.status or self._disconnecting or not is_ours(self.send_tag):
+            self._disconnect()
+        else:
+            self._disconnect_after(_GOODBYE_SECONDS, "is closed")
+
+    def _on_hang_up(self, _: Operation) -> None:
         if self.ending is None:
             self.ending, self.lost, self.in_use = "was lost", True, False
-        self._disconnect(force=True)
+        self._disconnect()
 
-    def _disconnect(self, force: bool) -> None:
+    def _disconnect(self) -> None:
         if self._disconnecting:
             return
         self._disconnecting = True
-        self.driver.withdraw(self._watch)
-        if not force:  # its data is out, so a closing context need not wait for the peer's reply
-            self.driver.members.discard(self)
-        self.driver.follow(self.driver.board.close(self._endpoint, force), self._on_gone)
+        for watch in self._watches:
+            self.driver.withdraw(watch)
+        # Always by force: after an orderly close, UCX keeps the socket until the worker ends.
+        self.driver.follow(self.driver.board.close(self._endpoint, True), self._on_gone)
 
     def _on_gone(self, _: Operation) -> None:
         self.driver.turn()  # takes in what UCX has completed along with the close

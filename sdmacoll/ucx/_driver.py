@@ -25,7 +25,7 @@ MODES = ("thread", "blocking", "polling", "thread-polling")
 _LINGER_SECONDS = 200e-6
 _RECEIVES_PER_TURN = 32
 _TAKE_OVER_MILLISECONDS = 2
-_FAREWELL_SECONDS = 1.0  # for what was sent to leave, when the context closes
+_FAREWELL_SECONDS = 0.5  # for what was sent to leave, when the context closes
 
 
 class Member(Protocol):
@@ -90,7 +90,7 @@ class Driver:
             self._detach()
             if not self.closed:
                 self.loop, self._polling = loop, False
-                loop.add_reader(self._descriptor, self.wake)
+                loop.add_reader(self._descriptor, self._resume)
                 self.wake()
                 for callback in list(self.on_attach):
                     callback()
@@ -153,6 +153,11 @@ class Driver:
 
     def wake(self) -> None:
         self._active = True
+        if not self._polling:
+            self._resume()
+
+    def _resume(self) -> None:
+        """The descriptor stays readable until it is armed again, so that is no sign of activity."""
         if not self._polling and self.loop and not self.loop.is_closed():
             self._polling = True
             self._polls += 1

@@ -29,7 +29,9 @@ class Endpoint:
                 Regions(connection, self._inbox),
                 Requests(connection, self._inbox),
             )
-        connection.tags_in_use |= {reserved(connection.receive_tag, use) for use in ("am", "stream")}
+        connection.tags_in_use |= {
+            reserved(connection.receive_tag, use) for use in ("am", "stream")
+        }
         weakref.finalize(self, connection.dropped).atexit = False
 
     @property
@@ -43,7 +45,9 @@ class Endpoint:
         await self._connection.send([_buffers.source(buffer)], wire)
 
     @overload
-    async def recv(self, buffer: None = None, tag: Tag = None, force_tag: bool = False) -> Bytes: ...
+    async def recv(
+        self, buffer: None = None, tag: Tag = None, force_tag: bool = False
+    ) -> Bytes: ...
     @overload
     async def recv(self, buffer: object, tag: Tag = None, force_tag: bool = False) -> Any: ...
     async def recv(self, buffer: Any = None, tag: Tag = None, force_tag: bool = False) -> Any:

@@ -35,7 +35,9 @@ class Acceptor:
             if error.status == abi.BUSY:
                 message = f"port {port} is in use on {ip}; choose another, or 0 for any free one"
                 raise OSError(errno.EADDRINUSE, message) from None
-            raise OSError(f"{error}. Is that this machine's address, and a port you may use?") from None
+            raise OSError(
+                f"{error}. Is that this machine's address, and a port you may use?"
+            ) from None
         self.ip, self.port, self.in_use = ip, self._listener.port, True
         self._driver, self._timeout, self._wrap, self._handler = driver, timeout, wrap, handler
         self._watch: Operation | None = None

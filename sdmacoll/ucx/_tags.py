@@ -2,7 +2,9 @@
 
 import functools
 import hashlib
+import itertools
 import operator
+import secrets
 import struct
 from typing import SupportsIndex
 
@@ -10,8 +12,20 @@ Tag = SupportsIndex | str | bytes | None
 
 GREETING = struct.Struct("QQ")  # the tag that the sender receives on, and its digest
 
+_MARK, _SERIAL_BITS = 0x5D3AC0, 40
+_serials = itertools.count(secrets.randbits(_SERIAL_BITS))
 
-@functools.lru_cache(4096)
+
+def fresh() -> int:
+    """A connection's tag. To ucxx it is any number; to us it shows that the peer is sdmacoll."""
+    return _MARK << _SERIAL_BITS | next(_serials) % (1 << _SERIAL_BITS)
+
+
+def is_ours(tag: int) -> bool:
+    return tag >> _SERIAL_BITS == _MARK
+
+
+@functools.lru_cache(1024)
 def digest(*parts: int | str | bytes) -> int:
     text = repr(parts).encode()
     return int.from_bytes(hashlib.sha1(text, usedforsecurity=False).digest()[:8], "big")
