@@ -171,7 +171,7 @@ async def test_what_is_dropped_closes():
     with pytest.raises(ConnectionRefusedError):
         await home.create_endpoint(HOST, port)
     driver = home._driver
-    del home, endpoint
+    home = endpoint = None
     await until(lambda: gc.collect() >= 0 and driver.closed)
 
 

@@ -1,4 +1,4 @@
-"""Whole programs: the examples, the benchmark, ucxx as the peer, and processes with MPI or a GPU."""
+"""Whole programs: examples, the benchmark, ucxx as the peer, and processes with MPI or a GPU."""
 
 import sys
 

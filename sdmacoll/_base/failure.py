@@ -16,7 +16,8 @@ class Failure(RuntimeError):
             return super().__new__(cls, message)
         from .errors import Error
 
-        return Error.__new__(cls if issubclass(cls, Error) else _joined(cls, Error), message)
+        kind: Any = cls
+        return Error.__new__(kind if issubclass(cls, Error) else _joined(kind, Error), message)
 
 
 @functools.cache

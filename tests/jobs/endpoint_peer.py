@@ -1,4 +1,4 @@
-"""`LIBRARY` runs an echo server, and `LIBRARY PORT` a client that checks one. Either may be ucxx."""
+"""`LIBRARY` runs an echo server, and `LIBRARY PORT` a client that checks one. It may be ucxx."""
 
 import asyncio
 import importlib

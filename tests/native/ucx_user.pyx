@@ -19,6 +19,8 @@ cdef int finish(RemoteKey key, Worker target, void* outcome) noexcept nogil:
 def copy(RemoteKey key, Worker target, data, uint64_t address, bint put):
     cdef void* start = <void*><size_t>data.ctypes.data
     cdef size_t nbytes = data.nbytes
+    cdef void* outcome
+    cdef int status
     with nogil:
         outcome = key.put(start, nbytes, address) if put else key.get(start, nbytes, address)
         status = finish(key, target, outcome)
@@ -32,6 +34,7 @@ def atomic(
     RemoteKey key, Worker target, int operation, uint64_t operand, uint64_t reply, size_t width,
     uint64_t address, bint fetches
 ):
+    cdef int status
     with nogil:
         status = finish(key, target, key.atomic(
             operation, &operand, width, address, &reply if fetches else NULL))
