@@ -67,7 +67,9 @@ TIMEOUT = Setting(
 CMA = Setting("SDMACOLL_CMA", "1", _switch, "0 stages ordinary arrays without process_vm_readv")
 POOL = Setting("SDMACOLL_POOL", "256M", parse_size, "bytes of freed shared arrays kept for reuse")
 CACHE = Setting("SDMACOLL_CACHE", "auto", _cache_folder, "folder for compiled GPU kernels, or none")
-
+MAX_MESSAGE = Setting(
+    "SDMACOLL_MAX_MESSAGE", "1G", parse_size, "bytes that an endpoint allocates for one receive"
+)
 ENGINE = Setting(
     "SDMACOLL_ENGINE", "auto", _engine, "what moves GPU arrays: auto, hardware, proxy or host"
 )
@@ -75,4 +77,4 @@ GPU_STAGING = Setting(
     "SDMACOLL_GPU_STAGING", "128M", parse_size, "bytes of GPU staging for each communicator"
 )
 
-ALL = (TIMEOUT, CMA, POOL, CACHE, ENGINE, GPU_STAGING)
+ALL = (TIMEOUT, CMA, POOL, CACHE, ENGINE, GPU_STAGING, MAX_MESSAGE)
