@@ -24,6 +24,13 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in full]
 
 
+@pytest.fixture(scope="session")
+def gpu_job(tmp_path_factory):
+    """The variables of a job with GPU arrays. Small staging makes calls take several rounds."""
+    cache = str(tmp_path_factory.mktemp("kernels"))
+    return {"SUITE_DEVICE": "gpu", "SDMACOLL_GPU_STAGING": "64K", "SDMACOLL_CACHE": cache}
+
+
 def refuse_skip(config, report):
     if report.skipped and config.getoption("--all") and HARDWARE not in str(report.longrepr):
         report.outcome = "failed"

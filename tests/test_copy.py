@@ -1,7 +1,7 @@
 import itertools
 
 import pytest
-from support.data import Guarded, block
+from support.arrays import Guarded, block
 
 from sdmacoll._transport.shm.copy import LocalCopy, kernels, select_kernel
 

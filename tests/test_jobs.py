@@ -5,20 +5,13 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.launch import JOBS, MPIS, OPEN_MPI_LIBRARY, TWO_MACHINES, mpirun, succeeded
+from support.launch import JOBS, LINGERING_SHELL, reports, MPIS, OPEN_MPI_LIBRARY, TWO_MACHINES, mpirun, succeeded
 
 TRANSPORTS = ["shm", "sdma"]
-# Hides a rank's death from the launcher for a while.
-LINGERING_SHELL = ["sh", "-c", '"$@"; status=$?; sleep 1.5; exit $status', "sh"]
 
 
 def scenario(ranks, *arguments, **options):
     return mpirun(ranks, JOBS / "scenarios.py", *arguments, **options)
-
-
-def reports(output, text):
-    """The ranks that reported something matching `text`."""
-    return sorted(map(int, re.findall(rf"rank (\d): [^\n]*?{text}", output)))
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

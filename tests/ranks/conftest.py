@@ -3,20 +3,34 @@ import os
 from pathlib import Path
 
 import pytest
+import simulated_gpu
 from mpi4py import MPI
-from support.paths import OWN_PATHS, PATHS, configured, counter_of
+from support.arrays import ON_GPU
+from support.paths import ENGINE, OWN_PATHS, PATHS, configured, counter_of
 
 import sdmacoll
 
 
+def pytest_configure(config):
+    for line in [
+        "host_memory: is about host memory or has no array, so GPU jobs leave it out",
+        "gpu: needs arrays that stay on the GPU",
+        "kernels: needs an engine that serves kernels",
+    ]:
+        config.addinivalue_line("markers", line)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Tests that need more ranks run in the larger jobs, so here they are no skip."""
+    """Tests that need more ranks, or other memory, run in other jobs, so here they are no skip."""
 
     def fits(item):
         needs = [marker.kwargs.get("min_size", 1) for marker in item.iter_markers("mpi")]
-        return max(needs, default=1) <= MPI.COMM_WORLD.size
+        return max(needs, default=1) <= MPI.COMM_WORLD.size and not any(
+            item.get_closest_marker(name) for name in unfit if unfit[name]
+        )
 
+    unfit = {"host_memory": ON_GPU, "gpu": "gpu" not in PATHS, "kernels": ENGINE == "host"}
     config.hook.pytest_deselected(items=[item for item in items if not fits(item)])
     items[:] = filter(fits, items)
 
@@ -44,4 +58,13 @@ def comm(path):
     with configured(path) as transport, sdmacoll.Comm(MPI.COMM_WORLD, transport=transport) as comm:
         yield comm
         comm.Barrier()
-        assert [name for name, calls in comm.stats().items() if calls] == [counter_of(path)]
+        used = {name for name, calls in comm.stats().items() if calls}
+        assert used <= {"shm", "sdma"} if path == "gpu" else used == {counter_of(path)}
+
+
+@pytest.fixture(autouse=True)
+def no_write_to_a_peers_cached_memory():
+    """Its owner could go on reading stale lines."""
+    yield
+    if simulated_gpu.is_active():
+        assert simulated_gpu.counters()["peer_bytes_into_cached"] == 0

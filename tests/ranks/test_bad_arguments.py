@@ -3,7 +3,13 @@
 import numpy as np
 import pytest
 from mpi4py import MPI
-from support.data import gathered, values
+from support.arrays import (
+    gathered,
+    host,
+    same,
+    values,
+    xp,
+)
 from support.paths import only
 
 import sdmacoll
@@ -12,14 +18,14 @@ pytestmark = pytest.mark.mpi
 
 
 def frozen(array):
-    view = array.view()
+    view = host(array).view()
     view.flags.writeable = False
     return view
 
 
 def test_bad_calls_on_one_rank_change_nothing(comm, path):
     size, send = comm.size, values(4, comm.rank)
-    recv, each = np.full(4 * size, -1, "int32"), [4] * size
+    recv, each = xp.full(4 * size, -1, "int32"), [4] * size
     wide = MPI.INT.Create_vector(4, 1, 2).Commit()
     gather, gatherv = comm.Allgather, comm.Allgatherv
     cases = [
@@ -34,7 +40,13 @@ def test_bad_calls_on_one_rank_change_nothing(comm, path):
         (TypeError, "sendbuf is of type str", gather, "text", recv),
         (TypeError, "sendbuf is of type int", gather, [1, 2, 3, 4], recv),
         (TypeError, "expected an MPI.Datatype", gather, [send, 4, np.int32], recv),
-        (TypeError, "sendbuf has dtype >i4 and recvbuf int32", gather, send.astype(">i4"), recv),
+        (
+            TypeError,
+            "sendbuf has dtype >i4 and recvbuf int32",
+            gather,
+            host(send).astype(">i4"),
+            recv,
+        ),
         (TypeError, "recvbuf has the count 4.0", gatherv, send, [recv, [4.0] * size]),
         (ValueError, "list of 1 items", gather, [send], recv),
         (ValueError, "negative count -1", gather, [send, -1, MPI.INT], recv),
@@ -60,10 +72,10 @@ def test_bad_calls_on_one_rank_change_nothing(comm, path):
     for error, message, call, *arguments in cases if comm.rank == 0 else ():
         with pytest.raises(error, match=message):
             call(*arguments)
-        assert (recv == -1).all()
+        assert (host(recv) == -1).all()
     wide.Free()
     comm.Allgather(send, recv)
-    assert np.array_equal(recv, gathered(values, 4, size))
+    assert same(recv, gathered(values, 4, size))
     assert comm.stats() == only(path, 1)
 
 
@@ -78,11 +90,13 @@ def test_bad_calls_on_one_rank_change_nothing(comm, path):
         (TypeError, "not '5'", MPI.COMM_WORLD, {"timeout": "5"}),
     ],
 )
+@pytest.mark.host_memory
 def test_bad_communicator_arguments(error, message, comm, options):
     with pytest.raises(error, match=message):
         sdmacoll.Comm(comm, **options)
 
 
+@pytest.mark.host_memory
 def test_a_bad_setting_is_named(monkeypatch):
     monkeypatch.setenv("SDMACOLL_CMA", "maybe")
     with pytest.raises(ValueError, match="SDMACOLL_CMA=maybe: expected 0 or 1"):

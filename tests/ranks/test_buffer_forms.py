@@ -9,28 +9,28 @@ import ml_dtypes
 import numpy as np
 import pytest
 from mpi4py import MPI
-from support.data import block, gathered, values
-from support.paths import connect
+from support import data
+from support.arrays import (
+    Tensor,
+    block,
+    gathered,
+    host,
+    place,
+    same,
+    sized,
+    values,
+    xp,
+    zeros,
+)
+
+import sdmacoll
 
 pytestmark = pytest.mark.mpi
 
 
-class Tensor:
-    """Exports its memory through DLPack alone."""
-
-    def __init__(self, data):
-        self.data = data
-
-    def __dlpack_device__(self):
-        return self.data.__dlpack_device__()
-
-    def __dlpack__(self, **options):
-        return self.data.__dlpack__(**options)
-
-
 class OldTensor(Tensor):
     def __dlpack__(self, stream=None):
-        return self.data.__dlpack__()
+        return self.data.__dlpack__(stream=stream)
 
 
 class Parameter(Tensor):
@@ -45,12 +45,13 @@ class Parameter(Tensor):
         return Tensor(self.data)
 
 
-class DeviceArray:
-    """Claims to be on a GPU, over host memory that any MPI can move."""
+def negated(count, rank, turn=0):
+    return -data.values(count, rank, turn)
 
-    def __init__(self, data):
-        self.data = data
-        self.__cuda_array_interface__ = data.__array_interface__
+
+def placed_for(communicator, array):
+    """The oracle has host arrays, as this MPI may know nothing of GPUs."""
+    return place(array) if isinstance(communicator, sdmacoll.Comm) else array
 
 
 @pytest.fixture
@@ -61,14 +62,16 @@ def committed():
         datatype.Free()
 
 
-MESSAGES = {
+HOST_MESSAGES = {
     "memoryview": lambda a, n: memoryview(a),
     "ctypes": lambda a, n: (ctypes.c_int32 * len(a)).from_buffer(a),
     "MPI.buffer": lambda a, n: MPI.buffer(a),
     "pointer": lambda a, n: [MPI.buffer.fromaddress(a.ctypes.data, 0), n, MPI.INT],
+    "subclass": lambda a, n: a.view(np.recarray),
+}
+MESSAGES = sized(HOST_MESSAGES, {}) | {
     "DLPack": lambda a, n: Tensor(a),
     "old DLPack": lambda a, n: OldTensor(a),
-    "subclass": lambda a, n: a.view(np.recarray),
     "type": lambda a, n: [a, MPI.INT],
     "tuple": lambda a, n: (a, MPI.BYTE),
     "type code": lambda a, n: [a, "i"],
@@ -86,11 +89,12 @@ def test_messages_mean_what_they_mean_to_mpi4py(comm, count):
     for name, message in MESSAGES.items():
         results = []
         for communicator in (MPI.COMM_WORLD, comm):
-            send, recv = values(count, comm.rank), -values(count * comm.size, comm.rank)
+            send = placed_for(communicator, data.values(count, comm.rank))
+            recv = placed_for(communicator, negated(count * comm.size, comm.rank))
             communicator.Allgather(message(send, count), message(recv, count))
             communicator.Bcast(buf=message(send, count), root=comm.size - 1)
-            results.append(np.r_[send, recv])
-        assert np.array_equal(*results), name
+            results.append(np.r_[host(send), host(recv)])
+        assert same(*results), name
 
 
 def test_allgatherv_messages_mean_what_they_mean_to_mpi4py(comm):
@@ -106,12 +110,14 @@ def test_allgatherv_messages_mean_what_they_mean_to_mpi4py(comm):
         ("pair", comm.rank + 1, lambda a: [a, (counts, None), MPI.INT]),
         ("four items", comm.rank + 1, lambda a: [a, tuple(counts), np.array(places), MPI.INT]),
     ]:
-        results = [-values(9 * size + 1, comm.rank) for _ in range(2)]
+        results = [negated(9 * size + 1, comm.rank), place(negated(9 * size + 1, comm.rank))]
         for communicator, recv in zip((MPI.COMM_WORLD, comm), results, strict=True):
-            communicator.Allgatherv(sendbuf=values(own, comm.rank), recvbuf=message(recv))
-        assert np.array_equal(*results), name
+            send = placed_for(communicator, data.values(own, comm.rank))
+            communicator.Allgatherv(sendbuf=send, recvbuf=message(recv))
+        assert same(*results), name
 
 
+@pytest.mark.host_memory
 def test_python_buffers(comm):
     with tempfile.TemporaryFile() as file:  # ranks would race to clean up pytest's tmp_path
         block(20_000, comm.rank).tofile(file)
@@ -134,60 +140,51 @@ def test_python_buffers(comm):
 @pytest.mark.parametrize("step", [1, -2])
 def test_every_fixed_size_dtype(comm, step):
     record = np.dtype([("a", "u1"), ("b", ">f8"), ("c", "S3", (2,))])
-    for dtype in map(
-        np.dtype,
-        [
-            "f2",
-            "?",
-            "c16",
-            ">i4",
-            "M8[ns]",
-            "m8[s]",
-            "U3",
-            "V5",
-            record,
-            ml_dtypes.bfloat16,
-            ml_dtypes.float8_e4m3fn,
-        ],
-    ):
+    numpy_only = [">i4", "M8[ns]", "m8[s]", "U3", "V5", record]
+    numpy_only += [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn]
+    for dtype in map(np.dtype, ["f2", "?", "c16", *sized(numpy_only, ["i1", "u8"])]):
         nbytes = 11 * dtype.itemsize
         mask = 1 if dtype.kind == "b" else 0xFF
-        send = np.zeros(11 * abs(step), dtype)[::step]
-        send[:] = (block(nbytes, comm.rank) & mask).view(dtype)
-        recv = np.zeros(11 * comm.size * abs(step), dtype)[::step]
+        send = zeros(11 * abs(step), dtype)[::step]
+        send[:] = place((data.block(nbytes, comm.rank) & mask).view(dtype))
+        recv = zeros(11 * comm.size * abs(step), dtype)[::step]
         comm.Allgather(send, recv)
-        assert recv.tobytes() == (gathered(block, nbytes, comm.size) & mask).tobytes(), dtype
+        assert host(recv).tobytes() == (gathered(block, nbytes, comm.size) & mask).tobytes(), dtype
 
 
 @pytest.mark.parametrize("rows", [4, 20_000])
-@pytest.mark.parametrize("wrap", [lambda a: a, memoryview, Tensor], ids=["array", "view", "DLPack"])
+@pytest.mark.parametrize("wrap", [xp.asarray, Tensor, *sized([memoryview], [])])
 def test_columns_move_in_logical_order_and_nothing_else_changes(comm, rows, wrap):
     source = values(rows * 3, comm.rank).reshape(rows, 3)
-    target = -values(rows * comm.size * 4, comm.rank).reshape(-1, 4)
-    expected = target.copy()
-    expected[:, 2] = np.concatenate([values(rows * 3, r)[1::3][::-1] for r in range(comm.size)])
+    target = place(negated(rows * comm.size * 4, comm.rank).reshape(-1, 4))
+    expected = host(target).copy()
+    expected[:, 2] = np.concatenate(
+        [data.values(rows * 3, r)[1::3][::-1] for r in range(comm.size)]
+    )
     comm.Allgather(wrap(source[::-1, 1]), wrap(target[:, 2]))
-    assert np.array_equal(target, expected)
+    assert same(target, expected)
 
 
 def test_a_tensor_that_requires_gradients(comm):
     weights = values(9, comm.rank)
     comm.Bcast(Parameter(weights))
-    assert np.array_equal(weights, values(9, 0))
+    assert same(weights, values(9, 0))
 
 
+@pytest.mark.host_memory
 def test_some_fields_of_a_structured_array(comm):
     table = values(15, comm.rank).view([(name, "i4") for name in "xyz"])
     comm.Bcast(table[["x", "z"]])
-    assert np.array_equal(table["x"], values(15, 0)[::3])
-    assert np.array_equal(table["y"], values(15, comm.rank)[1::3])
+    assert same(table["x"], values(15, 0)[::3])
+    assert same(table["y"], values(15, comm.rank)[1::3])
 
 
 def test_fortran_order_moves_as_it_lies_in_memory(comm):
-    data = np.asfortranarray(values(6, 0).reshape(2, 3))
-    for target in (np.zeros((2, 3), "i4", "F"), np.zeros(6, "i4"), np.zeros((3, 2), "i4")):
-        comm.Bcast(data if comm.rank == 0 else target)
-        assert comm.rank == 0 or target.tobytes("A") == data.tobytes("F")
+    source = values(6, 0).reshape(3, 2).T
+    for target in (zeros((3, 2), "i4").T, zeros(6, "i4"), zeros((3, 2), "i4")):
+        comm.Bcast(source if comm.rank == 0 else target)
+        in_memory = host(target).ravel("C" if target.flags.c_contiguous else "F")
+        assert comm.rank == 0 or same(in_memory, values(6, 0))
 
 
 class Oracle(MPI.Intracomm):
@@ -206,39 +203,46 @@ def test_derived_datatypes_that_differ_between_ranks(comm, committed, count):
     types = [  # each is three ints, in an extent of eight at most
         committed(MPI.INT.Create_vector(3, 1, 3)),
         committed(MPI.INT.Create_contiguous(3)),
+        committed(MPI.INT.Create_subarray([4, 2], [3, 1], [1, 1])),
+        committed(MPI.INT.Create_hvector(3, 1, 8).Create_resized(0, 32)),
+    ]
+    irregular = [
         committed(MPI.INT.Create_indexed([1, 1, 1], [2, 0, 1])),  # no gap, yet reordered
         committed(MPI.INT.Create_indexed([2, 1], [1, 5]).Create_resized(0, 32)),
     ]
+    types += sized(irregular, [])
     counts, places = [count] * comm.size, [count * rank for rank in range(comm.size)][::-1]
     for turn in range(len(types)):
         ours, theirs = (types[(comm.rank + turn + k) % len(types)] for k in (0, 1))
         results = []
         for communicator in (Oracle(MPI.COMM_WORLD), comm):
-            send = values(8 * count, comm.rank, turn)
-            recvs = [-values(8 * count * comm.size, comm.rank, k) for k in range(4)]
+            send = placed_for(communicator, data.values(8 * count, comm.rank, turn))
+            recvs = [negated(8 * count * comm.size, comm.rank, k) for k in range(4)]
+            recvs = [placed_for(communicator, recv) for recv in recvs]
             communicator.Allgather([send, count, ours], [recvs[0], count, theirs])
             communicator.Allgather(MPI.IN_PLACE, [recvs[1], count, theirs])
             communicator.Allgatherv([send, count, ours], [recvs[2], counts, places, theirs])
             communicator.Allgatherv(MPI.IN_PLACE, [recvs[3], counts, places, theirs])
             communicator.Bcast([send, count, ours], turn % comm.size)
-            results.append(np.concatenate([send, *recvs]))
-        assert np.array_equal(*results)
+            results.append(np.concatenate(host([send, *recvs])))
+        assert same(*results)
 
 
 def test_a_resized_column_type_interleaves_blocks(comm, committed):
     column = committed(MPI.INT.Create_vector(5, 1, comm.size).Create_resized(0, 4))
-    matrix = np.zeros((5, comm.size), "int32")
+    matrix = zeros((5, comm.size), "int32")
     comm.Allgather(values(5, comm.rank), [matrix, 1, column])
-    assert np.array_equal(matrix.T.ravel(), gathered(values, 5, comm.size))
+    assert same(host(matrix).T.ravel(), gathered(values, 5, comm.size))
 
 
 def test_a_view_may_mark_where_a_datatype_starts(comm, committed):
     matrix = values(12, comm.rank).reshape(3, 4)
-    expected = np.where(np.arange(4) == 2, values(12, 0).reshape(3, 4), matrix)
+    expected = np.where(np.arange(4) == 2, data.values(12, 0).reshape(3, 4), host(matrix))
     comm.Bcast([matrix[0, 2:], 1, committed(MPI.INT.Create_vector(3, 1, 4))])
-    assert np.array_equal(matrix, expected)
+    assert same(matrix, expected)
 
 
+@pytest.mark.host_memory
 def test_a_c_structure(comm):
     class Record(ctypes.Structure):
         _fields_ = (("Offset", ctypes.c_int, 20), ("Owner", ctypes.c_void_p))
@@ -248,6 +252,7 @@ def test_a_c_structure(comm):
     assert (record.Offset, record.Owner) == (7, 99)
 
 
+@pytest.mark.host_memory
 def test_absolute_addresses_and_predefined_types_with_gaps(comm, committed):
     first, second = values(3, comm.rank), values(2, comm.rank, dtype="f8")
     addresses = [MPI.Get_address(first), MPI.Get_address(second)]
@@ -256,14 +261,4 @@ def test_absolute_addresses_and_predefined_types_with_gaps(comm, committed):
     assert [*first, *second] == [*values(3, 0), *values(2, 0)]
     pairs = values(8, comm.rank)
     comm.Bcast([pairs, MPI.DOUBLE_INT])
-    assert np.array_equal(
-        pairs, np.where(np.arange(8) % 4 == 3, values(8, comm.rank), values(8, 0))
-    )
-
-
-def test_gpu_arrays_are_left_to_mpi(own_path):
-    with connect(own_path) as comm:
-        send, recv = values(5, comm.rank), np.zeros(5 * comm.size, "int32")
-        comm.Allgather(DeviceArray(send), DeviceArray(recv))
-        assert np.array_equal(recv, gathered(values, 5, comm.size))
-        assert comm.stats() == {"shm": 0, "sdma": 0, "ucx": 0, "mpi": 1}
+    assert same(pairs, np.where(np.arange(8) % 4 == 3, values(8, comm.rank), values(8, 0)))

@@ -3,7 +3,19 @@
 import numpy as np
 import pytest
 from mpi4py import MPI
-from support.data import FILLER, Guarded, block, gathered, values
+from support import data
+from support.arrays import (
+    FILLER,
+    Guarded,
+    address,
+    block,
+    empty,
+    gathered,
+    same,
+    sized,
+    values,
+    zeros,
+)
 from support.paths import effective, only, takes_route
 
 import sdmacoll
@@ -15,13 +27,27 @@ pytestmark = pytest.mark.mpi
 INLINE, DIRECT = 8 << 10, 1 << 10
 # The header's own line, offers, merged puts, slots, vector kernels, staging chunks and blocks.
 EDGES = [40, DIRECT, 4 << 10, INLINE, 24 << 10, 64 << 10, 128 << 10, 256 << 10]
-SIZES = [0, 1, 3, 127, *(edge + step for edge in EDGES for step in (-1, 0, 1)), (1 << 20) + 77]
+# On the GPU: pieces of the 64 KiB of staging that its jobs have, for 1 to 4 senders.
+EDGES = sized(EDGES, [256, 16 << 10, 21760, 32 << 10, 64 << 10])
+SIZES = [
+    0,
+    1,
+    3,
+    127,
+    *(edge + step for edge in EDGES for step in (-1, 0, 1)),
+    sized(1 << 20, 1 << 17) + 77,
+]
 SHARING = {
     "none": lambda rank: (False, False),
     "all": lambda rank: (True, True),
     "send": lambda rank: (True, False),
     "first rank": lambda rank: (rank == 0, rank == 0),
 }
+
+
+def gpu_route(shared):
+    """Each rank chooses for its own receive buffer."""
+    return "push" if shared else "staged"
 
 
 def allgather_route(path, nbytes, sharing, size):
@@ -51,7 +77,9 @@ def test_allgather_at_every_threshold(comm, path, sharing):
         send = Guarded(nbytes, shared_send, shift=turn % 5)
         recv = Guarded(nbytes * comm.size, shared_recv, shift=(turn + comm.rank * (turn % 2)) % 3)
         send.bytes[:] = block(nbytes, comm.rank, turn)
-        with takes_route(comm, allgather_route(effective(path, comm), nbytes, sharing, comm.size)):
+        route = allgather_route(effective(path, comm), nbytes, sized(sharing, "none"), comm.size)
+        route = gpu_route(shared_recv and nbytes) if path == "gpu" else route
+        with takes_route(comm, route, sends=nbytes and comm.size > 1):
             comm.Allgather(send.bytes, recv.bytes)
         assert recv.holds(gathered(block, nbytes, comm.size, turn)), nbytes
         assert send.holds(block(nbytes, comm.rank, turn)), nbytes
@@ -78,13 +106,16 @@ def test_bcast_at_every_threshold(comm, path, sharing):
         buffer = Guarded(nbytes, shared[comm.rank], shift=(turn + comm.rank) % 4)
         if comm.rank == root:
             buffer.bytes[:] = block(nbytes, root, turn)
-        with takes_route(comm, bcast_route(effective(path, comm), nbytes, root, shared)):
+        route = bcast_route(effective(path, comm), nbytes, root, sized(shared, [False] * comm.size))
+        route = gpu_route(shared[comm.rank] and nbytes) if path == "gpu" else route
+        with takes_route(comm, route, sends=nbytes and comm.size > 1 and comm.rank == root):
             comm.Bcast(buffer.bytes, root=root)
         assert buffer.holds(block(nbytes, root, turn)), nbytes
 
 
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("threshold", ["STREAM_TO_PEERS", "STREAM_TO_SELF", "LONG_PULL"])
+@pytest.mark.host_memory
 def test_around_the_large_thresholds(comm, shared, threshold):
     edge = {
         "STREAM_TO_PEERS": STREAM_TO_PEERS // comm.size,
@@ -99,17 +130,17 @@ def test_around_the_large_thresholds(comm, shared, threshold):
         assert recv.holds(gathered(block, nbytes, comm.size, turn))
 
 
-@pytest.mark.parametrize("count", [3, 700, 100_000])
-@pytest.mark.parametrize("allocate", [np.zeros, sdmacoll.zeros], ids=["numpy", "shared"])
+@pytest.mark.parametrize("count", [3, 700, sized(100_000, 20_000)])
+@pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("how", ["IN_PLACE", "listed", "None", "alias", "shifted"])
-def test_allgather_from_inside_the_receive_buffer(comm, count, allocate, how):
-    recv = allocate(count * comm.size + 1, "int32")
+def test_allgather_from_inside_the_receive_buffer(comm, count, shared, how):
+    recv = zeros(count * comm.size + 1, "int32", shared)
     start = count * comm.rank + (how == "shifted")
     own = recv[start : start + count]
     own[:] = values(count, comm.rank)
     markers = {"IN_PLACE": MPI.IN_PLACE, "listed": [MPI.IN_PLACE, 0, MPI.INT], "None": None}
     comm.Allgather(markers.get(how, own), recv[:-1])
-    assert np.array_equal(recv[:-1], gathered(values, count, comm.size))
+    assert same(recv[:-1], gathered(values, count, comm.size))
 
 
 @pytest.mark.parametrize("shared", [False, True])
@@ -122,38 +153,38 @@ def test_allgatherv_where_only_one_rank_sends_and_layouts_differ(comm, shared, u
         comm.Allgatherv(
             block(counts[comm.rank], comm.rank), [recv.bytes, (counts, [gap] * comm.size)]
         )
-        assert recv.holds(np.r_[np.full(gap, FILLER, np.uint8), block(unit, sender)])
+        assert recv.holds(np.r_[np.full(gap, FILLER, np.uint8), data.block(unit, sender)])
 
 
 def test_a_root_that_runs_ahead_overwrites_nothing(comm):
-    buffer = np.empty(30, "int32")
-    for turn in range(20 * HEADER_SLOTS):
+    buffer = empty(30, "int32")
+    for turn in range(sized(20, 7) * HEADER_SLOTS):
         root = turn // (3 * HEADER_SLOTS + 1) % comm.size
         buffer[:] = values(30, comm.rank, turn)
         comm.Bcast(buffer, root)
         if comm.rank != root and turn % 7 == 0:
-            block(50_000, 0)  # falls behind
-        assert np.array_equal(buffer, values(30, root, turn))
+            data.block(50_000, 0)  # falls behind
+        assert same(buffer, values(30, root, turn))
 
 
 def test_barrier_holds_every_rank_and_mixes_with_lower_case(comm, path):
     with sdmacoll.Comm(MPI.COMM_WORLD) as side, side.window(comm.size, "int64") as board:
         for turn in range(1, 30):
             if turn % comm.size == comm.rank:
-                block(200_000, 0)  # arrives late
+                data.block(200_000, 0)  # arrives late
             for peer in range(comm.size):
                 board.put(np.array([turn]), peer, offset=comm.rank)
             (comm.barrier if (turn + comm.rank) % 2 else comm.Barrier)()
             assert board.local.min() >= turn
-    assert comm.stats() == only(path, 29)
+    assert comm.stats() == only(path, 0, barriers=29)
 
 
 def test_memory_that_is_freed_and_allocated_again_carries_new_values(comm):
     addresses = set()
     for turn in range(20):
-        recv = sdmacoll.empty(9000 * comm.size, "int32")
+        recv = empty(9000 * comm.size, "int32", shared=True)
         comm.Allgather(values(9000, comm.rank, turn), recv)
-        assert np.array_equal(recv, gathered(values, 9000, comm.size, turn))
-        addresses.add(recv.ctypes.data)
+        assert same(recv, gathered(values, 9000, comm.size, turn))
+        addresses.add(address(recv))
         del recv
     assert len(addresses) == 1

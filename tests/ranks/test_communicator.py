@@ -9,11 +9,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
 from mpi4py import MPI
-from support.data import gathered, values
-from support.paths import connect, only
+from support.arrays import (
+    gathered,
+    same,
+    sized,
+    values,
+    zeros,
+)
+from support.paths import connect, device_of, only
 
 import sdmacoll
 
@@ -21,9 +26,9 @@ pytestmark = pytest.mark.mpi
 
 
 def gathers(comm, count=5, turn=0):
-    recv = np.zeros(count * comm.size, "int32")
+    recv = zeros(count * comm.size, "int32")
     comm.Allgather(values(count, comm.rank, turn), recv)
-    return np.array_equal(recv, gathered(values, count, comm.size, turn))
+    return same(recv, gathered(values, count, comm.size, turn))
 
 
 def test_shares_the_handle_and_inherits_the_rest(comm, path):
@@ -111,7 +116,7 @@ def test_wrappers_of_one_handle_do_not_meet(path):
             calls.append(pool.submit((first, second)[index].Bcast, buffers[index]))
             time.sleep(0.02)
         assert [call.result() for call in calls] == [None, None]
-    assert np.array_equal(buffers, [values(4, 0, turn) for turn in range(2)])
+    assert same(buffers, [values(4, 0, turn) for turn in range(2)])
 
 
 def test_free_spares_what_was_wrapped(path):
@@ -121,21 +126,21 @@ def test_free_spares_what_was_wrapped(path):
         wrapper.free()
         with pytest.raises(sdmacoll.Error, match="closed: this rank freed the communicator"):
             wrapper.Barrier()
-    assert gathers(plain)
-    assert gathers(MPI.COMM_WORLD)
+    for spared in (plain, MPI.COMM_WORLD):
+        assert spared.allgather(spared.rank) == list(range(spared.size))
     plain.Free()
 
 
 def test_a_root_may_leave_before_its_message_is_read(own_path):
     comm, buffer = connect(own_path), values(5, MPI.COMM_WORLD.rank)
-    if comm.rank != 0 and own_path != "sdma":
+    if comm.rank != 0 and own_path not in ("sdma", "gpu"):
         MPI.COMM_WORLD.recv(source=0)
     comm.Bcast(buffer)
     comm.Free()
-    if comm.rank == 0 and own_path != "sdma":
+    if comm.rank == 0 and own_path not in ("sdma", "gpu"):
         for peer in range(1, comm.size):
             MPI.COMM_WORLD.send("gone", peer)
-    assert np.array_equal(buffer, values(5, 0))
+    assert same(buffer, values(5, 0))
 
 
 def test_subclasses_can_override_and_copies_are_local():
@@ -146,7 +151,7 @@ def test_subclasses_can_override_and_copies_are_local():
 
     with Counting(MPI.COMM_WORLD) as comm, comm.Dup() as twin:
         assert gathers(twin, 7)
-        assert (twin.seen, twin.stats()["shm"]) == (7, 1)
+        assert (twin.seen, twin.stats()[sized("shm", "sdma")]) == (7, 1)
         assert copy.deepcopy({"comm": comm})["comm"] is comm
         assert pickle.loads(pickle.dumps(comm)) == MPI.COMM_WORLD
 
@@ -176,7 +181,7 @@ def test_communicators_and_windows_leave_nothing_behind(own_path):
 
     def churn(turn):
         comm = connect(own_path)
-        window = comm.window(10)
+        window = comm.window(10, device=device_of(own_path))
         with comm.Dup() as twin:
             assert gathers(twin, turn=turn)
         if turn % 2:  # the others are just dropped

@@ -3,28 +3,39 @@
 import numpy as np
 import pytest
 from mpi4py import MPI
-from support.data import values
-from support.paths import connect
+from support.arrays import (
+    empty,
+    host,
+    same,
+    sized,
+    values,
+    xp,
+    zeros,
+)
+from support.paths import connect, set_up_gpu
 
 import sdmacoll
 
 pytestmark = pytest.mark.mpi(min_size=2)
 
+FIRST = sized(1, 4)  # setting up the GPU takes numbers too
+
 
 @pytest.fixture
 def comm(own_path):
     with connect(own_path) as comm:
+        set_up_gpu(comm)
         yield comm
 
 
 @pytest.mark.parametrize("sizes", [(8, 16), (8, 100_000), (100_000, 100_004), (0, 4)])
 def test_allgather_sizes(comm, sizes):
     nbytes = sizes[comm.rank == 1]
-    recv = np.zeros(nbytes * comm.size, np.uint8)
+    recv = zeros(nbytes * comm.size, np.uint8)
     with pytest.raises(sdmacoll.MismatchError) as caught:
-        comm.Allgather(np.ones(nbytes, np.uint8), recv)
+        comm.Allgather(xp.ones(nbytes, np.uint8), recv)
     assert all(f"Allgather of {size} bytes" in str(caught.value) for size in sizes)
-    assert not recv.any()
+    assert not host(recv).any()
     with pytest.raises(sdmacoll.MismatchError, match="failed earlier"):
         comm.Barrier()
 
@@ -36,11 +47,11 @@ def bcast_then_barrier(comm, buffer, root):
 
 @pytest.mark.parametrize("sizes", [(8, 16), (8, 100_000), (100_000, 8)])
 def test_bcast_sizes(comm, sizes):
-    buffer = np.full(sizes[comm.rank != 0], comm.rank, np.uint8)
+    buffer = xp.full(sizes[comm.rank != 0], comm.rank, np.uint8)
     with pytest.raises(sdmacoll.MismatchError) as caught:
         bcast_then_barrier(comm, buffer, 0)
     assert all(f"Bcast of {size} bytes" in str(caught.value) for size in sizes)
-    assert (buffer == comm.rank).all()
+    assert (host(buffer) == comm.rank).all()
 
 
 @pytest.mark.parametrize("count", [2, 50_000])
@@ -48,10 +59,10 @@ def test_bcast_sizes(comm, sizes):
 def test_roots(comm, count, shift):
     buffer = values(count, comm.rank)
     with pytest.raises(
-        sdmacoll.MismatchError, match=r"call 1: .* from root \d, but .* from root \d"
+        sdmacoll.MismatchError, match=rf"call {FIRST}: .* from root \d.*, but .* from root \d"
     ):
         bcast_then_barrier(comm, buffer, (comm.rank + shift) % comm.size)
-    assert np.array_equal(buffer, values(count, comm.rank))
+    assert same(buffer, values(count, comm.rank))
 
 
 def test_ranks_that_only_ever_send_still_find_out(comm):
@@ -59,15 +70,15 @@ def test_ranks_that_only_ever_send_still_find_out(comm):
         while True:
             comm.Bcast(values(1, comm.rank), comm.rank)
 
-    with pytest.raises(sdmacoll.MismatchError, match="disagree on call 1:"):
+    with pytest.raises(sdmacoll.MismatchError, match=f"disagree on call {FIRST}:"):
         broadcast_for_ever()
 
 
 @pytest.mark.parametrize("other", ["Allgather", "window", "Dup"])
 def test_operations(comm, other):
-    arguments = {"Allgather": (b"", bytearray()), "window": (4,), "Dup": ()}[other]
+    arguments = {"Allgather": (empty(0), empty(0)), "window": (4,), "Dup": ()}[other]
     comm.Barrier()
-    with pytest.raises(sdmacoll.MismatchError, match="call 2") as caught:
+    with pytest.raises(sdmacoll.MismatchError, match=f"call {FIRST + 1}") as caught:
         comm.Barrier() if comm.rank else getattr(comm, other)(*arguments)
     assert "Barrier" in str(caught.value)
     assert other in str(caught.value)
@@ -76,17 +87,18 @@ def test_operations(comm, other):
 def test_allgatherv_counts_with_the_same_sum(comm):
     counts = ([1, 3] if comm.rank else [3, 1]) + [2] * (comm.size - 2)
     with pytest.raises(sdmacoll.MismatchError, match=r"expects blocks of \[(4, 12|12, 4)"):
-        comm.Allgatherv(values(counts[comm.rank], 0), [np.zeros(sum(counts), "int32"), counts])
+        comm.Allgatherv(values(counts[comm.rank], 0), [zeros(sum(counts), "int32"), counts])
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (200, 300)])
 def test_fortran_order_into_c_order(comm, shape):
-    buffer = np.full(shape, comm.rank, order="C" if comm.rank else "F")
+    buffer = xp.full(shape, comm.rank, order="C" if comm.rank else "F")
     with pytest.raises(sdmacoll.MismatchError, match="rank 0's is in Fortran order"):
         bcast_then_barrier(comm, buffer, 0)
-    assert (buffer == comm.rank).all()
+    assert (host(buffer) == comm.rank).all()
 
 
+@pytest.mark.host_memory
 def test_transports():
     with pytest.raises(sdmacoll.MismatchError, match="'shm' and rank 1 for 'sdma'"):
         sdmacoll.Comm(MPI.COMM_WORLD, transport="sdma" if MPI.COMM_WORLD.rank else "shm")

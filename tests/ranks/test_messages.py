@@ -5,7 +5,17 @@ import time
 import numpy as np
 import pytest
 from mpi4py import MPI
-from support.data import Guarded, block, values
+from support import data
+from support.arrays import (
+    Guarded,
+    block,
+    empty,
+    host,
+    same,
+    sized,
+    values,
+    zeros,
+)
 from support.paths import connect, effective, only
 
 import sdmacoll
@@ -17,7 +27,7 @@ WORLD = MPI.COMM_WORLD
 LEFT, RIGHT = (WORLD.rank - 1) % WORLD.size, (WORLD.rank + 1) % WORLD.size
 LARGEST_WHOLE = 32 << 10
 LARGE = 300_001
-THRESHOLDS = [40, 64, LARGEST_WHOLE, 64 << 10, 1 << 20]
+THRESHOLDS = [40, 64, LARGEST_WHOLE, 64 << 10, sized(1 << 20, 128 << 10)]
 SIZES = [0, 1, 3, 127, *(edge + step for edge in THRESHOLDS for step in (-1, 0, 1))]
 
 pair = pytest.mark.mpi(min_size=2)
@@ -51,6 +61,12 @@ ROUTES = {  # by whether the send buffer and the receive buffer are shared: for 
         (1, 0): "pull pull",
         (1, 1): "split pull",
     },
+    "gpu": {
+        (0, 0): "staged staged",
+        (0, 1): "push push",
+        (1, 0): "staged staged",
+        (1, 1): "push push",
+    },
     "sdma": {
         (0, 0): "staged staged",
         (0, 1): "push push",
@@ -61,11 +77,13 @@ ROUTES = {  # by whether the send buffer and the receive buffer are shared: for 
 
 
 @pair
-@pytest.mark.parametrize("nbytes", [9, LARGE, 3 << 20])
+@pytest.mark.parametrize("nbytes", [9, LARGE, *sized([3 << 20], [])])
 @pytest.mark.parametrize("shared", [(0, 0), (0, 1), (1, 0), (1, 1)], ids=str)
 def test_each_route(own_path, shared, nbytes):
     with connect(own_path) as comm:
-        routes = ROUTES[effective(own_path, comm)][shared].split()
+        routes = ROUTES[effective(own_path, comm)][
+            shared if own_path == "gpu" else sized(shared, (0, 0))
+        ].split()
         for turn, route in enumerate(routes if nbytes > 9 else ["eager"] * 2):
             before, packets = comm.p2p._counts.routes(), packets_executed()["copy"]
             buffer = Guarded(nbytes, shared[min(comm.rank, 1)], shift=1)
@@ -90,22 +108,22 @@ def test_tags_are_matched_out_of_order_and_equal_ones_in_order(comm, nbytes):
         comm.p2p.Isend(block(nbytes + turn, comm.rank, turn), RIGHT, tag)
         for turn, tag in enumerate(tags)
     ]
-    recv, status = np.empty(nbytes + 10, np.uint8), MPI.Status()
+    recv, status = empty(nbytes + 10, np.uint8), MPI.Status()
     for wanted, turn in [(2, 3), (1, 1), (MPI.ANY_TAG, 0), (1, 4), (3, 2), (MPI.ANY_TAG, 5)]:
         comm.p2p.Recv(recv, LEFT, wanted, status)
         assert summary(status) == (LEFT, tags[turn], nbytes + turn, False)
-        assert np.array_equal(recv[: status.count], block(nbytes + turn, LEFT, turn))
+        assert same(recv[: status.count], block(nbytes + turn, LEFT, turn))
     MPI.Request.Waitall(sends)
 
 
 def test_a_short_message_does_not_overtake_a_long_one(comm):
-    buffers = [np.zeros(LARGE, np.uint8) for _ in range(2)]
+    buffers = [zeros(LARGE, np.uint8) for _ in range(2)]
     requests = [comm.p2p.Irecv(buffer, LEFT) for buffer in buffers]
     requests += [comm.p2p.Isend(block(n, comm.rank, n), RIGHT) for n in (LARGE, 8)]
     for request in reversed(requests):
         request.Wait()
-    assert np.array_equal(buffers[0], block(LARGE, LEFT, LARGE))
-    assert np.array_equal(buffers[1], np.pad(block(8, LEFT, 8), (0, LARGE - 8)))
+    assert same(buffers[0], block(LARGE, LEFT, LARGE))
+    assert same(buffers[1], np.pad(data.block(8, LEFT, 8), (0, LARGE - 8)))
 
 
 @pytest.mark.parametrize("count", [3, 50_000])
@@ -116,11 +134,11 @@ def test_any_source_with_probes(comm, count):
         for turn in range(comm.size):
             while not (comm.p2p.Probe if turn % 2 else comm.p2p.Iprobe)(status=status):
                 pass
-            recv = np.empty(status.Get_count(MPI.INT32_T), "int32")
+            recv = empty(status.Get_count(MPI.INT32_T), "int32")
             assert comm.p2p.Iprobe(status.source, status.tag)
             assert not comm.p2p.Iprobe(status.source, status.tag + 1)
             comm.p2p.Recv(recv, status.source, status.tag)
-            assert np.array_equal(recv, values(count + status.source, status.source))
+            assert same(recv, values(count + status.source, status.source))
             seen.append((status.source, status.tag))
         assert sorted(seen) == [(rank, rank + 10) for rank in range(comm.size)]
         assert not comm.p2p.Iprobe()
@@ -140,7 +158,7 @@ def test_proc_null_moves_nothing(comm, path):
         status.source, status.tag, status.count = 5, 5, 5
         receive()
         assert summary(status) == empty_summary(MPI.PROC_NULL)
-    assert np.array_equal(recv, values(4, 0))
+    assert same(recv, values(4, 0))
     assert comm.stats() == only(path, 0)
 
 
@@ -155,39 +173,40 @@ def test_a_send_to_self_needs_no_receive_at_any_size(own_path):
 
 
 def test_the_matching_space_is_not_mpis(comm):
-    requests = [comm.Isend(values(2, 1), RIGHT, 5), comm.p2p.Isend(values(2, 2), RIGHT, 5)]
-    ours, theirs = np.zeros(2, "int32"), np.zeros(2, "int32")
+    requests = [comm.Isend(data.values(2, 1), RIGHT, 5), comm.p2p.Isend(values(2, 2), RIGHT, 5)]
+    ours, theirs = zeros(2, "int32"), np.zeros(2, "int32")
     comm.p2p.Recv(ours)
     comm.Recv(theirs)
     MPI.Request.Waitall(requests)
-    assert (list(ours), list(theirs)) == (list(values(2, 2)), list(values(2, 1)))
+    assert same([ours, theirs], [values(2, 2), values(2, 1)])
 
 
 @pytest.mark.parametrize("count", [6, 40_000])
 def test_strided_buffers_keep_what_a_short_message_does_not_reach(comm, count):
     field = values(3 * count, comm.rank).reshape(count, 3)
-    expected = field.copy()
-    expected[: count - 2, 2] = values(3 * count, LEFT)[::3][: count - 2]
+    expected = host(field).copy()
+    expected[: count - 2, 2] = data.values(3 * count, LEFT)[::3][: count - 2]
     comm.p2p.Sendrecv(field[:-2, 0], RIGHT, recvbuf=field[:, 2], source=LEFT)
-    assert np.array_equal(field, expected)
+    assert same(field, expected)
 
 
 def test_a_datatype_may_be_freed_before_its_receive_ends(comm):
-    recv = np.zeros(8, "int32")
+    recv = zeros(8, "int32")
     odd = MPI.INT32_T.Create_vector(4, 1, 2).Commit()
     requests = [comm.p2p.Irecv([recv, 1, odd], LEFT)]
     odd.Free()
     comm.Barrier()
     requests.append(comm.p2p.Isend(values(4, comm.rank), RIGHT))
     MPI.Request.Waitall(requests)
-    assert (list(recv[::2]), recv[1::2].any()) == (list(values(4, LEFT)), False)
+    assert same(recv[::2], values(4, LEFT))
+    assert not host(recv)[1::2].any()
 
 
 @pytest.mark.parametrize("nbytes", [16, LARGE])
 def test_sendrecv_may_use_one_buffer(comm, nbytes):
     buffer = block(nbytes, comm.rank)
     comm.p2p.Sendrecv(buffer, RIGHT, recvbuf=buffer, source=LEFT)
-    assert np.array_equal(buffer, block(nbytes, LEFT))
+    assert same(buffer, block(nbytes, LEFT))
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["numpy", "shared"])
@@ -211,7 +230,7 @@ def test_truncation_through_mpi_is_our_error_too():
     with connect("mpi") as comm:
         send = comm.p2p.Isend(block(9, 0), RIGHT)
         with pytest.raises(sdmacoll.Error, match="truncated") as caught:
-            comm.p2p.Recv(np.empty(8, np.uint8), LEFT)
+            comm.p2p.Recv(empty(8, np.uint8), LEFT)
         assert caught.value.Get_error_class() == MPI.ERR_TRUNCATE
         send.Wait()
 
@@ -219,21 +238,22 @@ def test_truncation_through_mpi_is_our_error_too():
 @pair
 @pytest.mark.parametrize("nbytes", [8, 3000])
 def test_a_sender_that_outruns_its_receiver_is_slowed(own_path, nbytes):
-    count, data = 1500, block(nbytes + 1500, 0)
+    count, source = sized(1500, 300), block(nbytes + 1500, 0)
     with connect(own_path) as comm:
         if comm.rank == 0:
-            requests = [comm.p2p.Isend(data[turn:][:nbytes], 1) for turn in range(count)]
+            requests = [comm.p2p.Isend(source[turn:][:nbytes], 1) for turn in range(count)]
             assert 10 < sum(request.Test() for request in requests) <= 256
         WORLD.Barrier()
         if comm.rank == 0:
             for turn in range(count):
-                comm.p2p.Send(data[turn:][:nbytes], 1)
+                comm.p2p.Send(source[turn:][:nbytes], 1)
             MPI.Request.Waitall(requests)
         if comm.rank == 1:
-            recv = np.empty((2, count, nbytes), np.uint8)
-            for row in recv.reshape(-1, nbytes):
-                comm.p2p.Recv(row, 0)
-            assert (recv == np.lib.stride_tricks.sliding_window_view(data, nbytes)[:count]).all()
+            recv = empty((2, count, nbytes), np.uint8)
+            for turn in range(2 * count):
+                comm.p2p.Recv(recv[divmod(turn, count)], 0)
+            rows = np.lib.stride_tricks.sliding_window_view(host(source), nbytes)
+            assert (host(recv) == rows[:count]).all()
 
 
 @pair
@@ -244,10 +264,10 @@ def test_a_full_backlog_bounds_memory_and_holds_up_no_later_tag(own_path):
             requests = [comm.p2p.Isend(block(nbytes, 0, tag), 1, tag) for tag in range(count)]
             MPI.Request.Waitall(requests)
         if comm.rank == 1:
-            recv = np.empty(nbytes, np.uint8)
+            recv = empty(nbytes, np.uint8)
             for tag in reversed(range(count)):
                 comm.p2p.Recv(recv, 0, tag)
-                assert np.array_equal(recv, block(nbytes, 0, tag))
+                assert same(recv, block(nbytes, 0, tag))
             assert 0 < comm.p2p._counts.routes()["eager"] * nbytes <= 1 << 20
 
 
@@ -270,7 +290,7 @@ def test_bad_arguments_send_nothing(comm, call, error, message):
     with pytest.raises(error, match=message):
         call(comm.p2p, buffer)
     comm.p2p.Sendrecv(values(4, comm.rank, 1), RIGHT, recvbuf=buffer)
-    assert np.array_equal(buffer, values(4, LEFT, 1))
+    assert same(buffer, values(4, LEFT, 1))
 
 
 def test_a_receive_that_times_out_takes_no_later_message(path):
@@ -278,14 +298,14 @@ def test_a_receive_that_times_out_takes_no_later_message(path):
         sends = [comm.p2p.Isend(values(1, 0), RIGHT, 4)]
         patient.Barrier()
         expected = "through MPI" if path == "mpi" else f"with tag 5 .*tag 4 from rank {LEFT}"
-        recv = np.zeros(1, "int32")
+        recv = zeros(1, "int32")
         with pytest.raises(sdmacoll.TimeoutError, match=expected):
             comm.p2p.Recv(recv, LEFT, 5)
         patient.Barrier()
         sends.append(comm.p2p.Isend(values(1, 7), RIGHT, 5))
         patient.Barrier()
         comm.p2p.Recv(recv, LEFT, 5)
-        assert recv == values(1, 7)
+        assert same(recv, values(1, 7))
         comm.p2p.Recv(recv, LEFT, 4)
         MPI.Request.Waitall(sends)
 
@@ -301,7 +321,7 @@ def test_a_send_that_is_given_up_is_never_delivered(own_path):
         WORLD.Barrier()
         if comm.rank == 1:
             with pytest.raises(sdmacoll.PeerLostError, match="gave up with TimeoutError"):
-                comm.p2p.Recv(np.empty(LARGE, np.uint8), 0)
+                comm.p2p.Recv(empty(LARGE, np.uint8), 0)
         WORLD.Barrier()
 
 
@@ -313,13 +333,13 @@ def test_what_a_rank_sent_before_it_left_arrives_and_then_it_is_missed(own_path)
             comm.Free()
         WORLD.Barrier()
         if comm.rank == 0:
-            recv = np.zeros(100, "int32")
+            recv = zeros(100, "int32")
             for call in (lambda: comm.p2p.Recv(recv, 1, 9), lambda: comm.p2p.Send(bytes(LARGE), 1)):
                 with pytest.raises(sdmacoll.PeerLostError, match=r"rank 1 .* freed"):
                     call()
             for source in range(1, comm.size):
                 comm.p2p.Recv(recv, source)
-                assert np.array_equal(recv, values(100, source))
+                assert same(recv, values(100, source))
             with pytest.raises(sdmacoll.PeerLostError, match="freed"):
                 comm.p2p.Probe()
 
@@ -327,7 +347,7 @@ def test_what_a_rank_sent_before_it_left_arrives_and_then_it_is_missed(own_path)
 @pytest.mark.mpi(min_size=3)
 @pytest.mark.parametrize("orderly", [True, False])
 def test_any_source_minds_only_a_rank_that_failed(own_path, orderly):
-    comm, recv = connect(own_path), np.zeros(1, "int32")
+    comm, recv = connect(own_path), zeros(1, "int32")
     if comm.rank == 1:
         comm.__exit__(*[None] * 3 if orderly else (KeyError, KeyError("oops"), None))
     WORLD.Barrier()
@@ -344,7 +364,7 @@ def test_any_source_minds_only_a_rank_that_failed(own_path, orderly):
         comm.p2p.Send(values(1, 2), 0)
     if orderly and comm.rank == 0:
         request.Wait()
-        assert recv == values(1, 2)
+        assert same(recv, values(1, 2))
     comm.Free()
 
 

@@ -3,14 +3,20 @@
 import numpy as np
 import pytest
 from mpi4py import MPI
-from support.data import block
+from support import data
+from support.arrays import (
+    empty,
+    place,
+    same,
+    sized,
+)
 from support.paths import only
 
 import sdmacoll
 
 pytestmark = pytest.mark.mpi
 
-CALLS = 60
+CALLS = sized(60, 20)
 
 
 class Arrays:
@@ -20,12 +26,12 @@ class Arrays:
         self.random, self.dtype, self.all_shared = random, np.dtype(dtype), all_shared
 
     def pair(self, count):
-        plain = block(count * self.dtype.itemsize, *self.random.integers(1 << 30, size=2))
+        plain = data.block(count * self.dtype.itemsize, *self.random.integers(1 << 30, size=2))
         plain = plain.view(self.dtype)
         shared = self.all_shared or self.random.random() < 0.5
         step = 1 if self.all_shared else self.random.choice([1, 1, 1, 2, -1])
-        ours = (sdmacoll.empty if shared else np.empty)(count * abs(step), self.dtype)[::step]
-        ours[:] = plain
+        ours = empty(count * abs(step), self.dtype, shared)[::step]
+        ours[:] = place(plain)
         return plain, ours
 
 
@@ -70,7 +76,7 @@ def test_same_results_as_mpi4py(comm, path, seed):
         call = common.choice([allgather, allgatherv, bcast])
         arrays = Arrays(own, common.choice(["u1", "i2", "i4", "i8"]), common.random() < 0.3)
         expected, got = call(comm, common, own, arrays)
-        assert np.array_equal(got, expected), (turn, call.__name__)
+        assert same(got, expected), (turn, call.__name__)
     assert comm.stats() == only(path, CALLS)
 
 
@@ -136,8 +142,8 @@ def mixed_round(comm, p2p, seed):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_messages_and_nonblocking_calls_give_mpi4pys_results(comm, seed):
-    for turn in range(12):
+    for turn in range(sized(12, 4)):
         expected = mixed_round(MPI.COMM_WORLD, MPI.COMM_WORLD, [seed, turn])
         got = mixed_round(comm, comm.p2p, [seed, turn])
         for index, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
-            assert np.array_equal(ours, theirs), (turn, index)
+            assert same(ours, theirs), (turn, index)

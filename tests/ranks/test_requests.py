@@ -12,8 +12,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 from mpi4py import MPI
-from support.data import block, gathered, values
-from support.paths import connect, only
+from support import data
+from support.arrays import (
+    block,
+    empty,
+    gathered,
+    same,
+    sized,
+    values,
+    xp,
+    zeros,
+)
+from support.paths import connect, only, set_up_gpu
 
 import sdmacoll
 
@@ -58,37 +68,38 @@ WAYS_TO_FINISH = {
 
 
 @pytest.mark.parametrize("way", WAYS_TO_FINISH)
-@pytest.mark.parametrize("nbytes", [8, LARGE])
+@pytest.mark.parametrize("nbytes", [8, sized(LARGE, 70_000)])
 def test_ours_and_mpis_finish_together(comm, path, way, nbytes):
     size, counts = comm.size, [nbytes // (rank + 1) for rank in range(comm.size)]
-    strided = np.zeros((nbytes * size, 2), np.uint8)
-    uneven = sdmacoll.zeros(sum(counts), np.uint8)
-    spread, ours, theirs = block(nbytes, comm.rank, 2), *np.zeros((2, nbytes), np.uint8)
+    strided = zeros((nbytes * size, 2), np.uint8)
+    uneven = zeros(sum(counts), np.uint8, shared=True)
+    spread, ours = block(nbytes, comm.rank, 2), zeros(nbytes, np.uint8)
+    theirs = np.zeros(nbytes, np.uint8)
     requests = [
         comm.p2p.Irecv(ours, LEFT),
         comm.Iallgather(block(nbytes, comm.rank), strided[:, 1]),
         comm.Irecv(theirs, LEFT),
         comm.Ibarrier(),
         comm.Iallgatherv(block(counts[comm.rank], comm.rank, 1), [uneven, counts]),
-        comm.Isend(block(nbytes, comm.rank, 4), RIGHT),
+        comm.Isend(data.block(nbytes, comm.rank, 4), RIGHT),
         comm.Ibcast(spread, root=size - 1),
         comm.p2p.Isend(block(nbytes, comm.rank, 3), RIGHT),
     ]
     assert all(isinstance(request, MPI.Request) for request in requests)
     WAYS_TO_FINISH[way](requests)
     assert requests == [MPI.REQUEST_NULL] * 8
-    assert np.array_equal(strided[:, 1], gathered(block, nbytes, size))
-    assert np.array_equal(uneven, np.concatenate([block(counts[r], r, 1) for r in range(size)]))
-    assert np.array_equal(spread, block(nbytes, size - 1, 2))
-    assert np.array_equal([ours, theirs], [block(nbytes, LEFT, 3), block(nbytes, LEFT, 4)])
-    assert comm.stats() == only(path, 6)
+    assert same(strided[:, 1], gathered(block, nbytes, size))
+    assert same(uneven, np.concatenate([data.block(counts[r], r, 1) for r in range(size)]))
+    assert same(spread, block(nbytes, size - 1, 2))
+    assert same([ours, theirs], [block(nbytes, LEFT, 3), block(nbytes, LEFT, 4)])
+    assert comm.stats() == only(path, 5, barriers=1)
     assert all(request.Wait() and request.Test() for request in requests)
 
 
 @pytest.mark.parametrize("by_mpi", [False, True])
 @pytest.mark.parametrize("pause", [0, 0.02], ids=["at once", "after the completer"])
 def test_statuses(comm, by_mpi, pause):
-    requests = [comm.p2p.Irecv(np.empty(9)), comm.p2p.Isend(np.ones(5), RIGHT, 12)]
+    requests = [comm.p2p.Irecv(empty(9)), comm.p2p.Isend(xp.ones(5), RIGHT, 12)]
     time.sleep(pause)
     statuses = [MPI.Status(), MPI.Status()]
     if by_mpi:
@@ -114,7 +125,7 @@ def test_more_calls_than_header_slots_mixed_with_blocking_ones_on_two_communicat
         for request in requests[:: 1 if comm.rank % 2 else -1]:
             request.Wait()
     for turn, buffer in enumerate(buffers):
-        assert np.array_equal(buffer, block(sizes[turn], turn % comm.size, turn)), turn
+        assert same(buffer, block(sizes[turn], turn % comm.size, turn)), turn
 
 
 @pair
@@ -133,11 +144,12 @@ def test_data_moves_while_the_caller_holds_the_gil(own_path):
     """Rank 0 keeps the GIL and waits on a semaphore, which rank 1 posts once its calls are done."""
     nbytes, libc = 1 << 20, ctypes.PyDLL(None)
     with connect(own_path) as comm, comm.window(64, "uint8") as win:
+        set_up_gpu(comm)
         # Each rank's part of this window is one page of the same mapping.
         semaphore = ctypes.c_void_p(win.local.ctypes.data - comm.rank * mmap.PAGESIZE)
         if comm.rank == 0:
             libc.sem_init(semaphore, 1, 0)
-        recv, message = np.zeros(nbytes * comm.size, np.uint8), np.zeros(nbytes, np.uint8)
+        recv, message = zeros(nbytes * comm.size, np.uint8), zeros(nbytes, np.uint8)
         WORLD.Barrier()
         time.sleep(0.05 * (comm.rank != 0))
         requests = [
@@ -150,20 +162,20 @@ def test_data_moves_while_the_caller_holds_the_gil(own_path):
         WAYS_TO_FINISH["Wait"](requests)
         if comm.rank == 1:
             libc.sem_post(semaphore)
-        assert np.array_equal(recv, gathered(block, nbytes, comm.size))
-        assert np.array_equal(message, block(nbytes, LEFT))
+        assert same(recv, gathered(block, nbytes, comm.size))
+        assert same(message, block(nbytes, LEFT))
         WORLD.Barrier()
 
 
 def test_a_request_keeps_its_buffers_alive_and_no_longer(comm):
-    send, recv = block(LARGE, comm.rank), np.zeros(LARGE, np.uint8)
+    send, recv = block(LARGE, comm.rank), zeros(LARGE, np.uint8)
     watched = weakref.ref(send)
     request = comm.p2p.Isend(send, RIGHT)
     del send
     gc.collect()
     comm.p2p.Recv(recv, LEFT)
     request.Wait()
-    assert np.array_equal(recv, block(LARGE, LEFT))
+    assert same(recv, block(LARGE, LEFT))
     assert watched() is None
 
 
@@ -172,14 +184,14 @@ def test_a_request_that_is_let_go_still_happens(comm, let_go):
     let_go(comm.p2p.Isend(block(2 * LARGE, comm.rank)[::2], RIGHT))
     gc.collect()
     comm.Barrier()
-    recv = np.zeros(LARGE, np.uint8)
+    recv = zeros(LARGE, np.uint8)
     comm.p2p.Recv(recv, LEFT)
-    assert np.array_equal(recv, block(2 * LARGE, LEFT)[::2])
+    assert same(recv, block(2 * LARGE, LEFT)[::2])
 
 
 @pytest.mark.parametrize("by_mpi", [False, True])
 def test_a_cancelled_receive_takes_no_message(comm, by_mpi):
-    recv, status = np.zeros(3, "int32"), MPI.Status()
+    recv, status = zeros(3, "int32"), MPI.Status()
     request = comm.p2p.Irecv(recv)
     kind = MPI.Request if by_mpi else type(request)
     kind.Cancel(request)
@@ -187,12 +199,14 @@ def test_a_cancelled_receive_takes_no_message(comm, by_mpi):
     assert status.Is_cancelled()
     comm.Barrier()
     comm.p2p.Sendrecv(values(3, comm.rank), RIGHT, recvbuf=recv, status=status)
-    assert (list(recv), status.Is_cancelled()) == (list(values(3, LEFT)), False)
+    assert same(recv, values(3, LEFT))
+    assert not status.Is_cancelled()
 
 
 def test_requests_outlive_free(own_path):
-    recv, message = np.zeros(LARGE * WORLD.size, np.uint8), np.zeros(LARGE, np.uint8)
+    recv, message = zeros(LARGE * WORLD.size, np.uint8), zeros(LARGE, np.uint8)
     comm = connect(own_path)
+    set_up_gpu(comm)
     if comm.rank != 0:
         WORLD.recv(source=0)
     requests = [comm.Iallgather(block(LARGE, comm.rank), recv), comm.p2p.Irecv(message, LEFT)]
@@ -204,8 +218,8 @@ def test_requests_outlive_free(own_path):
     for rank in range(1, WORLD.size * (WORLD.rank == 0)):
         WORLD.send("go", rank)
     MPI.Request.Waitall(requests)
-    assert np.array_equal(recv, gathered(block, LARGE, WORLD.size))
-    assert np.array_equal(message, block(LARGE, LEFT))
+    assert same(recv, gathered(block, LARGE, WORLD.size))
+    assert same(message, block(LARGE, LEFT))
     assert comm._connected().lanes.collectives.team.segment is None
 
 
@@ -213,17 +227,18 @@ def test_requests_outlive_free(own_path):
 @pytest.mark.parametrize("way", ["Wait", "Test", "Waitall"])
 def test_an_error_in_the_background_reaches_the_caller(own_path, way, caplog):
     with connect(own_path) as comm:
+        set_up_gpu(comm)
         count = 4 + (comm.rank == 1)
-        first = comm.Iallgather(values(count, 0), np.zeros(count * comm.size, "int32"))
+        first = comm.Iallgather(values(count, 0), zeros(count * comm.size, "int32"))
         time.sleep(0.03)
         with pytest.raises(MPI.Exception) as caught:
             WAYS_TO_FINISH[way]([first])
         if way == "Waitall":
             assert "MismatchError: " in caplog.text
-            assert "ranks disagree on call 1" in caplog.text
+            assert f"ranks disagree on call {sized(1, 4)}" in caplog.text
         else:
             assert type(caught.value) is sdmacoll.MismatchError
-            assert "ranks disagree on call 1" in str(caught.value)
+            assert f"ranks disagree on call {sized(1, 4)}" in str(caught.value)
             assert not caplog.text
         with pytest.raises(sdmacoll.MismatchError, match="failed earlier"):
             comm.Ibarrier()
@@ -231,6 +246,7 @@ def test_an_error_in_the_background_reaches_the_caller(own_path, way, caplog):
 
 
 @pair
+@pytest.mark.host_memory
 def test_mpis_wait_ends_on_a_timeout_or_a_lost_peer(own_path, caplog):
     with connect(own_path, timeout=1 if WORLD.rank == 0 else None) as comm:
         if comm.rank == 0:
@@ -259,9 +275,9 @@ def test_a_collective_cannot_be_cancelled(own_path):
 def test_before_set_up_they_go_to_mpi(comm):
     later, request = comm.Idup()
     request.Wait()
-    recv = np.zeros((comm.size, 2), "int32")
+    recv = zeros((comm.size, 2), "int32")
     later.Iallgather(values(1, comm.rank), recv[:, 0]).Wait()
-    assert list(recv[:, 0]) == list(gathered(values, 1, comm.size))
+    assert same(recv[:, 0], gathered(values, 1, comm.size))
     assert later.stats() == only("mpi", 1)
     later.Free()
 
@@ -274,6 +290,7 @@ def context_switches():
     return sum(int(line.split()[1]) for t in texts for line in t.splitlines() if "ctxt" in line)
 
 
+@pytest.mark.host_memory
 def test_the_threads_sleep_when_idle():
     def stay_asleep():
         before = context_switches()
@@ -288,16 +305,16 @@ def test_the_threads_sleep_when_idle():
 
 def test_each_thread_with_its_own_communicator(comm):
     def work(number, own):
-        for turn in range(25):
+        for turn in range(sized(25, 6)):
             nbytes = (16, 80_000)[turn % 2]
-            recv, message = np.zeros(nbytes * comm.size, np.uint8), np.zeros(nbytes, np.uint8)
+            recv, message = zeros(nbytes * comm.size, np.uint8), zeros(nbytes, np.uint8)
             requests = [own.p2p.Irecv(message, LEFT)]
             requests.append(own.Iallgather(block(nbytes, comm.rank, number + turn), recv))
             own.p2p.Send(block(nbytes, comm.rank, number * turn), RIGHT)
             own.Barrier()
             WAYS_TO_FINISH["Waitall" if turn % 3 else "Wait"](requests)
-            assert np.array_equal(recv, gathered(block, nbytes, comm.size, number + turn))
-            assert np.array_equal(message, block(nbytes, LEFT, number * turn))
+            assert same(recv, gathered(block, nbytes, comm.size, number + turn))
+            assert same(message, block(nbytes, LEFT, number * turn))
 
     comms = [comm.Dup() for _ in range(3)]
     with ThreadPoolExecutor(3) as pool:
@@ -308,13 +325,13 @@ def test_each_thread_with_its_own_communicator(comm):
 
 def test_threads_may_share_p2p(comm):
     def work(tag):
-        for turn in range(30):
+        for turn in range(sized(30, 9)):
             nbytes = (8, 5000, LARGE)[(tag + turn) % 3]
-            recv = np.zeros(nbytes, np.uint8)
+            recv = zeros(nbytes, np.uint8)
             comm.p2p.Sendrecv(
                 block(nbytes, comm.rank, tag * 99 + turn), RIGHT, tag, recv, LEFT, tag
             )
-            assert np.array_equal(recv, block(nbytes, LEFT, tag * 99 + turn))
+            assert same(recv, block(nbytes, LEFT, tag * 99 + turn))
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(work, range(3)))

@@ -9,8 +9,16 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 from mpi4py import MPI
-from support.data import block
-from support.paths import connect
+from support import data
+from support.arrays import (
+    block,
+    host,
+    same,
+    sized,
+    xp,
+    zeros,
+)
+from support.paths import connect, device_of, set_up_gpu
 
 import sdmacoll
 from sdmacoll._core import wait
@@ -41,16 +49,22 @@ def alarm(handler):
 
 
 def test_a_timeout_names_the_missing_ranks_and_reaches_them(own_path):
+    with connect(own_path) as first:  # so that no kernel is compiled under the timeout
+        set_up_gpu(first)
     WORLD.Barrier()
+    barrier = sized(1, 4)
     with connect(own_path, timeout=1 if WORLD.rank == 0 else None) as comm:
+        set_up_gpu(comm)
         comm.Barrier()
-        recv = sdmacoll.zeros(20_000 * comm.size, "uint8")
+        recv = zeros(20_000 * comm.size, "uint8", shared=True)
         if comm.rank == 0:
-            with pytest.raises(sdmacoll.TimeoutError, match=r"call 2 \(Allgather") as caught:
+            with pytest.raises(
+                sdmacoll.TimeoutError, match=rf"call {barrier + 1} \(Allgather"
+            ) as caught:
                 comm.Allgather(block(20_000, 0), recv)
             for peer in range(1, comm.size):
                 assert f"rank {peer} (pid" in str(caught.value)
-            assert "last entered call 1 (Barrier)" in str(caught.value)
+            assert f"last entered call {barrier} (Barrier)" in str(caught.value)
             assert isinstance(caught.value, MPI.Exception)
             assert isinstance(caught.value, TimeoutError)
             release(range(1, comm.size))
@@ -61,9 +75,10 @@ def test_a_timeout_names_the_missing_ranks_and_reaches_them(own_path):
             ):
                 comm.Allgather(block(20_000, comm.rank), recv)
         WORLD.Barrier()
-        assert not recv.any()  # latecomers did not use the grant that rank 0 took back
+        assert not host(recv).any()  # latecomers did not use the grant that rank 0 took back
 
 
+@pytest.mark.host_memory
 def test_with_no_timeout_a_long_wait_warns_once(own_path, monkeypatch):
     def on_warning(message, *_):
         messages.append(str(message))
@@ -112,7 +127,8 @@ def test_a_latecomer_does_not_enter_mpi_alone(own_path, call):
 
 def test_freeing_in_the_middle_of_a_call_takes_its_buffers_back(own_path):
     with connect(own_path) as comm:
-        buffer, counts = sdmacoll.zeros(50_000, "uint8"), [50_000] + [0] * (comm.size - 1)
+        set_up_gpu(comm)
+        buffer, counts = zeros(50_000, "uint8", shared=True), [50_000] + [0] * (comm.size - 1)
         if comm.rank == 0:
             with alarm(comm.Free), pytest.raises(sdmacoll.Error, match="closed"):
                 comm.Allgatherv(block(50_000, 0), [buffer, counts])
@@ -120,7 +136,7 @@ def test_freeing_in_the_middle_of_a_call_takes_its_buffers_back(own_path):
         else:
             WORLD.recv(source=0)
             with pytest.raises(sdmacoll.PeerLostError, match="freed the communicator"):
-                comm.Allgatherv(b"", [np.zeros_like(buffer), counts])
+                comm.Allgatherv(b"", [xp.zeros_like(buffer), counts])
 
 
 def test_a_handler_or_thread_cannot_enter_a_call_in_progress(own_path):
@@ -151,7 +167,7 @@ def test_a_handler_or_thread_cannot_enter_a_call_in_progress(own_path):
 
 def test_a_peer_that_leaves_is_named(own_path):
     comm = connect(own_path)
-    win = comm.window(1)
+    win = comm.window(1, device=device_of(own_path))
     if comm.rank == 1:
         with pytest.raises(KeyError), comm, win:
             raise KeyError("oops")
@@ -163,19 +179,20 @@ def test_a_peer_that_leaves_is_named(own_path):
 
 
 def test_waiting_keeps_mpi_moving(comm):
-    data = block(8 << 20, 1)
+    sent = data.block(8 << 20, 1)
     if comm.rank == 0:
-        received = np.empty_like(data)
+        received = np.empty_like(sent)
         request = WORLD.Irecv(received, 1)
         comm.Barrier()
         request.Wait()
-        assert np.array_equal(received, data)
+        assert same(received, sent)
     else:
         if comm.rank == 1:
-            WORLD.Send(data, 0)
+            WORLD.Send(sent, 0)
         comm.Barrier()
 
 
+@pytest.mark.host_memory
 def test_a_waiter_sleeps(own_path):
     with connect(own_path) as comm:
         comm.Barrier()

@@ -1,6 +1,7 @@
 """Starts MPI jobs, each with a deadline."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,6 +15,8 @@ OPEN_MPI = Path(sys.prefix) / "openmpi"  # where scripts/setup puts it
 MPIS = ["mpich", pytest.param("openmpi", marks=pytest.mark.full)]
 OPEN_MPI_LIBRARY = {"MPI4PY_LIBMPI": str(OPEN_MPI / "lib" / "libmpi.so.40")}
 TWO_MACHINES = {"MPIR_CVAR_NUM_CLIQUES": "2"}  # MPICH then treats the ranks as on two machines
+# Hides a rank's death from the launcher for a while.
+LINGERING_SHELL = ["sh", "-c", '"$@"; status=$?; sleep 1.5; exit $status', "sh"]
 
 
 def run(command, *, deadline=60, env=None, cwd=ROOT):
@@ -48,6 +51,11 @@ def mpirun(ranks, *arguments, mpi="mpich", python=sys.executable, wrapper=(), en
     else:
         launcher = [Path(python).with_name("mpirun")]
     return run([*launcher, "-np", ranks, *wrapper, python, *arguments], env=env, **options)
+
+
+def reports(output, text):
+    """The ranks that reported something matching `text`."""
+    return sorted(map(int, re.findall(rf"rank (\d): [^\n]*?{text}", output)))
 
 
 def succeeded(process):

@@ -4,15 +4,20 @@ import os
 from contextlib import contextmanager
 from unittest import mock
 
+import simulated_gpu
 from mpi4py import MPI
 
 import sdmacoll
 from sdmacoll._api import connection
 from sdmacoll._transport.sdma.transport import packets_executed
 
+from .arrays import ON_GPU, empty
+
 # "staged" is shm without process_vm_readv. "mpi" is what a communicator across machines uses.
-OWN_PATHS = ["shm", "staged", "sdma"]
-PATHS = [*OWN_PATHS, "mpi"]
+# "gpu" keeps GPU arrays there. On the other paths they pass through host memory.
+PATHS = os.environ.get("SUITE_PATHS", "gpu" if ON_GPU else "shm staged sdma mpi").split()
+OWN_PATHS = [path for path in PATHS if path != "mpi"]
+ENGINE = os.environ.get("SUITE_ENGINE")  # what a simulated job must end up with
 
 
 @contextmanager
@@ -22,7 +27,7 @@ def configured(path):
         mock.patch.dict(os.environ, SDMACOLL_CMA="0" if path == "staged" else "1"),
         mock.patch.object(connection, "is_on_one_machine", return_value=path != "mpi"),
     ):
-        yield {"staged": "shm", "mpi": "auto"}.get(path, path)
+        yield {"staged": "shm", "mpi": "auto", "gpu": "auto"}.get(path, path)
 
 
 def connect(path, timeout=None):
@@ -31,11 +36,29 @@ def connect(path, timeout=None):
 
 
 def counter_of(path):
-    return "shm" if path == "staged" else path
+    return {"staged": "shm", "gpu": "sdma"}.get(path, path)
 
 
-def only(path, calls):
-    return {"shm": 0, "sdma": 0, "ucx": 0, "mpi": 0} | {counter_of(path): calls}
+def only(path, calls, barriers=0):
+    """The stats after so many calls. A barrier has no array, so it never goes to the GPU."""
+    counts = {"shm": 0, "sdma": 0, "ucx": 0, "mpi": 0} | {counter_of(path): calls}
+    counts["shm" if path == "gpu" else counter_of(path)] += barriers
+    return counts
+
+
+def device_of(path):
+    """Where its windows are."""
+    return "gpu" if path == "gpu" else "cpu"
+
+
+def engine_of(comm):
+    return comm._connected().calls.gpu.crew.name
+
+
+def set_up_gpu(comm):
+    """The first collective on the GPU blocks, even if it is a nonblocking one."""
+    if ON_GPU:
+        comm.Bcast(empty(0))
 
 
 def effective(path, comm):
@@ -44,12 +67,20 @@ def effective(path, comm):
 
 
 @contextmanager
-def takes_route(comm, route):
-    """The block makes one call. `route` is None for MPI."""
+def takes_route(comm, route, sends=False):
+    """The block makes one call. `route` is None for MPI. `sends` is whether peers get our bytes."""
     calls = comm._connected().calls
     before, packets = calls.routes(), packets_executed()["atomic"]
+    by_gpu, was_set_up = calls.by_gpu, calls.gpu is not None
+    counted = simulated_gpu.counters() if ENGINE else {}
     yield
     taken = [name for name, count in calls.routes().items() if count != before[name]]
     assert taken == ([route] if route else [])
     used_engine = packets_executed()["atomic"] > packets
     assert used_engine == (comm._connected().path == "sdma" and route != "eager")
+    assert calls.by_gpu - by_gpu == (ON_GPU and comm._connected().serves_gpus)
+    if counted and was_set_up and sends:
+        grew = {name for name, count in simulated_gpu.counters().items() if count > counted[name]}
+        assert engine_of(comm) == ENGINE
+        assert ("packets" in grew) == (ENGINE == "hardware")
+        assert ("kernel_launches" in grew) == (ENGINE != "host")

@@ -1,0 +1,202 @@
+"""Whole jobs with GPU arrays: `gpu_scenarios.py NAME [ARGUMENT...]` under mpirun."""
+
+import os
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from support import data
+from support.arrays import Tensor, gathered, same, values, xp, zeros
+from support.gpu import captured, kernel, launch, new_stream
+from support.paths import engine_of, only
+
+import sdmacoll
+from sdmacoll._gpu import proxy
+from sdmacoll._gpu.workbench import Workbench
+
+WORLD = MPI.COMM_WORLD
+RANK, SIZE = WORLD.rank, WORLD.size
+LEFT, RIGHT = (RANK - 1) % SIZE, (RANK + 1) % SIZE
+COUNT = 20_000
+
+
+def report(text):
+    os.write(1, f"rank {RANK}: {text}\n".encode())
+
+
+def gather(comm, turn=0, wrap=lambda array: array, **options):
+    recv = xp.zeros(COUNT * SIZE, "i4")
+    comm.Allgather(wrap(xp.asarray(data.values(COUNT, RANK, turn))), wrap(recv), **options)
+    xp.cuda.Device().synchronize()
+    assert same(recv, gathered(values, COUNT, SIZE, turn))
+
+
+def exercise(comm):
+    gather(comm)
+    gather(comm, 1, stream=new_stream())
+    with comm.window(COUNT, "i4", device="gpu") as win:
+        source = xp.asarray(data.values(COUNT, RANK, 2))
+        win.put_signal(source, RIGHT)
+        win.wait_signal(LEFT, 1)
+        comm.p2p.Sendrecv(win.local, LEFT, recvbuf=source, source=RIGHT)
+        assert same([win.local, source], [data.values(COUNT, rank, 2) for rank in (LEFT, RANK)])
+    assert comm.stats() == only("gpu", 5)
+
+
+def two_communicators(mishap=None):
+    if mishap and RANK == 1:  # its copies queue behind the kernel that waits for them
+        real = Workbench.new_stream
+        Workbench.new_stream = lambda bench: getattr(bench, "stream", None) or real(bench)
+        proxy.PROBE_SECONDS = 0.2
+    warnings.simplefilter("always")
+    with sdmacoll.Comm(WORLD) as comm, comm.Dup() as twin:
+        exercise(comm)
+        gather(twin)
+        report(f"engines {engine_of(comm)} {engine_of(twin)}")
+
+
+def refused():
+    """What cannot be set up is an error on every rank, and the communicator is still of use."""
+    with sdmacoll.Comm(WORLD) as comm:
+        with pytest.raises(sdmacoll.Error) as caught:
+            gather(comm)
+        ranks = np.zeros(SIZE, "i4")
+        comm.Allgather(np.int32(RANK), ranks)
+        assert same(ranks, range(SIZE))
+    with sdmacoll.Comm(WORLD, transport="shm") as comm:
+        gather(comm)
+    report(f"{caught.type.__name__}: {caught.value}")
+
+
+def one_gpu():
+    xp.cuda.Device(0).use()
+    with sdmacoll.Comm(WORLD) as comm:
+        exercise(comm)
+        with xp.cuda.Device(1):
+            elsewhere = xp.zeros(3)
+            with pytest.raises(ValueError, match=r"device is on GPU 1, but .* from GPU 0"):
+                sdmacoll.empty(3, device="gpu")
+        for call in (comm.Bcast, comm.Ibcast, comm.p2p.Recv):
+            with pytest.raises(ValueError, match=r"buf is on GPU 1, but .* from GPU 0"):
+                call(elsewhere)
+        buffer = xp.asarray(data.values(9, RANK))
+        with xp.cuda.Device(1):
+            comm.Bcast(buffer)
+            assert xp.cuda.Device().id == 1
+        assert same(buffer, data.values(9, 0))
+        report(f"engine {engine_of(comm)}")
+
+
+def crossed_orders():
+    comms = [sdmacoll.Comm(WORLD) for _ in range(2)]
+    for comm in comms:
+        gather(comm)
+    for turn in range(4):
+        recvs = zeros((2, COUNT * SIZE), "i4", shared=turn % 2)
+        requests = [
+            comms[index].Iallgather(values(COUNT, RANK, turn + index), recvs[index])
+            for index in ((0, 1), (1, 0))[RANK % 2]
+        ]
+        MPI.Request.Waitall(requests)
+        assert same(recvs, [gathered(values, COUNT, SIZE, turn + index) for index in (0, 1)])
+    report("finished")
+
+
+def without_cupy():
+    """The arrays still come from CuPy, but nothing can import it or tell that they do."""
+    sys.modules.update({name: None for name in sys.modules if name.split(".")[0] == "cupy"})
+    with sdmacoll.Comm(WORLD) as comm:
+        gather(comm, wrap=Tensor)
+        gather(comm, 1, wrap=Tensor, stream=0)
+        recv = zeros(2 * COUNT, "i4")[::2]
+        comm.p2p.Sendrecv(Tensor(values(COUNT, RANK)), RIGHT, recvbuf=Tensor(recv))
+        assert same(recv, data.values(COUNT, LEFT))
+        with pytest.raises(ImportError, match=r"sdmacoll\[(rocm|cuda)\]"):
+            sdmacoll.empty(1, device="gpu")
+        assert comm.stats() == only("gpu", 4)
+    report("finished")
+
+
+def one_rank_goes(how):
+    """The others are waiting for it in every way at once."""
+    comms = [sdmacoll.Comm(WORLD) for _ in range(3)]
+    windows = [comms[0].window(1, "i4", device="gpu") for _ in range(2)]
+    for comm in comms:
+        gather(comm)
+    kernel("receive")
+    streams, buffer = [new_stream() for _ in range(4)], values(COUNT, RANK)
+    graph = captured(streams[0], lambda: comms[0].Barrier(stream=streams[0]))
+    if RANK != 1:
+        graph.launch(streams[0])
+        comms[1].Barrier(stream=streams[1])
+        windows[0].wait_signal(1, 1, stream=streams[2])
+        launch("receive", streams[3], windows[1].device_handle(), windows[1].local, np.int32(1))
+    WORLD.Barrier()
+    if RANK == 1:
+        if how == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise KeyError("no such sample") if how == "raise" else SystemExit(0)
+    xp.cuda.Device().synchronize()
+    calls = [comms[0].Barrier, comms[1].Barrier, *(win.quiet for win in windows)]
+    for call in [*calls, lambda: comms[2].Bcast(buffer, 1)]:
+        with pytest.raises(sdmacoll.PeerLostError) as caught:
+            call()
+        report(f"PeerLostError: {caught.value}")
+    if how == "kill":
+        os._exit(1)  # MPI_Finalize would wait for the dead
+    sys.exit(1)
+
+
+def untidy_exit(how):
+    """Work is pending: some that can end, and a kernel that never could."""
+    global kept
+    comm = sdmacoll.Comm(WORLD)
+    gather(comm)
+    win, recv = comm.window(9, "i4", device="gpu"), zeros(COUNT * SIZE, "i4")
+    send, stream = values(COUNT, RANK), new_stream()
+    kernel("receive")
+    kept = comm, win, comm.p2p.Irecv(values(COUNT, RANK), LEFT)
+    comm.Allgather(send, recv, stream=stream)
+    launch("receive", stream, win.device_handle(), win.local, np.int32(RANK))
+    if how == "finalize":
+        MPI.Finalize()
+        stream.synchronize()
+        assert same(recv, gathered(values, COUNT, SIZE))
+        with pytest.raises(sdmacoll.Error, match=r"called MPI\.Finalize"):
+            comm.Bcast(recv)
+        win.close()
+        comm.Free()
+    report("leaving")
+
+
+def forks():
+    comm = sdmacoll.Comm(WORLD)
+    gather(comm)
+    win, array = comm.window(9, "i4", device="gpu"), zeros(9, "i4", shared=True)
+    win.device_handle()
+    warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads
+    if (child := os.fork()) == 0:
+        refusals = 0
+        for call in (lambda: comm.Bcast(array), win.quiet, lambda: comm.p2p.Send(array, 0)):
+            try:
+                call()
+            except sdmacoll.Error as error:
+                refusals += "forked child" in str(error)
+        win.close()
+        comm.Free()
+        os._exit(refusals)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
+    gather(comm, 1)
+    win.put_signal(values(9, RANK), RIGHT)
+    win.wait_signal(LEFT, 1)
+    assert same(win.local, data.values(9, LEFT))
+    report("unharmed")
+
+
+globals()[sys.argv[1]](*sys.argv[2:])

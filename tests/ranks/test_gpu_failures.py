@@ -1,0 +1,164 @@
+"""A kernel whose peer disagrees, leaves or never comes ends, and Python raises the reason."""
+
+import threading
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from support import data
+from support.arrays import host, same, values, xp, zeros
+from support.gpu import captured, gate, kernel, launch, new_stream
+from support.paths import connect, set_up_gpu
+
+import sdmacoll
+
+pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.gpu]
+
+WORLD = MPI.COMM_WORLD
+RANK, SIZE = WORLD.rank, WORLD.size
+WAITS = ["enqueued", "replayed", "wait_signal", "user's kernel"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _compiled():
+    """So that no timeout has to cover a compiler."""
+    kernel("receive")
+    with connect("gpu") as comm:
+        set_up_gpu(comm)
+    WORLD.Barrier()
+
+
+def start_waiting(how, comm, win, stream):
+    """For rank 1, on the stream. Returns what must raise afterwards."""
+    if how == "enqueued":
+        comm.Barrier(stream=stream)
+    elif how == "replayed":
+        stream.synchronize()
+        comm.graph.launch(stream)
+    elif how == "wait_signal":
+        win.wait_signal(1, 1, stream=stream)
+    else:
+        launch("receive", stream, win.device_handle(), win.local, np.int32(1))
+    return comm.Barrier if how in WAITS[:2] else win.quiet
+
+
+def prepared(comm):
+    set_up_gpu(comm)
+    stream = new_stream()
+    comm.graph = captured(stream, lambda: comm.Barrier(stream=stream))
+    return comm.window(1, "i4", device="gpu"), stream
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("how", WAITS)
+def test_a_peer_that_leaves(how):
+    with connect("gpu") as comm:
+        win, stream = prepared(comm)
+        if RANK != 1:
+            next_call = start_waiting(how, comm, win, stream)
+        WORLD.Barrier()
+        if RANK == 1:
+            with pytest.raises(KeyError), comm, win:
+                raise KeyError("oops")
+        else:
+            stream.synchronize()
+            with pytest.raises(sdmacoll.PeerLostError, match=r"rank 1 .*oops"):
+                next_call()
+            assert not host(win.local).any()
+        WORLD.Barrier()
+        win.close()
+
+
+@pytest.mark.kernels
+def test_a_peer_that_never_comes():
+    """All the kinds of wait at once, since each takes a whole timeout."""
+    comms = [connect("gpu", timeout=2 if RANK == 0 else None) for _ in WAITS]
+    windows, streams = zip(*map(prepared, comms), strict=True)
+    if RANK == 0:
+        for next_call, stream in zip(
+            list(map(start_waiting, WAITS, comms, windows, streams)), streams, strict=True
+        ):
+            stream.synchronize()
+            with pytest.raises(sdmacoll.TimeoutError, match=r"after 2 s: .*rank 1 \(pid"):
+                next_call()
+    WORLD.Barrier()
+    for comm, win in zip(comms, windows, strict=True):
+        win.close()
+        comm.Free()
+
+
+@pytest.mark.parametrize("call", ["Bcast", "Ibcast"])
+def test_a_peer_whose_stream_never_gets_there(call):
+    with connect("gpu", timeout=2 if RANK == 0 else None) as comm:
+        set_up_gpu(comm)
+        buffer, stream = values(9, RANK), new_stream()
+        blocking = comm.Bcast if call == "Bcast" else lambda array: comm.Ibcast(array).Wait()
+        if RANK == 1:
+            with stream, gate(stream) as release:
+                threading.Thread(target=lambda: (WORLD.recv(source=0), release())).start()
+                with pytest.raises(sdmacoll.PeerLostError, match="gave up with TimeoutError"):
+                    blocking(buffer)
+        elif RANK == 0:
+            with pytest.raises(sdmacoll.TimeoutError, match=r"rank 1 \(pid"):
+                blocking(buffer)
+        else:
+            with pytest.raises(sdmacoll.PeerLostError):
+                blocking(buffer)
+        if RANK == 0:
+            WORLD.send("go", 1)
+        xp.cuda.Device().synchronize()
+        WORLD.Barrier()
+
+
+@pytest.mark.kernels
+def test_the_timeout_of_an_enqueued_wait_is_raised_by_close():
+    with connect("gpu") as comm:
+        win = comm.window(1, device="gpu")
+        if RANK == 0:
+            win.wait_signal(1, 1, timeout=0.05, stream=new_stream())
+            with pytest.raises(sdmacoll.TimeoutError, match=r"after 0\.05 s"):
+                win.close()
+        WORLD.Barrier()
+        win.close()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("raiser", ["Barrier", "Free"])
+@pytest.mark.parametrize("how", WAITS[:2])
+def test_sizes_that_differ(how, raiser):
+    comm = connect("gpu").Dup()
+    set_up_gpu(comm)
+    buffers = [values(count, RANK) for count in (3, 5)]
+    stream = new_stream()
+    if how == "enqueued":
+        comm.Bcast(buffers[RANK == 1], stream=stream)
+    else:
+        graphs = [captured(stream, lambda b=b: comm.Bcast(b, stream=stream)) for b in buffers]
+        WORLD.Barrier()
+        graphs[RANK == 1].launch(stream)
+    stream.synchronize()
+    with pytest.raises(sdmacoll.MismatchError) as caught:
+        getattr(comm, raiser)()
+    assert all(f"Bcast of {nbytes} bytes" in str(caught.value) for nbytes in (12, 20))
+    if raiser == "Barrier":
+        comm.Free()
+    assert comm == MPI.COMM_NULL
+    with pytest.raises(sdmacoll.Error, match="closed"):
+        comm.p2p.Iprobe()
+
+
+@pytest.mark.parametrize("first", [False, True], ids=["later", "first"])
+@pytest.mark.parametrize("call", ["Allgather", "Iallgather"])
+def test_a_host_array_against_a_gpu_array(call, first):
+    with connect("gpu") as comm:
+        if not first:
+            set_up_gpu(comm)
+        recv = (np.zeros if RANK == 1 else zeros)(5 * SIZE, "i4")
+        with pytest.raises(sdmacoll.MismatchError, match="GPU"):
+            (getattr(comm, call)(values(5, RANK), recv) or MPI.REQUEST_NULL).Wait()
+        assert not host(recv).any()
+
+
+def test_a_host_window_against_a_gpu_window():
+    with connect("gpu") as comm, pytest.raises(sdmacoll.MismatchError, match="device='gpu'"):
+        comm.window(4, device="gpu" if RANK else "cpu")

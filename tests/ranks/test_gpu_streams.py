@@ -1,0 +1,247 @@
+"""Order on the GPU: after the array's stream, on the caller's, and in graphs."""
+
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from support import data
+from support.arrays import Tensor, empty, gathered, host, same, values, xp, zeros
+from support.gpu import captured, gate, new_stream
+from support.paths import ENGINE, connect, only, set_up_gpu
+
+import sdmacoll
+from sdmacoll._core.planner import HEADER_SLOTS
+
+pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.gpu]
+
+WORLD = MPI.COMM_WORLD
+RANK, SIZE = WORLD.rank, WORLD.size
+LEFT, RIGHT = (RANK - 1) % SIZE, (RANK + 1) % SIZE
+COUNT = 20_000  # several rounds of staging
+
+both_routes = pytest.mark.parametrize("shared", [False, True], ids=["staged", "push"])
+
+
+@pytest.fixture
+def comm():
+    with connect("gpu") as comm:
+        set_up_gpu(comm)
+        yield comm
+
+
+def with_interface_only(array):
+    stream = xp.cuda.get_current_stream().ptr
+    interface = {"shape": array.shape, "strides": array.strides, "typestr": array.dtype.str}
+    interface |= {"version": 3, "data": (array.data.ptr, False), "stream": stream}
+    return SimpleNamespace(array=array, __cuda_array_interface__=interface)
+
+
+@pytest.mark.parametrize("wrap", [Tensor, with_interface_only])
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("call", ["Bcast", "Ibcast", "enqueued", "Sendrecv", "put"])
+def test_a_transfer_follows_the_stream_that_is_filling_its_array(comm, call, step, wrap):
+    source, buffer = values(COUNT, RANK), zeros(step * COUNT, "i4")[::step]
+    filling, other = new_stream(), new_stream()
+    with comm.window(COUNT, "i4", device="gpu") as win:
+        with filling, gate(filling) as release:
+            buffer[:] = source
+            opener = threading.Timer(0.03, release)
+            opener.start()
+            if call == "Bcast":
+                comm.Bcast(wrap(buffer))
+            elif call == "Ibcast":
+                comm.Ibcast(wrap(buffer)).Wait()
+            elif call == "enqueued":
+                comm.Bcast(wrap(buffer), stream=other)
+                other.synchronize()
+            elif call == "Sendrecv":
+                comm.p2p.Sendrecv(wrap(buffer), RIGHT, recvbuf=win.local, source=LEFT)
+            else:
+                win.put_signal(wrap(buffer), RIGHT)
+                win.wait_signal(LEFT, 1)
+            opener.join()
+        filling.synchronize()
+        got, sender = (win.local, LEFT) if call in ("Sendrecv", "put") else (buffer, 0)
+        assert same(got, data.values(COUNT, sender))
+
+
+@pytest.mark.parametrize("room", [0, 9])
+def test_an_empty_message_leaves_a_view_that_is_being_filled(comm, room):
+    source, view = values(9, RANK, 77 + room), zeros(18, "i4")[::2]
+    filling = new_stream()
+    with filling, gate(filling) as release:
+        view[:] = source
+        opener = threading.Timer(0.03, release)
+        opener.start()
+        comm.p2p.Sendrecv(b"", RIGHT, recvbuf=[view, room, MPI.INT])
+        is_early = not filling.done
+        opener.join()
+    assert not is_early
+    assert same(view, source)
+
+
+@pytest.mark.kernels
+@both_routes
+def test_enqueued_calls_do_not_wait_for_a_late_peer(comm, shared):
+    calls = 5 * HEADER_SLOTS
+    sends = [values(50, RANK, turn) for turn in range(calls)]
+    recvs, stream = zeros((calls, 50 * SIZE), "i4", shared), new_stream()
+    comm.Bcast(recvs)  # by its end, peers have mapped the memory
+    before = comm._calls.routes()
+    if RANK != 0:
+        WORLD.recv(source=0)
+    for turn in range(calls):
+        comm.Allgather(sends[turn], recvs[turn], stream=stream)
+    comm.Barrier(stream=stream)
+    if RANK == 0:
+        assert not stream.done
+        for peer in range(1, SIZE):
+            WORLD.send("go", peer)
+    stream.synchronize()
+    assert same(recvs, [gathered(values, 50, SIZE, turn) for turn in range(calls)])
+    assert comm._calls.routes()["push"] - before["push"] == calls * shared
+    assert comm.stats() == only("gpu", calls + 3)
+
+
+@pytest.mark.kernels
+def test_calls_keep_their_order_across_streams(comm):
+    """Each call forwards what the one before it delivered, and the first is held up."""
+    chain, counts = values(COUNT, RANK), [COUNT] + [0] * (SIZE - 1)
+    copies = [zeros(COUNT, "i4") for _ in range(4)]
+    streams = [new_stream() for _ in range(3)]
+    with gate(streams[0]):
+        comm.Bcast(chain, SIZE - 1, stream=streams[0])
+        for turn, copy in enumerate(copies[:3]):
+            send = chain[: counts[RANK]]
+            comm.Allgatherv(send, [copy, counts], stream=streams[(turn + 1) % 3])
+            chain = copy
+        request = comm.Iallgatherv(chain[: counts[RANK]], [copies[3], counts])
+    request.Wait()
+    assert same(copies, [data.values(COUNT, SIZE - 1)] * 4)
+
+
+@pytest.mark.kernels
+def test_an_enqueued_call_keeps_its_arrays(comm):
+    recv, send = zeros(COUNT * SIZE, "i4"), values(COUNT, RANK)
+    stream = new_stream()
+    with gate(stream):
+        comm.Allgather(send, recv, stream=stream)
+        where = send.data.ptr
+        del send
+        assert where not in [array.data.ptr for array in [empty(COUNT, "i4") for _ in range(8)]]
+    stream.synchronize()
+    assert same(recv, gathered(values, COUNT, SIZE))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("shared", "step"), [(False, 1), (True, 1), (False, 2)])
+def test_a_graph_is_replayed_with_new_data_among_eager_calls(comm, shared, step):
+    send, eager = zeros(step * COUNT, "i4")[::step], zeros(7 * SIZE, "i4")
+    recv, note = zeros(step * COUNT * SIZE, "i4", shared)[::step], zeros(3, "i4")
+    stream = new_stream()
+
+    def calls():
+        comm.Allgather(send, recv, stream=stream)
+        comm.Barrier(stream=stream)
+        comm.Bcast(note, SIZE - 1, stream=stream)
+
+    graph = captured(stream, calls)
+    assert not host(recv).any()
+    with stream:
+        for turn in range(6):
+            send[:], note[:] = values(COUNT, RANK, turn), values(3, RANK, turn)
+            graph.launch(stream)
+            small = values(7, RANK, turn)
+            if turn % 3 == 0:
+                comm.Allgather(small, eager)
+            elif turn % 3 == 1:
+                comm.Allgather(small, eager, stream=stream)
+            else:
+                comm.Iallgather(small, eager).Wait()
+            assert same(recv, gathered(values, COUNT, SIZE, turn))
+            assert same(note, data.values(3, SIZE - 1, turn))
+            assert same(eager, gathered(values, 7, SIZE, turn))
+
+
+@pytest.mark.kernels
+@both_routes
+def test_a_replay_after_free_harms_no_other_memory(comm, shared):
+    send, recv = values(COUNT, RANK), zeros(COUNT * SIZE, "i4", shared)
+    stream = new_stream()
+    with comm.Dup() as doomed:
+        set_up_gpu(doomed)
+        graph = captured(stream, lambda: doomed.Allgather(send, recv, stream=stream))
+    comm.Barrier()
+    with comm.Dup() as heir, heir.window(COUNT, "i4", device="gpu") as win:
+        set_up_gpu(heir)
+        graph.launch(stream)
+        stream.synchronize()
+        heir.Allgather(values(COUNT, RANK, 1), recv)
+        assert same(recv, gathered(values, COUNT, SIZE, 1))
+        assert not host(win.local).any()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("in_graph", [False, True])
+def test_a_window_on_a_stream(comm, in_graph):
+    source, fetched = zeros(2 * COUNT, "i4")[::2], zeros(2 * COUNT, "i4")[::2]
+    stream = new_stream()
+    with comm.window(COUNT, "i4", device="gpu") as win, stream:
+
+        def send():
+            win.put(source[:5], RIGHT, stream=stream)
+            win.put_signal(source[5:], RIGHT, offset=5, stream=stream)
+            win.quiet(stream=stream)
+            win.get(fetched, RIGHT, stream=stream)
+
+        send = captured(stream, send).launch if in_graph else send
+        for turn in range(1, 4):
+            source[:] = values(COUNT, RANK, turn)
+            with gate(stream):  # so none of these may wait for the stream
+                send()
+                win.wait_signal(LEFT, turn, stream=stream)
+            assert same(win.local, data.values(COUNT, LEFT, turn))
+            assert same(fetched, data.values(COUNT, RANK, turn))
+            comm.Barrier()
+
+
+def test_what_cannot_be_captured_says_so_and_spoils_nothing(comm):
+    buffer, stream = values(5, RANK), new_stream()
+    recv = zeros(5 * SIZE, "i4")
+    with comm.Dup() as fresh:
+        cases = [
+            ("first on the GPU", lambda: fresh.Bcast(buffer, stream=stream)),
+            ("has a host array", lambda: comm.Allgather(np.ones(5, "i4"), recv, stream=stream)),
+        ]
+        if ENGINE == "host":
+            cases.append(("the host issues", lambda: comm.Bcast(buffer, stream=stream)))
+        for message, call in cases:
+            with pytest.raises(ValueError, match=f"cannot be captured.*{message}"):
+                captured(stream, call)
+        for communicator in (fresh, comm):
+            communicator.Bcast(buffer, stream=stream)
+    stream.synchronize()
+    assert same(buffer, data.values(5, 0))
+
+
+def test_bad_streams(comm):
+    with pytest.raises(TypeError, match="stream must be"):
+        comm.Barrier(stream="default")
+    with pytest.raises(ValueError, match="buf is in host memory"):
+        comm.Bcast(np.zeros(3), stream=new_stream())
+    with comm.window(1) as win, pytest.raises(ValueError, match="window is in host memory"):
+        win.quiet(stream=new_stream())
+    with comm.window(1, device="gpu") as win, pytest.raises(ValueError, match="dst must be"):
+        win.get(np.zeros(1), 0, stream=new_stream())
+    assert comm.stats() == only("gpu", 1)
+
+
+def test_a_stream_may_be_a_handle_and_the_null_one(comm):
+    stream = new_stream()
+    for turn, named in enumerate([stream.ptr, SimpleNamespace(cuda_stream=stream.ptr), 0]):
+        recv = sdmacoll.empty(9 * SIZE, "i4", device="gpu")
+        comm.Allgather(values(9, RANK, turn), recv, stream=named)
+        stream.synchronize()
+        assert same(recv, gathered(values, 9, SIZE, turn))

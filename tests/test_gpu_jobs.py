@@ -1,0 +1,110 @@
+"""What happens to a whole job on the simulated GPU. None of this is a run on a real one."""
+
+import re
+import shlex
+
+import pytest
+import simulated_gpu
+from support.launch import JOBS, LINGERING_SHELL, mpirun, reports, succeeded
+
+full = pytest.mark.full
+
+
+@pytest.fixture
+def scenario(gpu_job):
+    def play(*arguments, ranks=2, engine="auto", on_rank_1=None, wrapper=(), **options):
+        if on_rank_1:
+            words = shlex.join(f"{name}={value}" for name, value in on_rank_1.items())
+            wrapper = ["sh", "-c", f'[ "$PMI_RANK" = 1 ] && export {words}; exec "$@"', "sh"]
+        env = simulated_gpu.environment(**options) | gpu_job | {"SDMACOLL_ENGINE": engine}
+        return mpirun(ranks, JOBS / "gpu_scenarios.py", *arguments, env=env, wrapper=wrapper)
+
+    return play
+
+
+def warnings_in(output):
+    return re.findall(r"RuntimeWarning: (.*)", output)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"kfd_denied": True}, "Permission denied. Join the group"),
+        pytest.param({"kfd_minor": 16}, r"interface 1\.16.*needs 1\.17\. Upgrade", marks=full),
+        pytest.param({"free_queues": 0}, "no free queue.*run fewer", marks=full),
+        pytest.param({"doorbells": "dead"}, "did not arrive.*sdmacoll.selftest", marks=full),
+    ],
+    ids=["permission", "old driver", "no free queue", "dead doorbell"],
+)
+def test_all_ranks_use_the_proxy_if_one_has_no_hardware_queue(scenario, options, reason):
+    output = succeeded(scenario("two_communicators", on_rank_1=simulated_gpu.variables(**options)))
+    assert reports(output, "engines proxy proxy") == [0, 1]
+    [warning] = warnings_in(output)
+    assert re.search(f"rank 1 .*{reason}.*fall back: proxy", warning)
+
+
+@full
+def test_the_host_issues_the_copies_if_the_proxy_fails_its_test_too(scenario):
+    output = succeeded(scenario("two_communicators", "proxy fails", kfd_denied=True))
+    assert reports(output, "engines host host") == [0, 1]
+    [warning] = warnings_in(output)
+    assert re.search("Permission denied.*rank 1 .*proxy engine.*fall back: the host", warning)
+
+
+@pytest.mark.parametrize(
+    ("engine", "on_rank_1", "reason"),
+    [
+        ("auto", simulated_gpu.variables(no_ipc=True), "rank 1 .*HSA_ENABLE_IPC_MODE_LEGACY"),
+        pytest.param(
+            "hardware", simulated_gpu.variables(kfd_denied=True), "rank 1 .*Join the", marks=full
+        ),
+        pytest.param("auto", {"SDMACOLL_ENGINE": "host"}, "Mismatch.*SDMACOLL_ENGINE", marks=full),
+    ],
+    ids=["no IPC", "engine insisted on", "engines differ"],
+)
+def test_a_refusal_reaches_all_ranks_with_its_remedy(scenario, engine, on_rank_1, reason):
+    output = succeeded(scenario("refused", engine=engine, on_rank_1=on_rank_1))
+    assert reports(output, reason) == [0, 1]
+
+
+def test_ranks_may_share_a_gpu_but_each_keeps_to_one(scenario):
+    output = succeeded(scenario("one_gpu", ranks=3))
+    assert reports(output, "engine hardware") == [0, 1, 2]
+    assert not warnings_in(output)
+
+
+@pytest.mark.parametrize("engine", ["hardware", pytest.param("proxy", marks=full)])
+def test_calls_that_ranks_start_in_different_orders_on_one_hardware_queue(scenario, engine):
+    output = succeeded(scenario("crossed_orders", engine=engine, hardware_queues=1))
+    assert reports(output, "finished") == [0, 1]
+
+
+def test_tensors_need_no_cupy(scenario):
+    assert reports(succeeded(scenario("without_cupy", latency_us=2000)), "finished") == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("how", "engine", "reason"),
+    [
+        ("kill", "hardware", "was killed"),
+        pytest.param("raise", "proxy", "exited with KeyError: 'no such sample'", marks=full),
+        pytest.param("exit", "hardware", "(?:exited|dropped its last reference)", marks=full),
+    ],
+)
+def test_kernels_that_wait_for_a_rank_that_goes_end_and_say_why(scenario, how, engine, reason):
+    wrapper = LINGERING_SHELL if how == "kill" else ()
+    job = scenario("one_rank_goes", how, engine=engine, wrapper=wrapper)
+    assert job.returncode != 0
+    assert reports(job.stdout, rf"PeerLostError: .*rank 1 .* which {reason}") == [0] * 5, job.stdout
+
+
+@pytest.mark.parametrize(
+    ("how", "engine"), [("plain", "hardware"), pytest.param("finalize", "proxy", marks=full)]
+)
+def test_exit_with_work_pending_is_clean(scenario, how, engine):
+    output = succeeded(scenario("untidy_exit", how, engine=engine))
+    assert sorted(output.splitlines()) == ["rank 0: leaving", "rank 1: leaving"]
+
+
+def test_a_forked_child_can_neither_use_nor_harm_its_parent(scenario):
+    assert reports(succeeded(scenario("forks")), "unharmed") == [0, 1]
