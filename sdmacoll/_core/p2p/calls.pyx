@@ -189,7 +189,9 @@ cdef class PointToPoint:
         return 0
 
     cdef inline int finish_preparing(self, MessageTask task) except -1:
-        return task.use_gpu() if task.buffer.on_gpu and task.message.nbytes else 0
+        if task.buffer.on_gpu and (task.message.nbytes or task.buffer.copies is not None):
+            task.use_gpu()
+        return 0
 
     cdef int read_specials(self, Message* message) except -1:
         cdef bint sending = message.role == SENDING

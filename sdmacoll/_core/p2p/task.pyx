@@ -44,6 +44,7 @@ cdef class MessageTask(Task):
         with gpu.current():
             gpu.runtime.event_record(self.event, self.buffer.order.stream)
         message.gpu_address, message.address, message.ready = message.address, 0, self.event
+        message.owes_unload = message.role == RECEIVING  # even an empty one must wait for the event
         if (message.role == RECEIVING and message.nbytes > channels.largest_payload
                 and not channels.device.place_of(message.gpu_address, message.nbytes)):
             self.staging = gpu.allocate(min(message.nbytes, <u64>STAGING_BYTES))
