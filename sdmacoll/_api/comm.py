@@ -211,10 +211,12 @@ class Comm(Collectives, MPI.Intracomm):
         return self._connection
 
     def _release(self, free_handle: Callable[[MPI.Intracomm], None]) -> None:
-        if self._connection:
-            self._connection.close("freed the communicator", orderly=True)
-        if self._owns_handle and self and not MPI.Is_finalized():
-            free_handle(self)
+        try:
+            if self._connection:
+                self._connection.close("freed the communicator", orderly=True)
+        finally:
+            if self._owns_handle and self and not MPI.Is_finalized():
+                free_handle(self)
 
 
 class Cartcomm(Comm, MPI.Cartcomm):

@@ -126,13 +126,15 @@ class Connection:
         return self._crew
 
     def close(self, reason: str, orderly: bool) -> None:
-        if orderly and self.calls.gpu:
-            self.calls.gpu.finish()
-        if self.lanes:
-            self.lanes.collectives.close(reason, orderly)
-            self.lanes.messages.close(reason, orderly)
-        if self.fallback:
-            self.fallback.close(reason)
+        try:
+            if orderly and self.calls.gpu:
+                self.calls.gpu.finish()
+        finally:
+            if self.lanes:
+                self.lanes.collectives.close(reason, orderly)
+                self.lanes.messages.close(reason, orderly)
+            if self.fallback:
+                self.fallback.close(reason)
 
 
 def is_on_one_machine(comm: MPI.Intracomm) -> bool:
