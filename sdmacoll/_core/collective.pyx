@@ -17,7 +17,7 @@ from .board cimport Header, Places, board_bytes, header_of, inline_block, post
 from .buffers cimport FORTRAN_ORDER, layouts_conflict
 from .chain cimport append, clear, first, remove
 from .executor cimport GIL_FREE_BYTES, Executor, advance_plan, rewind
-from .gpu.program cimport Program
+from .gpu.program cimport Program, agreed_program, offer_of
 from .lane cimport finish, release
 from .planner cimport (
     BCAST, EAGER, INLINE, ON_HOST, PULL, PUSH, RECV_MAPPED, SEND_MAPPED, SPLIT, block_bytes,
@@ -136,7 +136,7 @@ cdef class CollectiveExecutor(Lane):
             places.recv = (<Arenas>heap).offset_of(recv, arguments.recv.nbytes)
         self.offer = make_offer(call, &self.can, places.send != 0, places.recv != 0)
         if call.residence != ON_HOST:  # the header only says which call it is
-            self.offer = send = recv = 0
+            self.offer, send, recv = offer_of(self.program), 0, 0
         if not self.offer & SEND_MAPPED:
             places.send = send
         if not self.offer & RECV_MAPPED:
@@ -157,7 +157,7 @@ cdef class CollectiveExecutor(Lane):
             if outcome != DONE:
                 return outcome
             if self.call.residence != ON_HOST:
-                self.phase = ON_THE_GPU
+                self.phase, self.program = ON_THE_GPU, agreed_program(self.program, self.common)
                 return self.run_program(most)
             self.route = choose_route(self.call, &self.can, self.common)
             if self.route == EAGER:

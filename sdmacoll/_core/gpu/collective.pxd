@@ -35,7 +35,7 @@ cdef class GpuCollectives:
     cdef Program prepare(self, Arguments arguments)
     cdef Route put_on_stream(self, Arguments arguments) except *
     cdef u64 direct_place(self, Arguments arguments, bint may_wait) except? 0
-    cdef Program write(self, Arguments arguments, bint by_host, bint may_wait)
+    cdef Program write(self, Arguments arguments, bint by_host, u64 place)
     cdef void write_round(self, Program program, Arguments arguments, u64 place, u64 done,
                           u64 piece) noexcept
     cdef void write_steps(self, Program program, Exchange* model, vector[Step]& steps) noexcept

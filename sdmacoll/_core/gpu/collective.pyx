@@ -13,14 +13,14 @@ from ..._base.native cimport Queue, kAwait, kNoSignal, kPost, kQuiet
 from ..._gpu.copies cimport GpuCopy, plain_copy
 from ..._gpu.native cimport Greeting, Status, kMostSteps
 from ..._gpu.proxy_thread cimport ProxyThread
-from ..._transport.contract cimport FINISHED, Abilities
+from ..._transport.contract cimport Abilities
 from ..board cimport digest_counts, mix
 from ..planner cimport (
     ALLGATHERV, ON_GPU_NONBLOCKING, PUSH, STAGED, block_bytes, block_offset, most_steps, plan_body)
 from ..steps cimport add, begin
 from ..team cimport Team
 from ..wait cimport now
-from .program cimport AWAIT
+from .program cimport AWAIT, FOLLOW
 
 from ..._base import settings
 from .watch import PERIOD
@@ -93,32 +93,37 @@ cdef class GpuCollectives:
         waited there for a peer could hold up what that peer needs first.
         """
         cdef bint nonblocking = arguments.call.residence == ON_GPU_NONBLOCKING
-        cdef Program program = self.write(
-            arguments, nonblocking or not self.uses_kernels, not nonblocking)
+        cdef u64 place = self.direct_place(arguments, not nonblocking)
+        cdef Program program = self.write(arguments, nonblocking or not self.uses_kernels, place)
         gpu, order = self.crew.gpu, arguments.recv.order
         program.event = gpu.take_event()
         with gpu.current():
             self.watch.sequence.begin(order, False)
-            if not program.kernel:
+            if nonblocking:  # now, as later calls will put their work on the same stream
                 gpu.runtime.event_record(program.event, order.stream)
         program.add_fence()
+        if program.kernel:
+            program.stand_in = self.write(arguments, True, place)
+            program.stand_in.event = gpu.take_event()
+            program.stand_in.add_fence()
+            program.claim_spin()
         return program
 
     cdef Route put_on_stream(self, Arguments arguments) except *:
         gpu, order = self.crew.gpu, arguments.recv.order
         cdef bint captured = order.is_capturing()
-        cdef Program program = self.write(arguments, False, captured)
+        cdef Program program = self.write(arguments, False, self.direct_place(arguments, captured))
         with gpu.current():
             self.watch.sequence.begin(order, captured)
             if captured:
                 self.watch.exposed[:] = [True]
             with nogil:
-                progress = program.advance()
-            if progress != FINISHED:
+                program.advance()
+            if self.watch.gpu_error:  # what a kernel reports is for the next call to raise
                 self.watch.give_up(self.watch.fault_error("putting a collective on a stream"))
-                self.watch.check()
-                self.watch.team.refuse()
             self.watch.sequence.end(order, captured, (self, program.owners))
+        if self.watch.gpu_error:
+            self.watch.check()
         return program.route
 
     cdef u64 direct_place(self, Arguments arguments, bint may_wait) except? 0:
@@ -134,10 +139,10 @@ cdef class GpuCollectives:
             self.mappings.refresh()
         return place
 
-    cdef Program write(self, Arguments arguments, bint by_host, bint may_wait):
+    cdef Program write(self, Arguments arguments, bint by_host, u64 place):
         cdef const Call* call = &arguments.call
         cdef Program program = Program.__new__(Program)
-        cdef u64 place = self.direct_place(arguments, may_wait), senders = 0, piece, done = 0
+        cdef u64 senders = 0, piece, done = 0
         cdef GpuCopy unpacking
         cdef int rank
         program.device, program.watch = self.device, self.watch
@@ -146,7 +151,9 @@ cdef class GpuCollectives:
         if by_host or self.crew.name == "proxy":
             program.proxy = (<ProxyThread>self.crew.proxy.thread).native
         if by_host:
-            program.stream = self.device.stream
+            program.stream, program.call_stream = self.device.stream, arguments.recv.order.stream
+            if call.residence != ON_GPU_NONBLOCKING:
+                program.add(FOLLOW)
             program.add(AWAIT)
         else:
             program.stream = arguments.recv.order.stream

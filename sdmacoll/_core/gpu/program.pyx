@@ -13,12 +13,37 @@ from ..._gpu.native cimport Reach, advance_exchange, is_stopped, kAllSteps, kBlo
 from ..._gpu.runtime cimport kNotReady
 from ..._transport.contract cimport BLOCKED, FAULTED, FINISHED
 
+cdef Watch spinner = None  # of the program that may spin
+
+
+cdef u32 offer_of(void* program) noexcept nogil:
+    """A call without a program has put its kernel on a stream already."""
+    if program == NULL:
+        return BY_KERNEL
+    return BY_HOST | (BY_KERNEL if (<Program>program).may_spin else 0)
+
+
+cdef void* agreed_program(void* program, u32 common) noexcept nogil:
+    if program == NULL or common != BY_HOST or (<Program>program).stand_in is None:
+        return program
+    return <void*>(<Program>program).stand_in
+
 
 @cython.final
 cdef class Program:
     def __del__(self):
+        global spinner
+        if self.may_spin and spinner is self.watch:
+            spinner = None
         if self.event:
             self.watch.crew.gpu.spare_events.append(self.event)
+
+    cdef void claim_spin(self) noexcept:
+        """Two threads' kernels could land on one hardware queue, in opposite orders on two ranks.
+        So only one blocking call at a time offers its kernel."""
+        global spinner
+        if spinner is None or spinner.team.refusal is not None:
+            spinner, self.may_spin = self.watch, True
 
     cdef void add(self, Kind kind) noexcept:
         self.instructions.push_back(
@@ -61,6 +86,8 @@ cdef class Program:
             code = enqueue_copy(self.device, &self.copies[instruction.index], self.stream)
         elif instruction.kind == RECORD:
             code = self.device.runtime.native.event_record(self.event, self.stream)
+        elif instruction.kind == FOLLOW:
+            code = self.device.runtime.native.event_record(self.event, self.call_stream)
         elif instruction.kind == AWAIT:
             code = self.device.runtime.native.event_query(self.event)
             if code == kNotReady:
