@@ -50,6 +50,8 @@ cdef class CollectiveTask(Task):
     cdef int fail_lane(self, error) except -1:
         if self.program is not None:
             lanes.quarantine.append(self.program)
+        elif self.arguments.call.residence != ON_HOST:  # nobody waits for a call on a stream
+            self.calls.gpu.watch.give_up(error)
         return self.calls.executor.abandon(error, self.arguments)
 
     cdef void unlink(self) noexcept:
@@ -253,6 +255,8 @@ cdef class Calls:
         finally:
             step_back(self.executor)
         if self.executor.team.refusal is not None:
+            if self.gpu is not None:
+                self.gpu.watch.check()
             self.executor.team.refuse()
         return 0
 

@@ -151,6 +151,8 @@ cdef class Watch:
 
     cdef int finish(self) except -1:
         """Wait for the team's kernels, before it closes and so ends them."""
+        if self.team.closed:
+            return 0
         if self.team.refusal is None:
             self.sequence.finish()
             if self.exposed:
