@@ -15,7 +15,7 @@ from ..._gpu.context import this_gpu
 from ..._gpu.copies import GpuCopy
 from ..datatypes import Bytes, Element, check_bounds
 from .order import Order
-from .views import GpuView, private_view
+from .views import GpuView, private_view, widened
 
 Axes = list[tuple[int, int]]  # (length, stride in bytes), the slowest first
 Piece = tuple[int, int, Axes]  # an offset in the packed copy, an address in the view, its axes
@@ -42,7 +42,7 @@ def pack_elements(
 ) -> tuple[GpuView, list[GpuCopy]]:
     """`blocks` are (displacement, count) pairs."""
     start, axes = _shape_of(element.datatype, role)
-    pieces, position = [], 0
+    view, pieces, position = widened(view, role, order), [], 0
     for displacement, count in blocks:
         if count and element.size:
             check_bounds(view, role, element, displacement, count)

@@ -19,6 +19,8 @@ _CUDA_DEFAULT_STREAM = 1
 class GpuView(np.ndarray[Any, Any]):
     """Only its description may be read: the host cannot touch its elements."""
 
+    exporter: Any = None  # the array that it describes
+
     def __repr__(self) -> str:
         return f"<GPU memory: {self.shape} of {self.dtype}>"
 
@@ -35,7 +37,19 @@ def view_on_gpu(memory: Any, role: str, order: Order) -> GpuView:
         stream = _UNORDERED
     with gpu.current():
         view: GpuView = view_capsule(export(memory, stream=stream)).view(GpuView)
+    view.exporter = memory
     return view
+
+
+def widened(view: GpuView, role: str, order: Order) -> GpuView:
+    """The same view, whose base is the whole array, as that of a NumPy view would be."""
+    base = getattr(view.exporter, "base", getattr(view.exporter, "_base", None))  # CuPy, torch
+    if not hasattr(base, "__dlpack__") or not (whole := view_on_gpu(base, role, order)).flags.forc:
+        return view
+    offset = view.ctypes.data - whole.ctypes.data
+    if not 0 <= offset <= whole.nbytes - view.nbytes:
+        return view
+    return GpuView(view.nbytes, np.uint8, whole, offset)
 
 
 def private_view(shape: Sequence[int], dtype: np.dtype[Any]) -> GpuView:
