@@ -1,5 +1,6 @@
 """A communicator's set-up: the ranks agree on a transport, or on leaving everything to MPI."""
 
+import itertools
 import os
 import warnings
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ NO_UCX = "this version of sdmacoll has no UCX transport"
 
 _LOCAL_SIZES = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
 _MASK_BITS = 2048
+_serials = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class Connection:
         self._crew: Crew | None = None
         ours = options.transport, options.timeout is not None, _cpu_mask(), MPI.Query_thread()
         transports, timed, cpus, thread_levels = zip(*boot.share(ours), strict=True)
+        self._serial = boot.share(next(_serials))[0]
         for rank, transport in enumerate(transports):
             if transport != transports[0]:
                 raise MismatchError(
@@ -122,6 +125,11 @@ class Connection:
     def crew(self, boot: Bootstrap) -> Crew:
         """Collective: the ranks' GPUs, with the engine that they agree on at the first call."""
         assert self.lanes
+        if len(set(boot.share(self._serial))) > 1:
+            raise Error(
+                "two wrappers of one MPI communicator are setting up their GPUs at once, and MPI "
+                "cannot tell them apart. Make their first GPU calls in turn, or use Dup()."
+            )
         self._crew = self._crew or Crew(boot, self.lanes.machine)
         return self._crew
 
