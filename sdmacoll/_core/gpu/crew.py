@@ -1,4 +1,4 @@
-"""A communicator's GPUs: the engine that they agree on, and memory that they reach in each other."""
+"""A communicator's GPUs: the engine that they agree on, and the memory that they share."""
 
 import warnings
 from contextlib import ExitStack

@@ -11,6 +11,7 @@ import time
 import warnings
 import weakref
 from contextlib import ExitStack
+from functools import partial
 
 from libc.math cimport INFINITY
 
@@ -46,7 +47,7 @@ cdef class Watch:
         self.status, self.for_kernels = <Status*><u64>pinned.block.address, pinned.for_kernels
         self.lease, self.exposed, self.stalls = ExitStack(), [], {}
         self.lease.callback(_give_back, gpu, pinned, self.exposed)
-        gpu.when(team.departures(), self.lease.close)
+        gpu.when(partial(_is_unused, team.departures(), crew.proxy.thread), self.lease.close)
         team.abort = &self.status.abort
         with lock:
             watches.add(self)
@@ -169,6 +170,11 @@ cdef dict fingerprint(const u64* words):
     """From the words of a greeting."""
     return {"sequence": 0, "operation": words[0] >> 32, "root": words[0] & 0xFFFFFFFFu,
             "residence": 1, "total": words[1], "counts_digest": words[2], "own_bytes": words[3]}
+
+
+def _is_unused(have_all_left, proxy):
+    """A window that was dropped may have left signals in the proxy's rings."""
+    return have_all_left() and proxy.idle()
 
 
 def _give_back(gpu, pinned, exposed):

@@ -70,6 +70,7 @@ cdef class GpuWindow:
         self.crew, self.device, self.pending = crew, crew.gpu.device, []
         self.uses_kernels = crew.name != "host"
         self.watch = Watch(team, crew)
+        self.watch.lease.callback(self.pending.clear)  # a window may be dropped with puts under way
         self.row = (signals * sizeof(u64) // 128 + 1) * 128
         self.block, arrays = crew.spread_on_gpus(boot, self.watch.lease, sizes[team.rank])
         counters = crew.spread_signals(boot, self.watch.lease, team.size * self.row)
@@ -148,9 +149,9 @@ cdef class GpuWindow:
             captured = self.begin(order)
             if self.uses_kernels:
                 self.launch(order, kWindowQuiet, 0, 0, 0, 0, 0, INFINITY)
-            self.end(order, captured, self.pending)
+            self.end(order, captured, self.pending[:])
             if not captured:
-                self.pending = []
+                self.pending.clear()
         return 0
 
     cdef int wait_signal(self, int peer, u64 count, int signal, double timeout, order) except -1:
