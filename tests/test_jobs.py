@@ -5,7 +5,16 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.launch import JOBS, LINGERING_SHELL, reports, MPIS, OPEN_MPI_LIBRARY, TWO_MACHINES, mpirun, succeeded
+from support.launch import (
+    JOBS,
+    LINGERING_SHELL,
+    MPIS,
+    OPEN_MPI_LIBRARY,
+    TWO_MACHINES,
+    mpirun,
+    reports,
+    succeeded,
+)
 
 TRANSPORTS = ["shm", "sdma"]
 

@@ -2,19 +2,30 @@
 
 import json
 import sys
+from functools import partial
 
 import pytest
 import simulated_gpu
 from support.launch import mpirun, run, succeeded
 
+full = pytest.mark.full
+
 JOBS = [(ranks, "mpich") for ranks in (1, 2, 3, 4)]
-JOBS += [pytest.param(ranks, "openmpi", marks=pytest.mark.full) for ranks in (2, 3)]
-SIMULATED_JOBS = [
-    (2, "hardware", "gpu", ""),
+JOBS += [pytest.param(ranks, "openmpi", marks=full) for ranks in (2, 3)]
+BRIEF = "(every_threshold and first) or (mpi4py and 1) or lands_before or replayed_with or computes"
+CORNERS = "gpu_streams or gpu_memory or each_route"
+THROUGH_HOST = "buffer_forms or windows or each_route or (mpi4pys_results and 0)"
+SIMULATED_JOBS = [  # ranks, engine, paths, and keywords for the tests
+    pytest.param(2, "hardware", "gpu", "", id="2-hardware"),
+    pytest.param(3, "proxy", "gpu", BRIEF, id="3-proxy-brief"),
+    pytest.param(3, "proxy", "gpu", f"not ({BRIEF})", id="3-proxy-rest", marks=full),
+    pytest.param(4, "hardware", "gpu", BRIEF, id="4-hardware-brief", marks=full),
+    pytest.param(2, "host", "gpu", f"{BRIEF} or {CORNERS}", id="2-host-brief", marks=full),
+    pytest.param(2, "host", "shm mpi", THROUGH_HOST, id="2-through-host-memory", marks=full),
 ]
 
 
-def run_suite(ranks, folder, config, *selection, mpi="mpich", env=None):
+def run_suite(folder, config, ranks, *selection, mpi="mpich", env=None):
     # Under `-m mpi4py`, a failure on one rank ends the job instead of hanging the others.
     arguments = ["-m", "mpi4py", "-m", "pytest", "tests/ranks", "--with-mpi", "-xq"]
     arguments += ["--color=no", "-p", "no:cacheprovider", "-o", "faulthandler_timeout=100"]
@@ -29,9 +40,7 @@ def run_suite(ranks, folder, config, *selection, mpi="mpich", env=None):
 
 @pytest.fixture
 def suite(tmp_path, pytestconfig):
-    return lambda ranks, *words, **options: run_suite(
-        ranks, tmp_path, pytestconfig, *words, **options
-    )
+    return partial(run_suite, tmp_path, pytestconfig)
 
 
 @pytest.mark.parametrize(("ranks", "mpi"), JOBS)

@@ -3,7 +3,9 @@
 import os
 import signal
 import sys
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +14,12 @@ from mpi4py import MPI
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support import data
-from support.arrays import Tensor, gathered, same, values, xp, zeros
+from support.arrays import Tensor, gathered, own_device, same, values, xp, zeros
 from support.gpu import captured, kernel, launch, new_stream
 from support.paths import engine_of, only
 
 import sdmacoll
-from sdmacoll._gpu import proxy
+from sdmacoll._gpu import hardware, proxy
 from sdmacoll._gpu.workbench import Workbench
 
 WORLD = MPI.COMM_WORLD
@@ -50,9 +52,11 @@ def exercise(comm):
 
 
 def two_communicators(mishap=None):
+    if os.environ.get("SIMGPU_DOORBELLS") == "dead":
+        hardware.PROOF_SECONDS = 0.5
     if mishap and RANK == 1:  # its copies queue behind the kernel that waits for them
         real = Workbench.new_stream
-        Workbench.new_stream = lambda bench: getattr(bench, "stream", None) or real(bench)
+        Workbench.new_stream = lambda bench, **how: real(bench, **how) if how else bench.stream
         proxy.PROBE_SECONDS = 0.2
     warnings.simplefilter("always")
     with sdmacoll.Comm(WORLD) as comm, comm.Dup() as twin:
@@ -94,6 +98,7 @@ def one_gpu():
 
 
 def crossed_orders():
+    """Nonblocking calls, and then blocking ones from two threads."""
     comms = [sdmacoll.Comm(WORLD) for _ in range(2)]
     for comm in comms:
         gather(comm)
@@ -105,6 +110,18 @@ def crossed_orders():
         ]
         MPI.Request.Waitall(requests)
         assert same(recvs, [gathered(values, COUNT, SIZE, turn + index) for index in (0, 1)])
+
+    def work(index):
+        with own_device():
+            for turn in range(10):
+                recv = zeros(9 * SIZE, "i4")
+                together.wait()
+                comms[index].Allgather(values(9, RANK, turn + index), recv)
+                assert same(recv, gathered(values, 9, SIZE, turn + index))
+
+    together = threading.Barrier(2, timeout=30)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, range(2)))
     report("finished")
 
 

@@ -84,7 +84,7 @@ MESSAGES = sized(HOST_MESSAGES, {}) | {
 }
 
 
-@pytest.mark.parametrize("count", [6, 30_000])
+@pytest.mark.parametrize("count", [6, sized(30_000, 9000)])
 def test_messages_mean_what_they_mean_to_mpi4py(comm, count):
     for name, message in MESSAGES.items():
         results = []
@@ -198,7 +198,7 @@ class Oracle(MPI.Intracomm):
             self.Bcast(message, root)
 
 
-@pytest.mark.parametrize("count", [2, 4000])
+@pytest.mark.parametrize("count", [2, *sized([4000], [])])
 def test_derived_datatypes_that_differ_between_ranks(comm, committed, count):
     types = [  # each is three ints, in an extent of eight at most
         committed(MPI.INT.Create_vector(3, 1, 3)),

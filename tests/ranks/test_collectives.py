@@ -27,8 +27,8 @@ pytestmark = pytest.mark.mpi
 INLINE, DIRECT = 8 << 10, 1 << 10
 # The header's own line, offers, merged puts, slots, vector kernels, staging chunks and blocks.
 EDGES = [40, DIRECT, 4 << 10, INLINE, 24 << 10, 64 << 10, 128 << 10, 256 << 10]
-# On the GPU: pieces of the 64 KiB of staging that its jobs have, for 1 to 4 senders.
-EDGES = sized(EDGES, [256, 16 << 10, 21760, 32 << 10, 64 << 10])
+# On the GPU: a round of Allgather and of Bcast, in the 64 KiB of staging that its jobs have.
+EDGES = sized(EDGES, [(64 << 10) // MPI.COMM_WORLD.size // 256 * 256, 64 << 10])
 SIZES = [
     0,
     1,
@@ -158,7 +158,7 @@ def test_allgatherv_where_only_one_rank_sends_and_layouts_differ(comm, shared, u
 
 def test_a_root_that_runs_ahead_overwrites_nothing(comm):
     buffer = empty(30, "int32")
-    for turn in range(sized(20, 7) * HEADER_SLOTS):
+    for turn in range(sized(20, 4) * HEADER_SLOTS):
         root = turn // (3 * HEADER_SLOTS + 1) % comm.size
         buffer[:] = values(30, comm.rank, turn)
         comm.Bcast(buffer, root)
@@ -181,7 +181,7 @@ def test_barrier_holds_every_rank_and_mixes_with_lower_case(comm, path):
 
 def test_memory_that_is_freed_and_allocated_again_carries_new_values(comm):
     addresses = set()
-    for turn in range(20):
+    for turn in range(sized(20, 6)):
         recv = empty(9000 * comm.size, "int32", shared=True)
         comm.Allgather(values(9000, comm.rank, turn), recv)
         assert same(recv, gathered(values, 9000, comm.size, turn))

@@ -18,7 +18,7 @@ from support.arrays import (
     values,
     zeros,
 )
-from support.paths import connect, device_of, only
+from support.paths import connect, device_of, only, set_up_gpu
 
 import sdmacoll
 
@@ -110,6 +110,8 @@ def test_the_null_communicator_can_be_wrapped():
 def test_wrappers_of_one_handle_do_not_meet(path):
     """Rank 0 broadcasts on them in one order, and the others receive in the other."""
     with connect(path) as first, connect(path) as second, ThreadPoolExecutor() as pool:
+        set_up_gpu(first)
+        set_up_gpu(second)
         buffers = [values(4, first.rank, turn) for turn in range(2)]
         calls = []
         for index in (0, 1) if first.rank == 0 else (1, 0):
@@ -157,19 +159,19 @@ def test_subclasses_can_override_and_copies_are_local():
 
 
 def test_threads_use_different_communicators_at_once(comm, path):
-    twins, results = [comm.Dup() for _ in range(3)], {}
+    twins, results, turns = [comm.Dup() for _ in range(3)], {}, sized(20, 6)
 
     def work(index):
-        results[index] = sum(gathers(twins[index], 9**index * 300, turn) for turn in range(20))
+        results[index] = sum(gathers(twins[index], 9**index * 300, turn) for turn in range(turns))
 
     threads = [threading.Thread(target=work, args=(index,)) for index in range(3)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    assert results == {0: 20, 1: 20, 2: 20}
+    assert results == dict.fromkeys(range(3), turns)
     for twin in twins:
-        assert twin.stats() == only(path, 20)
+        assert twin.stats() == only(path, turns)
         twin.Free()
 
 

@@ -11,6 +11,7 @@ from support.gpu import captured, gate, kernel, launch, new_stream
 from support.paths import connect, set_up_gpu
 
 import sdmacoll
+from sdmacoll._gpu.context import this_gpu
 
 pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.gpu]
 
@@ -87,7 +88,7 @@ def test_a_peer_that_never_comes():
         comm.Free()
 
 
-@pytest.mark.parametrize("call", ["Bcast", "Ibcast"])
+@pytest.mark.parametrize("call", ["Bcast", pytest.param("Ibcast", marks=pytest.mark.full)])
 def test_a_peer_whose_stream_never_gets_there(call):
     with connect("gpu", timeout=2 if RANK == 0 else None) as comm:
         set_up_gpu(comm)
@@ -147,6 +148,39 @@ def test_sizes_that_differ(how, raiser):
         comm.p2p.Iprobe()
 
 
+@pytest.mark.kernels
+def test_free_raises_what_only_the_headers_show():
+    comm = connect("gpu")
+    set_up_gpu(comm)
+    if RANK == 0:
+        comm.Bcast(values(3, 0), stream=new_stream())
+    with pytest.raises(sdmacoll.MismatchError, match="Barrier"):
+        comm.Barrier() if RANK else comm.Free()
+    WORLD.Barrier()
+    comm.Free()
+
+
+@pytest.mark.kernels
+def test_a_kernel_that_starts_after_its_communicator_is_gone_does_nothing():
+    recv, send = zeros(9 * SIZE, "i4", shared=True), values(9, RANK)
+    with connect("gpu") as heir:
+        comm = connect("gpu")
+        comm.Bcast(recv)
+        stream = new_stream()
+        with gate(stream):
+            comm.Allgather(send, recv, stream=stream)
+            with pytest.raises(KeyError), comm:
+                raise KeyError("oops")
+            WORLD.Barrier()
+            this_gpu().reclaim()
+            win = heir.window(20_000, "i4", device="gpu")  # takes the memory that is free by now
+        stream.synchronize()
+        heir.Barrier()
+        assert not host(recv).any()
+        assert not host(win.local).any()
+        win.close()
+
+
 @pytest.mark.parametrize("first", [False, True], ids=["later", "first"])
 @pytest.mark.parametrize("call", ["Allgather", "Iallgather"])
 def test_a_host_array_against_a_gpu_array(call, first):
@@ -157,6 +191,16 @@ def test_a_host_array_against_a_gpu_array(call, first):
         with pytest.raises(sdmacoll.MismatchError, match="GPU"):
             (getattr(comm, call)(values(5, RANK), recv) or MPI.REQUEST_NULL).Wait()
         assert not host(recv).any()
+
+
+def test_set_ups_that_cross_on_one_mpi_handle():
+    """As two threads could make them."""
+    with connect("gpu") as first, connect("gpu") as second:
+        with pytest.raises(sdmacoll.Error, match="setting up their GPUs at once"):
+            (second if RANK else first)._set_up_gpu()
+        buffer = values(3, RANK)
+        first.Bcast(buffer)
+        assert same(buffer, data.values(3, 0))
 
 
 def test_a_host_window_against_a_gpu_window():

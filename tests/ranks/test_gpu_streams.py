@@ -207,6 +207,16 @@ def test_a_window_on_a_stream(comm, in_graph):
             comm.Barrier()
 
 
+def test_many_enqueued_puts_from_temporaries(comm):
+    stream, rows = new_stream(), 300  # more than a window holds on to
+    with comm.window((rows, 3), "i4", device="gpu") as win:
+        for row in range(rows):
+            win.put(values(3, RANK, row), RIGHT, offset=3 * row, stream=stream)
+        win.put_signal(b"", RIGHT, stream=stream)
+        win.wait_signal(LEFT, 1)
+        assert same(win.local, [data.values(3, LEFT, row) for row in range(rows)])
+
+
 def test_what_cannot_be_captured_says_so_and_spoils_nothing(comm):
     buffer, stream = values(5, RANK), new_stream()
     recv = zeros(5 * SIZE, "i4")

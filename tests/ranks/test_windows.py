@@ -28,6 +28,11 @@ def window(comm, path):
     return partial(comm.window, device=device_of(path))
 
 
+def fill(local, contents):
+    """A window may be on the host though the suite's arrays are not."""
+    local[:] = contents if isinstance(local, np.ndarray) else place(contents)
+
+
 def neighbours(comm):
     return (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
 
@@ -50,12 +55,13 @@ def test_data_lands_before_its_signal(comm, window, path, count):
 def test_a_signal_follows_all_earlier_puts(comm, window):
     """More puts than a ring holds, from temporaries that are dropped at once."""
     left, right = neighbours(comm)
-    with window((600, 3), "int32") as win:
-        for row in range(600):
+    rows = sized(600, 30)  # a GPU window completes each put before it returns
+    with window((rows, 3), "int32") as win:
+        for row in range(rows):
             win.put(values(3, comm.rank, row), right, offset=3 * row)
         win.put_signal(b"", right)
         win.wait_signal(left, 1)
-        assert same(win.local, [data.values(3, left, row) for row in range(600)])
+        assert same(win.local, [data.values(3, left, row) for row in range(rows)])
 
 
 def test_quiet_completes_puts_and_gets(comm, window):
@@ -75,7 +81,7 @@ def test_quiet_completes_puts_and_gets(comm, window):
 
 def test_transfers_within_the_own_window_may_overlap(comm, window):
     with window(1000, "int32") as win:
-        win.local[:] = values(1000, comm.rank)
+        fill(win.local, data.values(1000, comm.rank))
         win.put_signal(win.local[:900], comm.rank, offset=100)
         win.wait_signal(comm.rank, 1)
         assert same(win.local[100:], values(900, comm.rank))
@@ -130,7 +136,7 @@ def test_a_timed_out_wait_can_be_repeated(comm, window):
 def test_the_array_outlives_the_window(comm, window):
     win = window(3000, "int32")
     local = win.local
-    local[:] = values(3000, comm.rank)
+    fill(local, data.values(3000, comm.rank))
     win.close()
     win.close()
     with pytest.raises(sdmacoll.Error, match="closed"):
