@@ -1,8 +1,8 @@
 """Collectives on GPU memory: their set-up, and the program for each call.
 
 A call is a series of rounds, each of which is the planner's push of one piece of every block. A
-receiver grants its own buffer if peers can map that, and otherwise its staging, which it then copies
-out. Rounds depend on the sizes alone, so each rank makes that choice for itself.
+receiver grants its own buffer if peers can map that, and otherwise its staging, which it then
+copies out. Rounds depend on the sizes alone, so each rank makes that choice for itself.
 """
 
 import time
@@ -185,7 +185,7 @@ cdef class GpuCollectives:
         cdef vector[Step] steps
         cdef int peer, distance
         for peer in range(call.size):
-            counts.push_back(min(block_bytes(call, peer) - min(block_bytes(call, peer), done), piece))
+            counts.push_back(min(max(block_bytes(call, peer), done) - done, piece))
             spots.push_back(total)
             total += counts[peer]
         model.call = [<u64>call.operation << 32 | <unsigned>call.root, call.total,

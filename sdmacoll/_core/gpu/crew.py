@@ -1,5 +1,6 @@
 """A communicator's GPUs: the engine that they agree on, and the memory that they share."""
 
+import sys
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 from ..._base import settings
 from ..._base.bootstrap import Bootstrap
 from ..._base.errors import MismatchError, SetupError
-from ..._gpu.context import this_gpu
+from ..._gpu.context import Pinned, this_gpu
 from ..._gpu.engine import Engine
 from ..._gpu.errors import QueueError
 from ..._gpu.hardware import HardwareEngine
@@ -77,7 +78,8 @@ class Crew:
         self, boot: Bootstrap, lease: ExitStack, nbytes: int, zeroed: bool = True
     ) -> tuple[Block, list[int]]:
         """This rank's new block, and the address here of each rank's."""
-        blocks, addresses = [], []
+        blocks: list[Block] = []
+        addresses: list[int] = []
 
         def export() -> tuple[str, int]:
             blocks.append(self.gpu.allocate_shared(nbytes))
@@ -104,7 +106,8 @@ class Crew:
 
     def spread_on_host(self, boot: Bootstrap, lease: ExitStack, nbytes: int) -> Signals:
         """Pinned memory that the proxy may signal to."""
-        pinned, targets = [], []
+        pinned: list[Pinned] = []
+        targets: list[int] = []
 
         def take() -> int:
             pinned.append(self.gpu.take_pinned(nbytes))
@@ -153,7 +156,7 @@ class Crew:
         if why and boot.rank == 0 and why not in _warned:
             _warned.add(why)
             text = f"sdmacoll: {why}. So all ranks fall back: {ENGINES[chosen]}."
-            warnings.warn(text, RuntimeWarning, stacklevel=6)
+            warnings.warn(text, RuntimeWarning, stacklevel=_users_level())
         return chosen, why
 
     def _prove(self, name: str) -> None:
@@ -162,6 +165,14 @@ class Crew:
             raise QueueError(f"its test failed: {engine.probe_failure}")
         for bus in self.buses:
             engine.queue_to(bus)
+
+
+def _users_level() -> int:
+    """The `stacklevel`, for its caller, of the first frame outside this package."""
+    level = 1
+    while sys._getframe(level).f_globals.get("__name__", "").startswith("sdmacoll._"):
+        level += 1
+    return level
 
 
 def _keep(objects: Any) -> None:

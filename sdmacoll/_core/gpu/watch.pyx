@@ -174,7 +174,7 @@ cdef dict fingerprint(const u64* words):
 
 def _is_unused(have_all_left, proxy):
     """A window that was dropped may have left signals in the proxy's rings."""
-    return have_all_left() and proxy.idle()
+    return have_all_left() and (proxy.stopped() or proxy.idle())  # stopped, it has no rings
 
 
 def _give_back(gpu, pinned, exposed):
