@@ -41,6 +41,7 @@ def test_all_ranks_use_the_proxy_if_one_has_no_hardware_queue(scenario, options,
     assert reports(output, "engines proxy proxy") == [0, 1]
     [warning] = warnings_in(output)
     assert re.search(f"rank 1 .*{reason}.*fall back: proxy", warning)
+    assert "comm.Allgather(" in output  # the line that the warning points at
 
 
 @full

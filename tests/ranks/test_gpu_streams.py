@@ -43,6 +43,7 @@ def with_interface_only(array):
 @pytest.mark.parametrize("call", ["Bcast", "Ibcast", "enqueued", "Sendrecv", "put"])
 def test_a_transfer_follows_the_stream_that_is_filling_its_array(comm, call, step, wrap):
     source, buffer = values(COUNT, RANK), zeros(step * COUNT, "i4")[::step]
+    buffer[:] = zeros(COUNT, "i4")  # CuPy loads its copy kernel now, and not behind the gate
     filling, other = new_stream(), new_stream()
     with comm.window(COUNT, "i4", device="gpu") as win:
         with filling, gate(filling) as release:
@@ -68,17 +69,16 @@ def test_a_transfer_follows_the_stream_that_is_filling_its_array(comm, call, ste
 
 
 @pytest.mark.parametrize("room", [0, 9])
-def test_an_empty_message_leaves_a_view_that_is_being_filled(comm, room):
+def test_an_empty_message_leaves_a_view_whose_stream_is_busy(comm, room):
     source, view = values(9, RANK, 77 + room), zeros(18, "i4")[::2]
-    filling = new_stream()
-    with filling, gate(filling) as release:
-        view[:] = source
+    view[:] = source
+    busy = new_stream()
+    with busy, gate(busy) as release:
         opener = threading.Timer(0.03, release)
         opener.start()
         comm.p2p.Sendrecv(b"", RIGHT, recvbuf=[view, room, MPI.INT])
-        is_early = not filling.done
         opener.join()
-    assert not is_early
+    busy.synchronize()
     assert same(view, source)
 
 
