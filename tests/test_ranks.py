@@ -1,22 +1,64 @@
 """Runs the pytest-mpi suite in tests/ranks as jobs of several sizes."""
 
 import json
+import sys
+from functools import partial
 
 import pytest
-from support.launch import mpirun, succeeded
+import simulated_gpu
+from support.launch import mpirun, run, succeeded
+
+full = pytest.mark.full
 
 JOBS = [(ranks, "mpich") for ranks in (1, 2, 3, 4)]
-JOBS += [pytest.param(ranks, "openmpi", marks=pytest.mark.full) for ranks in (2, 3)]
+JOBS += [pytest.param(ranks, "openmpi", marks=full) for ranks in (2, 3)]
+BRIEF = "(every_threshold and first) or (mpi4py and 1) or lands_before or replayed_with or computes"
+CORNERS = "gpu_streams or gpu_memory or each_route"
+THROUGH_HOST = "buffer_forms or windows or each_route or (mpi4pys_results and 0)"
+SIMULATED_JOBS = [  # ranks, engine, paths, and keywords for the tests
+    pytest.param(2, "hardware", "gpu", "", id="2-hardware"),
+    pytest.param(3, "proxy", "gpu", BRIEF, id="3-proxy-brief"),
+    pytest.param(3, "proxy", "gpu", f"not ({BRIEF})", id="3-proxy-rest", marks=full),
+    pytest.param(4, "hardware", "gpu", BRIEF, id="4-hardware-brief", marks=full),
+    pytest.param(2, "host", "gpu", f"{BRIEF} or {CORNERS}", id="2-host-brief", marks=full),
+    pytest.param(2, "host", "shm mpi", THROUGH_HOST, id="2-through-host-memory", marks=full),
+]
 
 
-@pytest.mark.parametrize(("ranks", "mpi"), JOBS)
-def test_suite(ranks, mpi, tmp_path, pytestconfig):
+def run_suite(folder, config, ranks, *selection, mpi="mpich", env=None):
     # Under `-m mpi4py`, a failure on one rank ends the job instead of hanging the others.
     arguments = ["-m", "mpi4py", "-m", "pytest", "tests/ranks", "--with-mpi", "-xq"]
     arguments += ["--color=no", "-p", "no:cacheprovider", "-o", "faulthandler_timeout=100"]
-    arguments += ["--all"] * pytestconfig.getoption("--all")
-    succeeded(mpirun(ranks, *arguments, mpi=mpi, env={"RANK_REPORTS": str(tmp_path)}, deadline=400))
-    reports = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(ranks)]
+    arguments += ["--all"] * config.getoption("--all")
+    env = (env or {}) | {"RANK_REPORTS": str(folder)}
+    succeeded(mpirun(ranks, *arguments, *selection, mpi=mpi, env=env, deadline=400))
+    reports = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
     assert reports == [reports[0]] * ranks
     assert reports[0].keys() <= {"passed", "deselected"}
     assert reports[0]["passed"] > 0
+
+
+@pytest.fixture
+def suite(tmp_path, pytestconfig):
+    return partial(run_suite, tmp_path, pytestconfig)
+
+
+@pytest.mark.parametrize(("ranks", "mpi"), JOBS)
+def test_suite(suite, ranks, mpi):
+    suite(ranks, mpi=mpi)
+
+
+@pytest.mark.parametrize(("ranks", "engine", "paths", "keywords"), SIMULATED_JOBS)
+def test_suite_on_the_simulated_gpu(suite, gpu_job, ranks, engine, paths, keywords):
+    env = simulated_gpu.environment() | gpu_job
+    env |= {"SDMACOLL_ENGINE": engine, "SUITE_ENGINE": engine, "SUITE_PATHS": paths}
+    suite(ranks, "-k", keywords, env=env)
+
+
+def test_suite_on_a_real_gpu(suite, gpu_job):
+    """With the best engine that works there. Ranks share GPUs if there are too few."""
+    probe = run([sys.executable, "-c", "import cupy; cupy.zeros(1).get()"], deadline=120)
+    if probe.returncode or simulated_gpu.is_active():
+        pytest.skip("needs hardware: a GPU that CuPy can use")
+    for ranks in (2, 3):
+        suite(ranks, "-W", "default:sdmacoll:RuntimeWarning", env=gpu_job)

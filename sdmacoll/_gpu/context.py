@@ -63,6 +63,7 @@ class Gpu:
         self.heap = Heap(self.device, self.hold, self.reclaim)
         self.spare_events: list[int] = []
         self.spare_streams: list[int] = []
+        self._all_pinned: list[Pinned] = []
         self._spare_pinned: defaultdict[int, list[Pinned]] = defaultdict(list)
         self._in_use: defaultdict[int, deque[tuple[Mark, Any]]] = defaultdict(deque)  # by stream
         self._spare_marks: list[tuple[NDArray[np.uint64], int]] = []
@@ -94,6 +95,7 @@ class Gpu:
         except IndexError:
             with self.current():
                 pinned = Pinned(block, self.runtime.host_register(block.address, block.size))
+            self._all_pinned.append(pinned)  # the pool must not reuse a page that is registered
         np.asarray(pinned.block)[:] = 0
         return pinned
 

@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 from mpi4py import MPI
-from support.data import values
+from support.arrays import same, values, zeros
 from support.paths import connect
 
 import sdmacoll
@@ -32,15 +32,17 @@ def interrupt_soon():
 
 @pair
 def test_waitall_takes_null_requests_beside_pending_ones(comm):
-    recv, statuses = np.zeros(3, "int32"), []
+    recv, statuses = zeros(3, "int32"), []
     time.sleep(0.02 * (comm.rank == 0))
     requests = [comm.p2p.Isend(values(3, comm.rank), RIGHT), MPI.REQUEST_NULL]
     requests += [comm.p2p.Irecv(recv), comm.Ibarrier()]
     MPI.Request.Waitany(requests[:2])
     MPI.Request.Waitall(requests, statuses)
-    assert (list(recv), statuses[2].source) == (list(values(3, LEFT)), LEFT)
+    assert same(recv, values(3, LEFT))
+    assert statuses[2].source == LEFT
 
 
+@pytest.mark.host_memory
 def test_requests_may_receive_into_parts_of_one_strided_view(comm):
     column = np.zeros((8 + 2 * comm.size, 2), "int32")[:, 1]
     requests = [comm.p2p.Irecv([column, (4, 4 * tag), MPI.INT], LEFT, tag) for tag in (0, 1)]
@@ -54,6 +56,14 @@ def test_requests_may_receive_into_parts_of_one_strided_view(comm):
     assert list(column) == list(np.concatenate([values(4, LEFT), values(4, LEFT, 1), *gathered]))
 
 
+@pytest.mark.gpu
+def test_on_the_gpu_such_a_request_is_refused(comm):
+    column = zeros((8, 2), "int32")[:, 1]
+    with pytest.raises(ValueError, match="pass a slice of the view instead"):
+        comm.p2p.Irecv([column, (4, 4), MPI.INT], LEFT)
+
+
+@pytest.mark.host_memory
 def test_an_interrupt_while_unpacking_loses_nothing(own_path, monkeypatch):
     def unpack(self, real=datatypes.Packing.unpack):
         if not interrupts:
@@ -75,7 +85,7 @@ def test_an_interrupt_while_unpacking_loses_nothing(own_path, monkeypatch):
 
 @pytest.mark.parametrize("blocking", [True, False])
 def test_an_interrupted_receive_can_be_made_again(comm, blocking):
-    column = np.zeros((3, 2), "int32")[:, 0]
+    column = zeros((3, 2), "int32")[:, 0]
     request = None if blocking else comm.p2p.Irecv(column, LEFT)
     interrupt_soon()
     with pytest.raises(KeyboardInterrupt):
@@ -85,13 +95,13 @@ def test_an_interrupted_receive_can_be_made_again(comm, blocking):
     comm.p2p.Recv(column, LEFT) if blocking else request.Wait()
     send.Wait()
     comm.Ibarrier().Wait()
-    assert list(column) == list(values(3, LEFT))
+    assert same(column, values(3, LEFT))
 
 
 @pair
 def test_a_receive_can_be_cancelled_after_its_senders_have_left(own_path):
     with connect(own_path) as comm:
-        request, status = comm.p2p.Irecv(np.empty(1)) if comm.rank == 0 else None, MPI.Status()
+        request, status = comm.p2p.Irecv(zeros(1)) if comm.rank == 0 else None, MPI.Status()
         if request:
             time.sleep(0.3)  # for the mover to find that they have
             request.Cancel()
@@ -103,18 +113,19 @@ def test_a_receive_can_be_cancelled_after_its_senders_have_left(own_path):
 def test_a_pending_receive_does_not_hide_that_its_rank_has_left(own_path):
     with connect(own_path) as comm:
         if comm.rank == 1:
-            request = comm.p2p.Irecv(np.empty(1), 0)
+            request = comm.p2p.Irecv(zeros(1), 0)
             comm.Free()
         if comm.rank == 0:
             with pytest.raises(sdmacoll.PeerLostError, match=r"rank 1 .* freed"):
-                comm.p2p.Recv(np.empty(1), 1)
-            comm.p2p.Send(np.ones(1), 1)
+                comm.p2p.Recv(zeros(1), 1)
+            comm.p2p.Send(zeros(1), 1)
         if comm.rank == 1:
             request.Wait()
         WORLD.Barrier()
 
 
 @pair
+@pytest.mark.host_memory
 def test_a_loop_around_iprobe_hears_of_a_failure(own_path):
     def probe_for_ever():
         while True:

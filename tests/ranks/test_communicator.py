@@ -12,18 +12,26 @@ from pathlib import Path
 import numpy as np
 import pytest
 from mpi4py import MPI
-from support.data import gathered, values
-from support.paths import connect, only
+from support.arrays import (
+    ON_GPU,
+    gathered,
+    same,
+    sized,
+    values,
+    zeros,
+)
+from support.paths import connect, device_of, only, set_up_gpu
 
 import sdmacoll
+from sdmacoll._gpu.context import this_gpu
 
 pytestmark = pytest.mark.mpi
 
 
 def gathers(comm, count=5, turn=0):
-    recv = np.zeros(count * comm.size, "int32")
+    recv = zeros(count * comm.size, "int32")
     comm.Allgather(values(count, comm.rank, turn), recv)
-    return np.array_equal(recv, gathered(values, count, comm.size, turn))
+    return same(recv, gathered(values, count, comm.size, turn))
 
 
 def test_shares_the_handle_and_inherits_the_rest(comm, path):
@@ -105,13 +113,15 @@ def test_the_null_communicator_can_be_wrapped():
 def test_wrappers_of_one_handle_do_not_meet(path):
     """Rank 0 broadcasts on them in one order, and the others receive in the other."""
     with connect(path) as first, connect(path) as second, ThreadPoolExecutor() as pool:
+        set_up_gpu(first)
+        set_up_gpu(second)
         buffers = [values(4, first.rank, turn) for turn in range(2)]
         calls = []
         for index in (0, 1) if first.rank == 0 else (1, 0):
             calls.append(pool.submit((first, second)[index].Bcast, buffers[index]))
             time.sleep(0.02)
         assert [call.result() for call in calls] == [None, None]
-    assert np.array_equal(buffers, [values(4, 0, turn) for turn in range(2)])
+    assert same(buffers, [values(4, 0, turn) for turn in range(2)])
 
 
 def test_free_spares_what_was_wrapped(path):
@@ -121,21 +131,21 @@ def test_free_spares_what_was_wrapped(path):
         wrapper.free()
         with pytest.raises(sdmacoll.Error, match="closed: this rank freed the communicator"):
             wrapper.Barrier()
-    assert gathers(plain)
-    assert gathers(MPI.COMM_WORLD)
+    for spared in (plain, MPI.COMM_WORLD):
+        assert spared.allgather(spared.rank) == list(range(spared.size))
     plain.Free()
 
 
 def test_a_root_may_leave_before_its_message_is_read(own_path):
     comm, buffer = connect(own_path), values(5, MPI.COMM_WORLD.rank)
-    if comm.rank != 0 and own_path != "sdma":
+    if comm.rank != 0 and own_path not in ("sdma", "gpu"):
         MPI.COMM_WORLD.recv(source=0)
     comm.Bcast(buffer)
     comm.Free()
-    if comm.rank == 0 and own_path != "sdma":
+    if comm.rank == 0 and own_path not in ("sdma", "gpu"):
         for peer in range(1, comm.size):
             MPI.COMM_WORLD.send("gone", peer)
-    assert np.array_equal(buffer, values(5, 0))
+    assert same(buffer, values(5, 0))
 
 
 def test_subclasses_can_override_and_copies_are_local():
@@ -146,37 +156,40 @@ def test_subclasses_can_override_and_copies_are_local():
 
     with Counting(MPI.COMM_WORLD) as comm, comm.Dup() as twin:
         assert gathers(twin, 7)
-        assert (twin.seen, twin.stats()["shm"]) == (7, 1)
+        assert (twin.seen, twin.stats()[sized("shm", "sdma")]) == (7, 1)
         assert copy.deepcopy({"comm": comm})["comm"] is comm
         assert pickle.loads(pickle.dumps(comm)) == MPI.COMM_WORLD
 
 
 def test_threads_use_different_communicators_at_once(comm, path):
-    twins, results = [comm.Dup() for _ in range(3)], {}
+    twins, results, turns = [comm.Dup() for _ in range(3)], {}, sized(20, 6)
 
     def work(index):
-        results[index] = sum(gathers(twins[index], 9**index * 300, turn) for turn in range(20))
+        results[index] = sum(gathers(twins[index], 9**index * 300, turn) for turn in range(turns))
 
     threads = [threading.Thread(target=work, args=(index,)) for index in range(3)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    assert results == {0: 20, 1: 20, 2: 20}
+    assert results == dict.fromkeys(range(3), turns)
     for twin in twins:
-        assert twin.stats() == only(path, 20)
+        assert twin.stats() == only(path, turns)
         twin.Free()
 
 
 def test_communicators_and_windows_leave_nothing_behind(own_path):
     def usage():
         gc.collect()
+        if ON_GPU:  # its memory is given back once all ranks have left
+            MPI.COMM_WORLD.Barrier()
+            this_gpu().reclaim()
         segments = Path("/proc/self/maps").read_text().count("sdmacoll-segment")
         return segments, len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
 
     def churn(turn):
         comm = connect(own_path)
-        window = comm.window(10)
+        window = comm.window(10, device=device_of(own_path))
         with comm.Dup() as twin:
             assert gathers(twin, turn=turn)
         if turn % 2:  # the others are just dropped
@@ -187,4 +200,5 @@ def test_communicators_and_windows_leave_nothing_behind(own_path):
     before = usage()
     for turn in range(10):
         churn(turn)
-    assert usage() == before
+    slack = sized(0, 4)  # the GPU's watchdog comes and goes, and may be holding the last ones
+    assert np.abs(np.subtract(usage(), before)).max() <= slack
