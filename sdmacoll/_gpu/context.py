@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import struct
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -17,10 +18,9 @@ from .._memory import pool
 from .device import Device
 from .discovery import load, on_device
 from .heap import Block, Heap
-from .kernels import kernels
+from .kernels import are_loaded, kernels
 from .runtime import Runtime
 
-_ALL_SET = 2**64 - 1
 _MARK_BYTES = 8
 _MARK_PAGE = 4096
 
@@ -34,7 +34,7 @@ class Pinned:
 
 
 class Mark:
-    """A point in a stream. The GPU sets a word of pinned memory as it passes.
+    """A point in a stream. The GPU clears a word of pinned memory as it passes.
 
     An event would not do for a caller's stream: under HIP, asking about one can spoil a capture
     that has begun on the stream since.
@@ -42,10 +42,10 @@ class Mark:
 
     def __init__(self, word: NDArray[np.uint64], for_kernels: int, spares: list[Any]) -> None:
         self._word, self.for_kernels, self._spares = word, for_kernels, spares
-        word[0] = 0
+        word[0] = 1
 
     def is_passed(self) -> bool:
-        return bool(self._word[0] == _ALL_SET)
+        return not self._word[0]
 
     def __del__(self) -> None:
         if self.is_passed():
@@ -123,20 +123,29 @@ class Gpu:
             self._captured.append(objects)
             return None
         mark = self._new_mark()
-        self.runtime.memset_async(mark.for_kernels, 0xFF, _MARK_BYTES, stream)
+        if are_loaded(self.ordinal):
+            arguments = struct.pack("2Q", mark.for_kernels, 1)
+            self.runtime.launch(self.kernels["sdmacoll_clear_words"], 1, 1, stream, arguments)
+        else:  # HIP does this on the CPU, after waiting for the stream, where no kernel is ours
+            self.runtime.memset_async(mark.for_kernels, 0, _MARK_BYTES, stream)
         with self._reclaiming:
             self._in_use[stream].append((mark, objects))
         self.reclaim()
         return mark
 
-    def _new_mark(self) -> Mark:
-        while True:
-            with suppress(IndexError):
-                return Mark(*self._spare_marks.pop(), self._spare_marks)
+    def stock_marks(self) -> None:
+        """Call it at set-up, since CUDA may hold copies up behind a kernel while it pins memory."""
+        if not self._spare_marks:
             page = self.take_pinned(_MARK_PAGE)
             words = np.asarray(page.block).view(np.uint64).reshape(-1, 1)
             addresses = itertools.count(page.for_kernels, _MARK_BYTES)
             self._spare_marks += zip(words, addresses, strict=False)
+
+    def _new_mark(self) -> Mark:
+        while True:
+            with suppress(IndexError):
+                return Mark(*self._spare_marks.pop(), self._spare_marks)
+            self.stock_marks()
 
     def when(self, condition: Callable[[], bool], action: Callable[[], None]) -> None:
         """Run `action` some time after `condition` has come true."""

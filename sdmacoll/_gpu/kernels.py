@@ -34,6 +34,10 @@ def kernels(device: int) -> Mapping[str, int]:
         return _loaded[device]
 
 
+def are_loaded(device: int) -> bool:
+    return device in _loaded
+
+
 def image(compiler: Compiler, source: str, architecture: str) -> bytes:
     key = "\0".join([compiler.identity(), *compiler.options(architecture), source])
     return cached(

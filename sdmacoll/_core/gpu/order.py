@@ -59,6 +59,7 @@ class Sequence:
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
+        gpu.stock_marks()
         # An event that was last recorded in a capture cannot be used outside it.
         self._events = {captured: gpu.take_event() for captured in (False, True)}
         self._last: dict[bool, Order] = {}  # where each was last recorded

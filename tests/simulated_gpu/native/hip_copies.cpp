@@ -82,10 +82,11 @@ API int hipMemsetAsync(void* pointer, int value, size_t bytes, Stream* stream) {
     if (bytes == 0) return;
     const Span target = resolve(pointer, bytes);
     require(bool(target.allocation));
-    enqueue(stream, [=] {
+    const auto work = [=] {
       note_write(target, bytes);
       memset(target.reach(), value, bytes);
-    });
+    };
+    enqueue(stream, work, !target.on_device());  // HIP fills host memory with the CPU
   });
 }
 
