@@ -54,16 +54,25 @@ class Heap:
             return Block(self, address, size, stream)
 
     def _sort_freed(self, wanted: int, user: Any) -> int:
-        found = 0
+        found, later = 0, []
         while self.freed:
             address, size, stream = self.freed.pop()
             if stream is None:
                 self._release(address, address + size)
             elif not found and size == wanted and user is not None and stream.ptr == user.ptr:
                 found = address
+            elif self._is_tied_to_a_capture(stream.ptr):
+                later.append((address, size, stream))
             else:
                 self._after(stream.ptr, Block(self, address, size, None))
+        self.freed.extend(later)
         return found
+
+    def _is_tied_to_a_capture(self, stream: int) -> bool:
+        try:
+            return self._device.runtime.stream_is_capturing(stream)
+        except GpuError:  # the null stream, while a blocking one is being captured
+            return True
 
     def _take(self, size: int) -> int:
         for index, (start, end) in enumerate(self._gaps):

@@ -152,17 +152,29 @@ def test_a_graph_is_replayed_with_new_data_among_eager_calls(comm, shared, step)
     with stream:
         for turn in range(6):
             send[:], note[:] = values(COUNT, RANK, turn), values(3, RANK, turn)
-            graph.launch(stream)
             small = values(7, RANK, turn)
+            graph.launch(stream)
             if turn % 3 == 0:
                 comm.Allgather(small, eager)
             elif turn % 3 == 1:
                 comm.Allgather(small, eager, stream=stream)
             else:
                 comm.Iallgather(small, eager).Wait()
+            stream.synchronize()
             assert same(recv, gathered(values, COUNT, SIZE, turn))
             assert same(note, data.values(3, SIZE - 1, turn))
             assert same(eager, gathered(values, 7, SIZE, turn))
+
+
+@pytest.mark.kernels
+def test_a_blocking_stream_is_captured_after_an_array_of_the_null_one_was_dropped(comm):
+    """Nothing may be put on the null stream meanwhile, though packing looks for free memory."""
+    send, recv = zeros(18, "i4")[::2], zeros(9 * SIZE, "i4")
+    send[:], stream = values(9, RANK), xp.cuda.Stream()
+    empty(9, shared=True)
+    captured(stream, lambda: comm.Allgather(send, recv, stream=stream)).launch(stream)
+    stream.synchronize()
+    assert same(recv, gathered(values, 9, SIZE))
 
 
 @pytest.mark.kernels
@@ -202,6 +214,7 @@ def test_a_window_on_a_stream(comm, in_graph):
             with gate(stream):  # so none of these may wait for the stream
                 send()
                 win.wait_signal(LEFT, turn, stream=stream)
+            stream.synchronize()
             assert same(win.local, data.values(COUNT, LEFT, turn))
             assert same(fetched, data.values(COUNT, RANK, turn))
             comm.Barrier()
