@@ -7,7 +7,7 @@ import pytest
 import simulated_gpu
 from mpi4py import MPI
 from support import data
-from support.arrays import empty, gathered, host, same, values, zeros
+from support.arrays import empty, gathered, host, same, values, xp, zeros
 from support.gpu import launch, new_stream
 from support.paths import ENGINE, connect, only, set_up_gpu
 
@@ -49,6 +49,21 @@ def test_host_and_gpu_arrays_mix(comm, source, target, count):
             win.quiet()
             assert same([win.local, message], [data.values(count, r, 3) for r in (LEFT, RANK)])
             comm.Barrier()
+
+
+def test_records_and_their_fields_move_though_dlpack_cannot_describe_them(comm):
+    record = np.dtype([("key", "i4"), ("value", "c8")])
+    send, recv = values(15, RANK).view(record), zeros(5 * SIZE, record, shared=True)
+    comm.Allgather(send, recv)
+    expected = gathered(values, 15, SIZE)
+    assert same(recv.view("i4"), expected)
+    field, fields = xp.ndarray(5, "c8", send.data + 4, strides=(12,)), zeros(5 * SIZE, "c8")
+    comm.Allgather(field, fields)
+    assert host(fields).tobytes() == expected.view(record)["value"].tobytes()
+    with comm.window(5, record, device="gpu") as win:
+        win.put_signal(send, RIGHT)
+        win.wait_signal(LEFT, 1)
+        assert same(win.local.view("i4"), data.values(15, LEFT))
 
 
 def test_an_irregular_datatype_is_refused(comm):

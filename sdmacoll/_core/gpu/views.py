@@ -32,11 +32,15 @@ def view_on_gpu(memory: Any, role: str, order: Order) -> GpuView:
     if not hasattr(memory, "__dlpack__"):
         return _from_interface(memory, order)
     gpu = this_gpu(memory.__dlpack_device__()[1], role)
+    if _is_beyond_dlpack(memory):
+        view = _from_interface(memory, order)
+        view.exporter = memory
+        return view
     stream = order.stream or (_CUDA_DEFAULT_STREAM if gpu.runtime.vendor == "nvidia" else 0)
     if order.is_capturing():  # it cannot wait for work outside the capture
         stream = _UNORDERED
     with gpu.current():
-        view: GpuView = view_capsule(export(memory, stream=stream)).view(GpuView)
+        view = view_capsule(export(memory, stream=stream)).view(GpuView)
     view.exporter = memory
     return view
 
@@ -57,6 +61,15 @@ def private_view(shape: Sequence[int], dtype: np.dtype[Any]) -> GpuView:
     block = this_gpu().allocate(math.prod(shape) * dtype.itemsize)
     interface = {"version": 3, "shape": tuple(shape), "data": (block.address, False)}
     return _view(block, interface | {"typestr": f"|V{dtype.itemsize}"}).view(dtype, GpuView)
+
+
+def _is_beyond_dlpack(memory: Any) -> bool:
+    """CuPy refuses to export records, and rounds the strides of their fields to whole items."""
+    dtype = getattr(memory, "dtype", None)
+    if not isinstance(dtype, np.dtype) or not hasattr(type(memory), "__cuda_array_interface__"):
+        return False
+    strides = getattr(memory, "strides", None) or ()
+    return dtype.type is np.void or any(stride % dtype.itemsize for stride in strides)
 
 
 def _view(owner: Any, interface: dict[str, Any]) -> GpuView:

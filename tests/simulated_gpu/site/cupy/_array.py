@@ -166,6 +166,13 @@ class ndarray:
     def tolist(self):
         return self.get().tolist()
 
+    @property
+    def __cuda_array_interface__(self):
+        interface = {"shape": self.shape, "typestr": self.dtype.str, "descr": self.dtype.descr}
+        interface |= {"version": 3, "stream": get_current_stream().ptr or 1}
+        interface["strides"] = None if self.flags.c_contiguous else self.strides
+        return interface | {"data": (self.data.ptr if self.size else 0, False)}
+
     def __dlpack_device__(self):
         return _dlpack.ROCM, self.data.device_id
 
