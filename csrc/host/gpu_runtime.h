@@ -59,6 +59,13 @@ class GpuRuntime {
     return has_context() ? cuCtxGetDevice_(device) : 0;
   }
 
+  // The device to go back to after a visit, or -1. Under CUDA, going back to device 0 would make a
+  // context there for a thread that had none.
+  int chosen_device() {
+    int device;
+    return (hip_ || has_context()) && current_device(&device) == 0 ? device : -1;
+  }
+
   int set_device(int device) {
     if (hip_) return call(hipSetDevice_, device);
     u64 context;

@@ -66,16 +66,14 @@ cdef class Device:
             return error
 
     cdef Visit arrive(self) noexcept nogil:
-        cdef Visit visit = Visit(self.ordinal, kCaptureRelaxed)
-        self.runtime.native.current_device(&visit.device)
+        cdef Visit visit = Visit(self.runtime.native.chosen_device(), kCaptureRelaxed)
         self.runtime.native.set_device(self.ordinal)
         self.runtime.native.exchange_capture_mode(&visit.capture_mode)
         return visit
 
     cdef void depart(self, Visit visit) noexcept nogil:
         self.runtime.native.exchange_capture_mode(&visit.capture_mode)
-        # Under CUDA, going back to device 0 would make a context there for a thread that had none.
-        if visit.device != self.ordinal and self.runtime.dlpack_device_type == 10:
+        if visit.device >= 0 and visit.device != self.ordinal:
             self.runtime.native.set_device(visit.device)
 
     cdef int copy_now(self, u64 target, u64 source, u64 nbytes) noexcept nogil:

@@ -33,14 +33,15 @@ def load() -> Runtime:
 @contextmanager
 def on_device(runtime: Runtime, device: int) -> Iterator[None]:
     """Do set-up work on `device`, without spoiling a graph capture or the caller's choice."""
-    previous = runtime.current_device()
+    previous = runtime.chosen_device()
     runtime.set_device(device)
     mode = runtime.exchange_capture_mode()
     try:
         yield
     finally:
         runtime.exchange_capture_mode(mode)
-        runtime.set_device(previous)
+        if previous >= 0:
+            runtime.set_device(previous)
 
 
 def _find() -> Runtime:

@@ -14,6 +14,7 @@ cdef extern from "gpu_runtime.h" namespace "sdmacoll" nogil:
     # Each call returns 0 or an error code. The queries return kNotReady while work is pending.
     cdef cppclass GpuRuntime:
         int current_device(int* device) noexcept
+        int chosen_device()
         int set_device(int device) noexcept
         int launch(u64 function, u32 blocks, u32 threads, u64 stream,
                    const void* arguments, u64 nbytes) noexcept

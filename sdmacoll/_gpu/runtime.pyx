@@ -55,6 +55,9 @@ cdef class Runtime:
         self.check(self.native.current_device(&device), "finding the current GPU")
         return device
 
+    def chosen_device(self):
+        return self.native.chosen_device()
+
     def set_device(self, int device):
         with nogil:
             code = self.native.set_device(device)

@@ -21,7 +21,8 @@ from gpu_tools import (
 )
 
 from sdmacoll._gpu import hardware, program, proxy, topology
-from sdmacoll._gpu.discovery import load
+from sdmacoll._gpu.device import Device
+from sdmacoll._gpu.discovery import load, on_device
 from sdmacoll._gpu.engine import close_all
 from sdmacoll._gpu.errors import CompileError, GpuError, NoGpuError, QueueError
 from sdmacoll._gpu.hardware import HardwareEngine
@@ -265,6 +266,18 @@ def cuda_contexts():
         assert thread.submit(runtime.current_device).result() == 0
         address = thread.submit(upload, runtime, pattern(100)).result()
     assert runtime.current_device() == 2
+    device, host = Device(runtime, 2), np.empty(100, np.uint8)
+
+    def visit(chosen):
+        if chosen is not None:
+            runtime.set_device(chosen)
+        with on_device(runtime, 2):
+            pass
+        device.copy(host.ctypes.data, address, 100)
+        return runtime.chosen_device()
+
+    with ThreadPoolExecutor(1) as thread:  # it gets no context on device 0, and keeps its choice
+        assert list(thread.map(visit, [None, 1])) == [2, 1]
     runtime.enable_peer_access(0)
     runtime.memset_async(address, 9, 50, 0)
     assert list(download(runtime, address, 100)) == [9] * 50 + list(pattern(100)[50:])
