@@ -35,9 +35,10 @@ cdef list merged(axes):
 @cython.final
 cdef class GpuCopy:
     """`axes` are the (length, stride) pairs that lead to each byte of the view, the slowest first.
-    It keeps `owners` alive."""
+    It keeps `owners` alive. Contiguous bytes get the runtime's copy, unless `by_kernel`."""
 
-    def __init__(self, gpu, u64 packed, u64 scattered, axes, bint packs, owners):
+    def __init__(self, gpu, u64 packed, u64 scattered, axes, bint packs, owners,
+                 bint by_kernel=False):
         cdef Strided* strided = &self.copy.strided
         self.device, self.owners = gpu.device, owners
         (run, _), *outer = merged(axes)
@@ -46,7 +47,7 @@ cdef class GpuCopy:
             nbytes, bits = nbytes * length, bits | stride
         strided.packed, strided.scattered, strided.packs = packed, scattered, packs
         strided.units = nbytes
-        if not outer or not nbytes:
+        if not (outer or by_kernel) or not nbytes:
             return
         if len(outer) >= kMostAxes:
             raise ValueError(

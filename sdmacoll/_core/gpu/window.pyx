@@ -18,6 +18,7 @@ from ..wait cimport OVER, STILL, Sign, wait_patiently
 import numpy as np
 
 from ..._base.errors import Error
+from ..._gpu.copies import GpuCopy
 from . import packing
 from .views import view_on_gpu
 
@@ -133,12 +134,14 @@ cdef class GpuWindow:
         return 0
 
     cdef int get(self, Buffer buffer, u64 source) except -1:
-        """The runtime copies, since only it may write to cached memory."""
+        """No packet does it, since they may not write to cached memory. Nor does the runtime under
+        the proxy: its copy would wait in the very engine that earlier puts have yet to pass."""
         order = buffer.order
+        copy = GpuCopy(self.crew.gpu, buffer.address, source, [(buffer.nbytes, 1)], True, None,
+                       self.crew.name == "proxy")
         with self.crew.gpu.current():
             captured = self.begin(order)
-            if buffer.nbytes:
-                self.device.runtime.copy_async(buffer.address, source, buffer.nbytes, order.stream)
+            copy.enqueue(order.stream)
             for unpacking in buffer.copies or () if order.is_callers else ():
                 unpacking.enqueue(order.stream)
             self.end(order, captured, (buffer.owner, buffer.copies))
