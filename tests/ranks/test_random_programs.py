@@ -5,6 +5,7 @@ import pytest
 from mpi4py import MPI
 from support import data
 from support.arrays import (
+    ON_GPU,
     empty,
     place,
     same,
@@ -148,6 +149,8 @@ def mixed_round(comm, p2p, seed):
     p2p.Sendrecv(send, right, 5, recv, left, 5)
     counts = [random_count(common) for _ in range(comm.size)]
     whole = arrays.pair(sum(counts) + comm.size)[ours]
+    if ON_GPU and not whole.flags.c_contiguous:  # parts of such a view are refused there
+        whole = whole.copy()
     places = counts, [sum(counts[:rank]) + rank for rank in range(comm.size)]
     comm.Iallgatherv(arrays.pair(counts[comm.rank])[ours], [whole, places]).Wait()
     if comm.rank:
