@@ -153,6 +153,10 @@ async def test_a_busy_connection_lets_other_tasks_run():
             await near.send(data(8, turn))
             assert np.array_equal(await far.recv(), data(8, turn))
         assert other.done()
+        other = asyncio.create_task(asyncio.sleep(0))
+        for _ in range(130):  # few enough that none waits for room
+            await near.send(b"x")
+        assert other.done()
 
 
 @asynchronous

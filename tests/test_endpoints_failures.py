@@ -6,6 +6,7 @@ import signal
 import socket
 import struct
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -102,13 +103,18 @@ async def test_a_killed_peer(mode):
 @asynchronous
 async def test_close_gives_up_on_a_stopped_peer():
     async with started(sys.executable, PEER, "sdmacoll.ucx") as server:
-        endpoint = await context().create_endpoint(HOST, await port_of(server))
+        home = context("thread")
+        endpoint = await home.create_endpoint(HOST, await port_of(server))
         server.send_signal(signal.SIGSTOP)
-        sending = asyncio.create_task(endpoint.send(data(LARGE), tag="unread"))
+        overflowing = [bytes(4000)] * 1000 + [data(LARGE)]
+        sending = asyncio.create_task(endpoint.send_multi(overflowing, tag="unread"))
         await asyncio.sleep(0)
         await endpoint.close(period=50_000_000)
         with pytest.raises(ConnectionAbortedError, match=r"0\.05 s"):
             await sending
+        await until(lambda: not home._driver._polling)  # though the peer's queue stays full
+        async with connected(home) as ends:
+            assert await carries(*ends)
 
 
 @pytest.mark.parametrize("nbytes", [100, LARGE])
@@ -232,6 +238,17 @@ async def test_a_failing_callback_is_logged_and_the_listener_goes_on(caplog):
 
 
 @asynchronous
+async def test_only_its_own_loop_closes_a_context():
+    home, closers = context(), []
+    async with connected(home) as (near, _):
+        close = near._connection.close
+        near._connection.close = lambda: (closers.append(threading.current_thread()), close())
+        await asyncio.to_thread(home._driver.close)  # as happens at exit
+        await until(lambda: closers)
+        assert closers == [threading.current_thread()]
+
+
+@asynchronous
 async def test_bad_arguments():
     home = context()
     async with connected(home) as (near, far):
@@ -253,6 +270,11 @@ async def test_bad_arguments():
         ]:
             with pytest.raises(kind, match=words):
                 await call()
-        with pytest.raises(RuntimeError, match="another thread"):
-            await asyncio.to_thread(asyncio.run, near.send(b"x"))
+        for call in (
+            lambda: asyncio.run(near.send(b"x")),
+            near.abort,
+            lambda: home.create_listener(print, host=HOST),
+        ):
+            with pytest.raises(RuntimeError, match="another thread"):
+                await asyncio.to_thread(call)
         assert await carries(near, far)

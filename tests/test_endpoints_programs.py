@@ -19,11 +19,9 @@ def python(*arguments, env=None):
     return succeeded(run([sys.executable, *arguments], env=LOOPBACK | (env or {})))
 
 
-@pytest.mark.parametrize(
-    "name", ["before_mpi", "forked", "crowd", pytest.param("churn", marks=full)]
-)
-def test_scenario(name):
-    assert python(SCENARIOS, name).endswith("passed\n")
+@pytest.mark.parametrize("names", ["forked,before_mpi", "crowd", pytest.param("churn", marks=full)])
+def test_scenario(names):
+    assert python(SCENARIOS, *names.split(",")).endswith("passed\n")
 
 
 def test_ranks_connect_beside_mpi():

@@ -3,7 +3,9 @@ import dataclasses
 
 import numpy as np
 import pytest
-from support.endpoints import LARGE, asynchronous, carries, connected, context, data
+from support.endpoints import HOST, LARGE, asynchronous, carries, connected, context, data, until
+
+from sdmacoll.ucx import _connection, _regions, _tags
 
 UFUNCS = {"add": np.add, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 
@@ -124,3 +126,36 @@ async def test_a_cancelled_get_leaves_its_buffer_alone_afterwards():
             await remote.get(again := np.zeros(LARGE, np.uint8))
             assert np.array_equal(again, data(LARGE))
             assert not buffer.any()
+
+
+def test_a_region_outlasts_its_loop():
+    counter, remotes = np.zeros(1, np.int64), []
+
+    @asynchronous
+    async def draw(expected):
+        if not remotes:
+            home, accepted = context(), asyncio.Queue()
+            listener = home.create_listener(accepted.put, host=HOST, remote_memory=True)
+            near = await home.create_endpoint(HOST, listener.port, remote_memory=True)
+            region = (await accepted.get()).register(counter)
+            remotes.extend([near.remote(region.key), region])
+        assert await remotes[0].atomic_fetch_add(0, 1) == expected
+
+    draw(0)
+    draw(1)
+
+
+@asynchronous
+async def test_closing_a_region_ends_a_stalled_put_and_can_be_cancelled(monkeypatch):
+    monkeypatch.setattr(_connection, "GRACE_SECONDS", 0.01)
+    async with connected(remote_memory=True) as (near, far):
+        region = far.register(bytearray(8))
+        request = _regions.REQUEST.pack(0, region._token, _regions.VERBS.index("put"), 0, 8, 0, 0)
+        await near.send(request, _tags.reserved(near._connection.send_tag, "request"), True)
+        await until(lambda: region._regions._serving)
+        closing = asyncio.create_task(region.close())
+        await asyncio.sleep(0)
+        closing.cancel()
+        await asyncio.wait([closing])
+        assert closing.cancelled()
+        assert far.closed

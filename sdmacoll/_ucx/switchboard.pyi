@@ -24,5 +24,10 @@ class Switchboard:
         """Progress, and return what has ended. None means that nothing happened."""
     def arm(self) -> bool:
         """Whether it is safe to sleep on the worker's descriptor."""
-    def serve(self, bell: int) -> bool:
+    def jammed(self) -> bool:
+        """Whether UCX keeps refusing to be armed, with no transfer under way.
+
+        It does so for good, once a peer has died with its shared-memory queue full.
+        """
+    def serve(self, bell: int, nap_milliseconds: int) -> bool:
         """Progress and sleep without the GIL until something ends (True) or `bell` is readable."""

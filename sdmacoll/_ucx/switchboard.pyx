@@ -30,6 +30,7 @@ cdef enum:
     BURST = 64  # progress calls in a turn, so that a flood cannot hold up the event loop
     SPIN_NANOSECONDS = 30_000  # a few round trips through shared memory, or one over loopback
     LONGEST_PAUSE = 256  # receives that do not spin, after spins that were in vain
+    JAM_NANOSECONDS = 20_000_000
 
 
 cdef inline long long nanoseconds() noexcept nogil:
@@ -53,6 +54,7 @@ cdef class Switchboard:
     cdef int descriptor
     cdef uint64_t tickets
     cdef int pause, paused_for
+    cdef long long refused_since  # when UCX began to refuse sleep with nothing happening, or 0
     cdef vector[Entry] waiting, ended  # under the worker's lock
     cdef dict subjects  # by ticket: what an entry points into
 
@@ -117,11 +119,28 @@ cdef class Switchboard:
                 self.waiting[kept] = self.waiting[index]
                 kept += 1
         self.waiting.resize(kept)
+        if moved:
+            self.refused_since = 0
         return moved
+
+    cdef bint try_arm(self) noexcept nogil:
+        cdef bint armed = self.worker.arm() != abi.UCS_ERR_BUSY
+        self.refused_since = 0 if armed else self.refused_since or nanoseconds()
+        return armed
+
+    cdef bint is_jammed(self) noexcept nogil:
+        cdef size_t index
+        if not self.refused_since or nanoseconds() - self.refused_since < JAM_NANOSECONDS:
+            return False
+        for index in range(self.waiting.size()):
+            if self.waiting[index].awaited == REQUEST:  # UCX does not report a send's progress
+                return False
+        return True
 
     cdef tuple enter(self, Awaited awaited, void* subject, keep, uint64_t tag, Py_ssize_t length):
         """Called with the lock, which it releases."""
         self.tickets += 1
+        self.refused_since = 0
         cdef Entry entry = Entry(self.tickets, awaited, subject, tag, length, abi.UCS_OK)
         cdef bint ended
         with nogil:
@@ -242,21 +261,31 @@ cdef class Switchboard:
 
     def arm(self):
         self.worker.acquire()
-        cdef bint armed = self.ended.empty() and self.worker.arm() != abi.UCS_ERR_BUSY
+        cdef bint armed = self.ended.empty() and self.try_arm()
         self.worker.lock.unlock()
         return armed
 
-    def serve(self, int bell):
+    def jammed(self):
+        self.worker.acquire()
+        cdef bint jammed = self.is_jammed()
+        self.worker.lock.unlock()
+        return jammed
+
+    def serve(self, int bell, int nap_milliseconds):
         cdef pollfd sources[2]
-        cdef bint idle, news = False
+        cdef bint idle, jammed, news = False
         sources[0] = pollfd(bell, POLLIN, 0)
         sources[1] = pollfd(self.descriptor, POLLIN, 0)
         with nogil:
             while not news and not sources[0].revents:
                 self.worker.lock.lock()
                 before = self.ended.size()
-                idle = not self.move() and self.worker.arm() != abi.UCS_ERR_BUSY
+                idle = not self.move() and self.try_arm()
+                jammed = self.is_jammed()
                 news = self.ended.size() > before
                 self.worker.lock.unlock()
-                poll(sources, 2, -1 if idle else 0)
+                if jammed:
+                    poll(sources, 1, nap_milliseconds)
+                else:
+                    poll(sources, 2, -1 if idle else 0)
         return news

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from .._ucx import abi, worker
@@ -114,6 +113,8 @@ class Connection:
         for operation in operations:
             if operation.status:
                 raise self.error(operation.status)
+        if self.driver.loop_is_overdue():  # not before, where a later send could overtake this one
+            await asyncio.sleep(0)
 
     async def wait(self, operation: Operation, group: Sequence[Operation] = ()) -> None:
         """However this ends, UCX is done with the buffers of the operation and of its group."""
@@ -133,14 +134,21 @@ class Connection:
         operation.waiter = asyncio.get_running_loop().create_future()
         return operation.waiter
 
-    async def see_out(self, transfer: asyncio.Future[Any]) -> None:
-        """UCX cannot recall a transfer that has begun: it ends soon, or the connection does."""
+    async def see_out(self, transfer: asyncio.Future[Any]) -> bool:
+        """UCX cannot recall a transfer that has begun: it ends soon, or the connection does.
+
+        Returns whether the task was cancelled meanwhile.
+        """
         reason = "was aborted, because a cancelled transfer did not end in time"
         timer = asyncio.get_running_loop().call_later(GRACE_SECONDS, self.abort, reason)
+        cancelled = False
         while not transfer.done():
-            with suppress(asyncio.CancelledError):
+            try:
                 await asyncio.wait([transfer])
+            except asyncio.CancelledError:
+                cancelled = True
         timer.cancel()
+        return cancelled
 
     def close(self, seconds: float = CLOSE_SECONDS) -> None:
         """Let transfers that have begun finish, for at most `seconds`, and then disconnect."""

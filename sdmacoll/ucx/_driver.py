@@ -23,9 +23,13 @@ from .._ucx.worker import Worker
 MODES = ("thread", "blocking", "polling", "thread-polling")
 
 _LINGER_SECONDS = 200e-6
-_RECEIVES_PER_TURN = 32
+_CALLS_PER_TURN = 64
 _TAKE_OVER_MILLISECONDS = 2
+_NAP_MILLISECONDS = 10
 _FAREWELL_SECONDS = 0.5  # for what was sent to leave, when the context closes
+_HAND_OVER_SECONDS = 2.0  # for another thread's loop to close the context
+
+_open: set["Driver"] = set()
 
 
 class Member(Protocol):
@@ -50,6 +54,8 @@ class Operation:
 
 class Driver:
     def __init__(self, options: dict[str, str], mode: str) -> None:
+        for other in list(_open):  # a child inherits UCX's state, but not the thread that connects
+            other._check_process()
         self.context = Context(("tag", "stream", "wakeup"), options)
         try:
             self.worker = Worker(self.context)
@@ -68,13 +74,15 @@ class Driver:
         self._never_sleeps = mode.endswith("polling")
         self._polling = self._active = False
         self._sleep_at = 0.0
-        self._polls = self._receives = 0
+        self._polls = self._calls = 0
+        self._nap: asyncio.TimerHandle | None = None
         self._thread: threading.Thread | None = None
         self._thread_serves = False
         if mode.startswith("thread"):
             self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
             self._thread = threading.Thread(target=self._stand_in, name="sdmacoll.ucx", daemon=True)
             self._thread.start()
+        _open.add(self)
         atexit.register(self.close)
 
     def attach(self) -> asyncio.AbstractEventLoop:
@@ -82,11 +90,6 @@ class Driver:
         loop = asyncio.get_running_loop()
         if loop is not self.loop:
             self.check_owner()
-            if self.loop and self.loop.is_running():
-                raise RuntimeError(
-                    "this context serves another thread's event loop; give each thread an "
-                    "ApplicationContext of its own"
-                )
             self._detach()
             if not self.closed:
                 self.loop, self._polling = loop, False
@@ -97,9 +100,21 @@ class Driver:
         return loop
 
     def check_owner(self) -> None:
+        self._check_process()
+        if self._runs_elsewhere():
+            raise RuntimeError(
+                "this context serves another thread's event loop; use that loop's "
+                "call_soon_threadsafe, or give each thread an ApplicationContext of its own"
+            )
+
+    def _runs_elsewhere(self) -> bool:
+        loop = self.loop
+        return loop is not None and loop.is_running() and loop is not asyncio._get_running_loop()
+
+    def _check_process(self) -> None:
         if os.getpid() != self._owner:
             raise RuntimeError(
-                f"process {self._owner} made this context, which its forked child cannot use. "
+                f"process {self._owner} forked with a context open, so UCX cannot work here. "
                 'Start the child with multiprocessing\'s "spawn" method.'
             )
 
@@ -126,11 +141,11 @@ class Driver:
         return operation
 
     def loop_is_overdue(self) -> bool:
-        """Count a receive. One that ends at once never yields, and others must have their turn."""
-        self._receives += 1
-        if self._receives < _RECEIVES_PER_TURN:
+        """Count a call. One that ends at once never yields, and others must have their turn."""
+        self._calls += 1
+        if self._calls < _CALLS_PER_TURN:
             return False
-        self._receives = 0
+        self._calls = 0
         return True
 
     def withdraw(self, operation: Operation, abandon: bool = False) -> None:
@@ -161,6 +176,10 @@ class Driver:
         if not self._polling and self.loop and not self.loop.is_closed():
             self._polling = True
             self._polls += 1
+            if self._nap:
+                self._nap.cancel()
+                self._nap = None
+                self.loop.add_reader(self._descriptor, self._resume)
             self.loop.call_soon(self._poll, self.loop)
             if self._thread_serves:
                 os.eventfd_write(self._bell, 1)
@@ -184,15 +203,19 @@ class Driver:
         if loop is not self.loop:
             return
         self._polls += 1
-        self._receives = 0
+        self._calls = 0
         try:
             if self.turn() or self._active:
                 self._active = False
                 self._sleep_at = time.monotonic() + _LINGER_SECONDS
             elif self._never_sleeps or time.monotonic() < self._sleep_at:
                 os.sched_yield()  # the peer may be waiting for this core
-            else:
-                self._polling = not self.board.arm()
+            elif self.board.arm():
+                self._polling = False
+            elif self.board.jammed():
+                self._polling = False
+                loop.remove_reader(self._descriptor)
+                self._nap = loop.call_later(_NAP_MILLISECONDS / 1000, self._resume)
         finally:
             if self._polling:
                 loop.call_soon(self._poll, loop)
@@ -206,7 +229,9 @@ class Driver:
             with suppress(BlockingIOError):
                 os.eventfd_read(self._bell)
             self._thread_serves = True  # before the test below, so that no wake() goes unheard
-            while polls == self._polls and not self.closed and self.board.serve(self._bell):
+            while polls == self._polls and not self.closed:
+                if not self.board.serve(self._bell, _NAP_MILLISECONDS):
+                    break
                 if loop := self.loop:
                     with suppress(RuntimeError):  # the loop is closed
                         loop.call_soon_threadsafe(self.wake)
@@ -222,7 +247,14 @@ class Driver:
     def close(self) -> None:
         if self.closed or os.getpid() != self._owner:
             return
+        if self._runs_elsewhere():  # such as at exit, with the loop in a daemon thread
+            done = threading.Event()
+            self.from_finalizer(self.close)
+            self.from_finalizer(done.set)
+            done.wait(_HAND_OVER_SECONDS)
+            return
         self.closed = True
+        _open.discard(self)
         atexit.unregister(self.close)
         self._detach()
         if self._thread:

@@ -47,7 +47,11 @@ class Regions:
         self._connection, self._inbox = connection, inbox
         self._views: dict[int, memoryview] = {}
         self._serving: tuple[int, asyncio.Future[None]] | None = None
-        connection.driver.spawn(self._serve())
+        self._start()
+
+    def _start(self) -> None:
+        self._connection.driver.on_attach.discard(self._start)
+        self._connection.driver.spawn(self._serve())
 
     def register(self, buffer: Any, endpoint: object) -> Region:
         view = _buffers.take(buffer, writable=True)
@@ -67,8 +71,9 @@ class Regions:
 
     async def revoke(self, token: int) -> None:
         self._views.pop(token, None)
-        if self._serving and self._serving[0] == token:
-            await self._connection.see_out(self._serving[1])
+        serving = self._serving
+        if serving and serving[0] == token and await self._connection.see_out(serving[1]):
+            raise asyncio.CancelledError
 
     async def _serve(self) -> None:
         tag = reserved(self._connection.receive_tag, "request")
@@ -81,16 +86,20 @@ class Regions:
                 self._serving = fields[1], done
                 try:
                     await self._answer(*fields)
+                except asyncio.CancelledError:
+                    self._connection.abort("was aborted, because its loop ended during a request")
+                    raise
                 finally:
                     self._serving = None
                     done.set_result(None)
-        except ConnectionError:
-            return
-        except (ValueError, IndexError):
+        except asyncio.CancelledError:  # the loop is ending, and the next one takes over
+            self._connection.driver.on_attach.add(self._start)
+            raise
+        except (ConnectionError, ValueError, IndexError):
             pass
-        finally:
-            self._views.clear()
-        self._connection.abort("was aborted, because the peer sent a malformed request")
+        self._views.clear()
+        if not self._connection.ending:
+            self._connection.abort("was aborted, because a remote-memory request failed")
 
     async def _answer(
         self, number: int, token: int, code: int, start: int, nbytes: int, value: int, expected: int

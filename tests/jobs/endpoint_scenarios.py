@@ -1,4 +1,4 @@
-"""Endpoint scenarios that need a process of their own. Each prints "passed"."""
+"""Endpoint scenarios that need a process of their own. It runs those named, and prints "passed"."""
 
 import asyncio
 import gc
@@ -84,11 +84,13 @@ def without_ucx():
 def forked():
     asyncio.run(one_visit())
     if (child := os.fork()) == 0:
-        try:
-            ucx.create_listener(echo, host=HOST)
-        except RuntimeError as error:
-            os._exit(0 if "spawn" in str(error) else 1)
-        os._exit(2)
+        refusals = 0
+        for call in (lambda: ucx.create_listener(echo, host=HOST), ucx.ApplicationContext):
+            try:
+                call()
+            except RuntimeError as error:
+                refusals += "spawn" in str(error)
+        os._exit(2 - refusals)
     assert os.waitpid(child, 0)[1] == 0
     asyncio.run(one_visit(1))
 
@@ -164,6 +166,7 @@ async def device():
     assert "mpi4py.MPI" not in sys.modules
 
 
-if work := globals()[sys.argv[1]]():
-    asyncio.run(work)
+for name in sys.argv[1:]:
+    if work := globals()[name]():
+        asyncio.run(work)
 print("passed")
