@@ -238,6 +238,20 @@ async def test_a_failing_callback_is_logged_and_the_listener_goes_on(caplog):
 
 
 @asynchronous
+async def test_a_client_that_leaves_is_not_logged_as_an_error(caplog):
+    home, accepted = context(), []
+
+    def fail_before_the_end_is_reported(endpoint):
+        accepted.append(endpoint)
+        raise endpoint._connection.error()
+
+    listener = home.create_listener(fail_before_the_end_is_reported, host=HOST)
+    endpoint = await home.create_endpoint(HOST, listener.port)
+    await until(lambda: accepted and endpoint.closed)
+    assert not caplog.records
+
+
+@asynchronous
 async def test_only_its_own_loop_closes_a_context():
     home, closers = context(), []
     async with connected(home) as (near, _):

@@ -23,6 +23,7 @@ class Connection:
         self.in_use = True
         self.ending: str | None = None  # why no operation can start
         self.lost = False  # the peer ended it, and what had arrived can still be read
+        self.has_raised = False  # an operation can fail before UCX reports the end
         self._endpoint = endpoint
         self._operations: set[Operation] = set()
         self._flush: Operation | None = None
@@ -81,6 +82,7 @@ class Connection:
             raise self.error(operation.status)
 
     def error(self, status: int = 0) -> ConnectionError:
+        self.has_raised = True
         status = self._endpoint.status or status
         if self.ending is None or self.lost:
             reason = f" ({abi.status_text(status)})" if status not in (0, abi.CANCELED) else ""

@@ -83,7 +83,7 @@ class Acceptor:
             if inspect.isawaitable(outcome):
                 await outcome
         except Exception as error:
-            ordinary = isinstance(error, ConnectionError) and connection.ending
+            ordinary = isinstance(error, ConnectionError) and connection.has_raised
             level = logging.INFO if ordinary else logging.ERROR
             _log.log(level, "the callback of %s failed", self, exc_info=True)
             connection.close()
