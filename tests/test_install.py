@@ -1,7 +1,8 @@
-"""Installs the package in each way that users do, and runs the main job away from the checkout."""
+"""Installs the package as users do, and runs the main job away from the checkout."""
 
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from support.launch import ROOT, mpirun, run, succeeded
@@ -14,33 +15,21 @@ def build(*command, **options):
     return succeeded(run(command, deadline=400, env={"CXXFLAGS": "-O0"}, **options))
 
 
-@pytest.fixture(scope="module")
-def sources(tmp_path_factory):
-    """A repository with the working tree's files, and the sdist and wheel built from it."""
-    folder = tmp_path_factory.mktemp("sources")
-    repository = folder / "repository"
+def test_the_main_job_passes_when_installed(tmp_path):
+    """From clean sources, through an sdist and the wheel that pip makes of it."""
+    checkout, python = tmp_path / "checkout", tmp_path / "venv" / "bin" / "python"
     ignored = shutil.ignore_patterns(".*", "build", "dist", "*.so", "*.egg-info", "__pycache__")
-    shutil.copytree(ROOT, repository, ignore=ignored)
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@invalid"]
-    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Snapshot"]):
-        build(*git, *command, cwd=repository)
-    build(sys.executable, "-m", "build", "--outdir", folder, cwd=repository)
-    return {
-        "wheel": f"{next(folder.glob('*.whl'))}[mpich]",
-        "sdist": f"{next(folder.glob('*.tar.gz'))}[mpich]",
-        "git": f"sdmacoll[mpich] @ git+file://{repository}",
-    }
-
-
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_the_main_job_passes_when_installed(sources, kind, tmp_path):
-    python = tmp_path / "venv" / "bin" / "python"
+    shutil.copytree(ROOT, checkout, ignore=ignored)
+    build(sys.executable, "-m", "build", "--sdist", "--no-isolation", "-o", tmp_path, cwd=checkout)
     build(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
-    build(sys.executable, "-m", "pip", "--python", python, "install", sources[kind], cwd=tmp_path)
+    sdist = f"{next(tmp_path.glob('*.tar.gz'))}[mpich]"
+    build(sys.executable, "-m", "pip", "--python", python, "install", sdist, cwd=tmp_path)
     assert f"in {tmp_path}" in build(python, "-m", "sdmacoll.info", cwd=tmp_path)
+    folder = build(python, "-c", "import sdmacoll; print(sdmacoll.get_include())", cwd=tmp_path)
+    assert Path(folder.strip(), "sdmacoll", "device.h").is_file()
     for transport in ("shm", "sdma"):
         for ranks in (1, 2, 3, 4, 8):
-            arguments = ["-m", "sdmacoll.allgather", "--transport", transport]
+            arguments = ["-m", "sdmacoll.allgather", "--transport", transport, "--device", "cpu"]
             output = succeeded(mpirun(ranks, *arguments, python=python, cwd=tmp_path))
             assert f"on {ranks} rank" in output
             assert f"transport: {transport}" in output

@@ -173,6 +173,7 @@ def test_the_launcher_of_another_mpi_is_named():
 
 
 @pytest.mark.full
+@pytest.mark.xdist_group("gibibytes")  # one at a time, for their memory
 @pytest.mark.parametrize(
     ("path", "mpi"),
     [

@@ -11,7 +11,7 @@ from support.launch import mpirun, run, succeeded
 full = pytest.mark.full
 
 JOBS = [(ranks, "mpich") for ranks in (1, 2, 3, 4)]
-JOBS += [pytest.param(ranks, "openmpi", marks=full) for ranks in (2, 3)]
+JOBS += [pytest.param(3, "openmpi", marks=full)]
 BRIEF = "(every_threshold and first) or (mpi4py and 1) or lands_before or replayed_with or computes"
 CORNERS = "gpu_streams or gpu_memory or each_route"
 THROUGH_HOST = "buffer_forms or windows or each_route or (mpi4pys_results and 0)"

@@ -14,6 +14,7 @@ import sdmacoll
 def pytest_configure(config):
     for line in [
         "host_memory: is about host memory or has no array, so GPU jobs leave it out",
+        "any_route: does not depend on how bytes move, so the staged path leaves it out",
         "gpu: needs arrays that stay on the GPU",
         "kernels: needs an engine that serves kernels",
     ]:
@@ -25,6 +26,9 @@ def pytest_collection_modifyitems(config, items):
     """Tests that need more ranks, or other memory, run in other jobs, so here they are no skip."""
 
     def fits(item):
+        parameters = getattr(item, "callspec", None)
+        if item.get_closest_marker("any_route") and parameters and "staged" in parameters.id:
+            return False
         needs = [marker.kwargs.get("min_size", 1) for marker in item.iter_markers("mpi")]
         return max(needs, default=1) <= MPI.COMM_WORLD.size and not any(
             item.get_closest_marker(name) for name in unfit if unfit[name]

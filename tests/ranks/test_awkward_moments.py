@@ -13,7 +13,7 @@ from support.paths import connect
 import sdmacoll
 from sdmacoll._core import datatypes
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.any_route]
 
 WORLD = MPI.COMM_WORLD
 LEFT, RIGHT = (WORLD.rank - 1) % WORLD.size, (WORLD.rank + 1) % WORLD.size

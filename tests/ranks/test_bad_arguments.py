@@ -14,7 +14,7 @@ from support.paths import only
 
 import sdmacoll
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.any_route]
 
 
 def frozen(array):

@@ -25,7 +25,7 @@ from support.paths import connect, device_of, only, set_up_gpu
 import sdmacoll
 from sdmacoll._gpu.context import this_gpu
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.any_route]
 
 
 def gathers(comm, count=5, turn=0):

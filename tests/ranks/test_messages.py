@@ -145,6 +145,7 @@ def test_any_source_with_probes(comm, count):
     requests[0].Wait()
 
 
+@pytest.mark.any_route
 def test_proc_null_moves_nothing(comm, path):
     recv, status = values(4, 0), MPI.Status()
     comm.p2p.Send(recv, MPI.PROC_NULL)
@@ -285,6 +286,7 @@ def test_a_full_backlog_bounds_memory_and_holds_up_no_later_tag(own_path):
         (lambda p, b: p.Sendrecv(b, RIGHT, 0, "text"), TypeError, "recvbuf is of type str"),
     ],
 )
+@pytest.mark.any_route
 def test_bad_arguments_send_nothing(comm, call, error, message):
     buffer = values(4, comm.rank)
     with pytest.raises(error, match=message):
@@ -293,6 +295,7 @@ def test_bad_arguments_send_nothing(comm, call, error, message):
     assert same(buffer, values(4, LEFT, 1))
 
 
+@pytest.mark.any_route
 def test_a_receive_that_times_out_takes_no_later_message(path):
     with connect(path, timeout=60) as patient, connect(path, timeout=0.3) as comm:
         sends = [comm.p2p.Isend(values(1, 0), RIGHT, 4)]
@@ -346,6 +349,7 @@ def test_what_a_rank_sent_before_it_left_arrives_and_then_it_is_missed(own_path)
 
 @pytest.mark.mpi(min_size=3)
 @pytest.mark.parametrize("orderly", [True, False])
+@pytest.mark.any_route
 def test_any_source_minds_only_a_rank_that_failed(own_path, orderly):
     comm, recv = connect(own_path), zeros(1, "int32")
     if comm.rank == 1:

@@ -98,6 +98,7 @@ def test_ours_and_mpis_finish_together(comm, path, way, nbytes):
 
 @pytest.mark.parametrize("by_mpi", [False, True])
 @pytest.mark.parametrize("pause", [0, 0.02], ids=["at once", "after the completer"])
+@pytest.mark.any_route
 def test_statuses(comm, by_mpi, pause):
     requests = [comm.p2p.Irecv(empty(9)), comm.p2p.Isend(xp.ones(5), RIGHT, 12)]
     time.sleep(pause)
@@ -190,6 +191,7 @@ def test_a_request_that_is_let_go_still_happens(comm, let_go):
 
 
 @pytest.mark.parametrize("by_mpi", [False, True])
+@pytest.mark.any_route
 def test_a_cancelled_receive_takes_no_message(comm, by_mpi):
     recv, status = zeros(3, "int32"), MPI.Status()
     request = comm.p2p.Irecv(recv)
@@ -225,6 +227,7 @@ def test_requests_outlive_free(own_path):
 
 @pair
 @pytest.mark.parametrize("way", ["Wait", "Test", "Waitall"])
+@pytest.mark.any_route
 def test_an_error_in_the_background_reaches_the_caller(own_path, way, caplog):
     with connect(own_path) as comm:
         set_up_gpu(comm)
@@ -247,6 +250,7 @@ def test_an_error_in_the_background_reaches_the_caller(own_path, way, caplog):
 
 @pair
 @pytest.mark.host_memory
+@pytest.mark.any_route
 def test_mpis_wait_ends_on_a_timeout_or_a_lost_peer(own_path, caplog):
     with connect(own_path, timeout=1 if WORLD.rank == 0 else None) as comm:
         if comm.rank == 0:

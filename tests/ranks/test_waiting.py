@@ -23,7 +23,7 @@ from support.paths import connect, device_of, set_up_gpu
 import sdmacoll
 from sdmacoll._core import wait
 
-pytestmark = pytest.mark.mpi(min_size=2)
+pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.any_route]
 
 WORLD = MPI.COMM_WORLD
 
