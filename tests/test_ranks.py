@@ -10,8 +10,11 @@ from support.launch import mpirun, run, succeeded
 
 full = pytest.mark.full
 
-JOBS = [(ranks, "mpich") for ranks in (1, 2, 3, 4)]
-JOBS += [pytest.param(3, "openmpi", marks=full)]
+JOBS = [  # ranks, MPI, and paths
+    *((ranks, "mpich", "shm staged sdma mpi") for ranks in (1, 2, 3)),
+    (4, "mpich", "shm staged sdma"),  # MPICH's own waits are slow where ranks outnumber cores
+    pytest.param(3, "openmpi", "shm mpi", marks=full),
+]
 BRIEF = "(every_threshold and first) or (mpi4py and 1) or lands_before or replayed_with or computes"
 CORNERS = "gpu_streams or gpu_memory or each_route"
 THROUGH_HOST = "buffer_forms or windows or each_route or (mpi4pys_results and 0)"
@@ -43,9 +46,9 @@ def suite(tmp_path, pytestconfig):
     return partial(run_suite, tmp_path, pytestconfig)
 
 
-@pytest.mark.parametrize(("ranks", "mpi"), JOBS)
-def test_suite(suite, ranks, mpi):
-    suite(ranks, mpi=mpi)
+@pytest.mark.parametrize(("ranks", "mpi", "paths"), JOBS)
+def test_suite(suite, ranks, mpi, paths):
+    suite(ranks, mpi=mpi, env={"SUITE_PATHS": paths})
 
 
 @pytest.mark.parametrize(("ranks", "engine", "paths", "keywords"), SIMULATED_JOBS)

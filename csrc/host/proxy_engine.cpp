@@ -1,10 +1,9 @@
 #include "proxy_engine.h"
 
-#include <pthread.h>
-#include <signal.h>
-
 #include <algorithm>
 #include <chrono>
+
+#include "thread.h"
 
 namespace sdmacoll {
 namespace {
@@ -77,12 +76,7 @@ void ProxyThread::request_stop() {
 }
 
 void ProxyThread::run() {
-  sigset_t all;  // the program's signals are for the program's threads
-  sigfillset(&all);
-  sigdelset(&all, SIGSEGV);
-  sigdelset(&all, SIGBUS);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);
-  pthread_setname_np(pthread_self(), "sdmacoll-proxy");
+  become_background_thread("sdmacoll-proxy");
   try {
     int mode = kCaptureRelaxed;  // or our event queries would spoil another thread's capture
     check(runtime_.set_device(device_), "selecting the device");

@@ -1,11 +1,10 @@
 #include "software_engine.h"
 
-#include <pthread.h>
-#include <signal.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cstring>
+
+#include "thread.h"
 
 namespace sdmacoll {
 namespace {
@@ -32,12 +31,7 @@ SoftwareEngine::~SoftwareEngine() {
 
 void SoftwareEngine::start() {
   thread_ = std::thread([this] {
-    sigset_t all;  // the program's signals are for the program's threads
-    sigfillset(&all);
-    sigdelset(&all, SIGSEGV);
-    sigdelset(&all, SIGBUS);
-    pthread_sigmask(SIG_BLOCK, &all, nullptr);
-    pthread_setname_np(pthread_self(), "sdmacoll-engine");
+    become_background_thread("sdmacoll-engine");
     serve();
   });
 }

@@ -72,6 +72,7 @@ cdef class CollectiveExecutor(Lane):
     cdef Outcome run_program(self, u64 most) noexcept nogil
     cdef Outcome begin_body(self) noexcept nogil
     cdef Outcome run_body(self) noexcept nogil
+    cdef inline Outcome complete(self) noexcept nogil
     cdef bint bind_region(self, int peer, int region, u64 place, bint mapped) noexcept nogil
     cdef Outcome check_grants(self) noexcept nogil
     cdef object failure_error(self)

@@ -77,7 +77,7 @@ cdef class CollectiveExecutor(Lane):
         """A call ends with an error. That is fatal to the communicator."""
         if self.is_in(arguments) and not self.offer & INLINE:
             lanes.quarantine.append((arguments.send.owner, arguments.recv.owner))
-        return self.team.fail(error, self.board.sequence + (self.phase == IDLE))
+        return self.team.fail(error)
 
     cdef void enqueue(self, Queued* queued) noexcept:
         lock_briefly(&self.queue_lock)
@@ -162,8 +162,7 @@ cdef class CollectiveExecutor(Lane):
             self.route = choose_route(self.call, &self.can, self.common)
             if self.route == EAGER:
                 self.copy_inline_blocks()
-                self.phase = IDLE
-                return DONE
+                return self.complete()
             outcome = self.begin_body()
             if outcome != DONE:
                 return outcome
@@ -220,7 +219,8 @@ cdef class CollectiveExecutor(Lane):
                 return WAITING if progress == BLOCKED else GPU_FAULT
             if self.check_grants() != DONE:
                 return TAKEN_BACK
-        self.phase = IDLE
+            return self.complete()
+        self.phase = IDLE  # its kernel may not have run, so the call does not count as finished
         return DONE
 
     cdef Outcome begin_body(self) noexcept nogil:
@@ -264,7 +264,10 @@ cdef class CollectiveExecutor(Lane):
             return TAKEN_BACK
         if self.can.queued:
             self.team.transport.unregister()
-        self.phase = IDLE
+        return self.complete()
+
+    cdef inline Outcome complete(self) noexcept nogil:
+        self.phase, self.team.finished = IDLE, self.board.sequence
         return DONE
 
     cdef bint bind_region(self, int peer, int region, u64 place, bint mapped) noexcept nogil:
@@ -283,7 +286,7 @@ cdef class CollectiveExecutor(Lane):
         cdef int peer
         for peer in range(self.team.size):
             presence = self.team.presences[peer]
-            if load_system(&presence.state) >= FAILED and presence.failed_in <= self.board.sequence:
+            if load_system(&presence.state) >= FAILED and presence.finished < self.board.sequence:
                 self.culprit = peer
                 return TAKEN_BACK
         return DONE

@@ -20,7 +20,7 @@ cdef struct Presence:
     Bell bell
     char bell_line[124]
     u64 state      # stored last, so that whoever sees it change can read the rest
-    u64 failed_in  # sequence number of the call that failed
+    u64 finished   # sequence number of the last call that it had finished by then
     u64 has_sent_all  # it stays only for requests, and has no message left to announce
     u64 orderly    # it went, or is going, for no error
     char reason[REASON_BYTES]
@@ -43,6 +43,7 @@ cdef class Team:
     cdef tuple refusal  # the exception type and message for any further use
     cdef u64 stopped    # there is a refusal, for code without the GIL
     cdef u64* abort     # a word that ends the team's kernels, or NULL
+    cdef u64 finished   # its last finished call, where calls are numbered
     cdef bint closed
     cdef int users      # calls in progress, which need the segment to stay mapped
     cdef object __weakref__
@@ -54,7 +55,7 @@ cdef class Team:
     cdef bint is_anyone_gone(self) noexcept nogil
     cdef void stop(self, kind, str message) noexcept
     cdef int refuse(self) except -1
-    cdef int fail(self, error, u64 sequence) except -1
+    cdef int fail(self, error) except -1
     cdef void announce(self, State state, str reason, bint orderly) noexcept
     cdef void release(self) noexcept
     cdef object loss_of(self, int peer, str doing, bint is_gone=*)

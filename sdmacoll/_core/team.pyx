@@ -145,7 +145,7 @@ cdef class Team:
     cdef int refuse(self) except -1:
         raise self.refusal[0](self.refusal[1])
 
-    cdef int fail(self, error, u64 sequence) except -1:
+    cdef int fail(self, error) except -1:
         """A call was cut short, so this rank is out of step for good. Tell the peers why."""
         if self.refusal is not None:
             return 0
@@ -153,7 +153,6 @@ cdef class Team:
         self.stop(
             type(error) if isinstance(error, Error) else Error,
             f"the {self.noun} failed earlier and can only be freed; the failure was {cause}")
-        self.presences[self.rank].failed_in = sequence
         if isinstance(error, MismatchError):
             self.announce(MISMATCHED, str(error), False)
         else:
@@ -164,7 +163,7 @@ cdef class Team:
         cdef Presence* presence = self.presences[self.rank]
         cdef bytes text = reason.encode(errors="replace")[:REASON_BYTES - 1]
         self.transport.settle()  # our last signals arrive before the news
-        presence.orderly = orderly
+        presence.orderly, presence.finished = orderly, self.finished
         memcpy(presence.reason, <char*>text, len(text) + 1)
         store_system(&presence.state, state)
         ring_bell(&presence.bell)

@@ -111,7 +111,7 @@ cdef class Watch:
     cdef int give_up(self, error) except -1:
         if self.team.refusal is None:
             self.error = error
-            self.team.fail(error, 0)
+            self.team.fail(error)
         return 0
 
     cdef object take_error(self):

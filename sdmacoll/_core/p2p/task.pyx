@@ -78,7 +78,7 @@ cdef class MessageTask(Task):
     cdef int fail_lane(self, error) except -1:
         if self.message.committed:
             self.quarantine()
-        return self.lane.team.fail(error, 0)
+        return self.lane.team.fail(error)
 
     cdef void unlink(self) noexcept:
         (<Messenger>self.lane).end(&self.message)
