@@ -57,7 +57,7 @@ class Regions:
         view = _buffers.take(buffer, writable=True)
         if not isinstance(view, memoryview):
             raise TypeError("only host memory can be registered; copy the array to the host")
-        dtype = np.dtype(np.uint8)
+        dtype: np.dtype[Any] = np.dtype(np.uint8)
         with suppress(TypeError, ValueError):
             dtype = np.asarray(memoryview(buffer)).dtype
         if isinstance(buffer, np.ndarray):
