@@ -11,9 +11,12 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 JOBS = ROOT / "tests" / "jobs"
+HOSTS = ROOT / "scripts" / "hosts"
 OPEN_MPI = Path(sys.prefix) / "openmpi"  # where scripts/setup puts it
 MPIS = ["mpich", pytest.param("openmpi", marks=pytest.mark.full)]
 OPEN_MPI_LIBRARY = {"MPI4PY_LIBMPI": str(OPEN_MPI / "lib" / "libmpi.so.40")}
+# MPI then loads UCX 1.22 in place of its own 1.20, and sdmacoll uses what MPI has loaded.
+NEWER_UCX = {"LD_LIBRARY_PATH": str(Path(sys.prefix) / "ucx-1.22" / "libucx" / "lib")}
 TWO_MACHINES = {"MPIR_CVAR_NUM_CLIQUES": "2"}  # MPICH then treats the ranks as on two machines
 # Hides a rank's death from the launcher for a while.
 LINGERING_SHELL = ["sh", "-c", '"$@"; status=$?; sleep 1.5; exit $status', "sh"]
@@ -44,13 +47,30 @@ def run(command, *, deadline=60, env=None, cwd=ROOT):
     return subprocess.CompletedProcess(command, process.returncode, output)
 
 
-def mpirun(ranks, *arguments, mpi="mpich", python=sys.executable, wrapper=(), env=None, **options):
+def mpirun(
+    ranks,
+    *arguments,
+    mpi="mpich",
+    hosts=None,
+    interleave=False,
+    python=sys.executable,
+    wrapper=(),
+    env=None,
+    **options,
+):
+    """`hosts`, such as "3+1", puts the ranks on test hosts: see scripts/hosts."""
     if mpi == "openmpi":
         launcher = [OPEN_MPI / "bin" / "mpirun", "--allow-run-as-root", "--oversubscribe"]
         env = OPEN_MPI_LIBRARY | (env or {})
     else:
         launcher = [Path(python).with_name("mpirun")]
-    return run([*launcher, "-np", ranks, *wrapper, python, *arguments], env=env, **options)
+    if hosts:
+        assert sum(map(int, hosts.split("+"))) == ranks
+        placement = [hosts, *["--interleave"] * interleave]
+        launcher = [HOSTS, *placement, "--mpi", mpi, "--launcher", launcher[0], "--"]
+    else:
+        launcher += ["-np", ranks]
+    return run([*launcher, *wrapper, python, *arguments], env=env, **options)
 
 
 def reports(output, text):
