@@ -2,10 +2,10 @@ from typing import Any
 
 from mpi4py import MPI
 
-from .collective import CollectiveExecutor
 from .fallback.collectives import MpiCollectives
 from .gpu.collective import GpuCollectives
 from .planner import Operation
+from .turns import CollectiveLane
 
 class Calls:
     by_mpi: int
@@ -16,7 +16,7 @@ class Calls:
         rank: int,
         size: int,
         timeout: float | None,
-        executor: CollectiveExecutor | None = None,
+        executor: CollectiveLane | None = None,
         fallback: MpiCollectives | None = None,
         may_overlap: bool = False,
         serves_gpus: bool = False,

@@ -7,7 +7,6 @@ from . cimport lane as lanes
 from .arguments cimport Arguments, drop_buffers, new_arguments
 from .buffers cimport READ
 from .chain cimport remove
-from .collective cimport CollectiveExecutor, Queued
 from .gpu.collective cimport GpuCollectives
 from .gpu.program cimport Program
 from .habits cimport WORTH_A_THREAD
@@ -18,6 +17,7 @@ from .planner cimport (
     Operation, Residence, Route)
 from .requests cimport detach, hand_over, open_request, step_back
 from .team cimport leave
+from .turns cimport CollectiveLane, Queued
 
 from .._base.errors import Error
 from .fallback.collectives import MpiStarter
@@ -92,7 +92,7 @@ cdef class Calls:
     Nonblocking ones go to MPI unless there is an executor and `may_overlap`. GPU arrays pass
     through host memory unless there is an executor and `serves_gpus`."""
 
-    cdef CollectiveExecutor executor
+    cdef CollectiveLane executor
     cdef object fallback, timeout
     cdef bint may_overlap, serves_gpus
     cdef readonly GpuCollectives gpu
@@ -104,7 +104,7 @@ cdef class Calls:
     cdef readonly u64 by_mpi
     cdef readonly u64 by_gpu  # which count in their routes too
 
-    def __init__(self, int rank, int size, timeout, CollectiveExecutor executor=None,
+    def __init__(self, int rank, int size, timeout, CollectiveLane executor=None,
                  fallback=None, bint may_overlap=False, bint serves_gpus=False):
         self.executor, self.fallback, self.timeout = executor, fallback, timeout
         self.may_overlap = may_overlap and executor is not None

@@ -1,79 +1,26 @@
 cimport cython
 from libcpp.vector cimport vector
 
-from .._base.native cimport Lock, Plan, Step, u32, u64
+from .._base.native cimport Plan, Step, u32, u64
 from .._transport.contract cimport Abilities
-from .arguments cimport Arguments
 from .board cimport Board
-from .chain cimport Node
-from .gpu.watch cimport Watch
-from .lane cimport Job, Lane
-from .planner cimport Call, Route
-
-
-cdef enum Phase:
-    IDLE
-    OPENING
-    BODY
-    ON_THE_GPU
-
-
-# How far a step of the current call came.
-cdef enum Outcome:
-    DONE
-    WAITING     # for `need`
-    LONG_COPY   # is next, and the caller allowed only shorter ones
-    # The rest are failures, with `culprit`.
-    DISAGREED
-    UNMAPPABLE
-    TAKEN_BACK  # a peer gave up on the call
-    FAULT       # of the transport
-    GPU_FAULT
-
-
-# A call that waits its turn.
-cdef struct Queued:
-    Job job
-    void* arguments
-    void* program  # of a call on the GPU, unless that is already on a stream
-    Route route
+from .turns cimport CollectiveLane, Outcome
 
 
 @cython.final
-cdef class CollectiveExecutor(Lane):
+cdef class CollectiveExecutor(CollectiveLane):
     cdef Board board
     cdef Abilities can
     cdef u32 unchecked
-    cdef Node queue
-    cdef Lock queue_lock  # so that a call can join while the lane is in a long copy
 
     # The current call.
-    cdef const Call* call
-    cdef Phase phase
-    cdef u32 offer, common, layout
+    cdef u32 layout
     cdef Plan opening  # a kPost, then kAwaits
     cdef vector[Step] opening_steps
     cdef u32 awaited
-    cdef Route route
-    cdef Outcome failure
-    cdef int culprit
-    cdef void* program
-    cdef Watch watch  # once there are calls on the GPU
 
-    cdef int run(self, Arguments arguments) except -1
-    cdef bint is_in(self, Arguments arguments) noexcept
-    cdef int abandon(self, error, Arguments arguments) except -1
-    cdef void enqueue(self, Queued* queued) noexcept
-    cdef Queued* first_queued(self) noexcept nogil
-    cdef inline void open(self, Arguments arguments) noexcept nogil
-    cdef inline Outcome step(self, u64 most) noexcept nogil
     cdef inline Outcome await_headers(self) noexcept nogil
     cdef inline void copy_inline_blocks(self) noexcept nogil
-    cdef Outcome run_program(self, u64 most) noexcept nogil
     cdef Outcome begin_body(self) noexcept nogil
     cdef Outcome run_body(self) noexcept nogil
-    cdef inline Outcome complete(self) noexcept nogil
     cdef bint bind_region(self, int peer, int region, u64 place, bint mapped) noexcept nogil
-    cdef Outcome check_grants(self) noexcept nogil
-    cdef object failure_error(self)
-    cdef object mismatch_error(self, int peer)

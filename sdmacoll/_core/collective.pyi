@@ -1,9 +1,9 @@
 from .._memory.processes import Machine
 from .._memory.segment import Segment
 from .._transport.contract import Transport
-from .lane import Lane
+from .turns import CollectiveLane
 
-class CollectiveExecutor(Lane):
+class CollectiveExecutor(CollectiveLane):
     @staticmethod
     def part_bytes(transport: Transport, size: int) -> int: ...
     def __init__(self, machine: Machine, transport: Transport, segment: Segment) -> None: ...

@@ -1,28 +1,25 @@
-"""Carries out collective calls on one machine: the opening, the choice of route, and the body.
-
-A call is a series of steps that never wait and need no GIL. A blocking call takes them itself.
-Nonblocking ones queue up, and whoever drives the lane takes the steps of the first.
-"""
+"""Carries out collective calls on one machine: the opening, the choice of route and the body."""
 
 cimport cython
 from libc.string cimport memcpy
 
-from .._base.native cimport (
-    Condition, Link, holds, kRecv, kSend, kSignals, kStage, kWhole, load_system, lock_briefly,
-    store_system, unlock)
+from .._base.native cimport Condition, Link, kRecv, kSend, kSignals, kStage, kWhole, load_system
 from .._memory.arenas cimport Arenas
 from .._transport.contract cimport BLOCKED, FINISHED, Progress, Transport
 from . cimport lane as lanes
+from .arguments cimport Arguments
 from .board cimport Header, Places, board_bytes, header_of, inline_block, post
 from .buffers cimport FORTRAN_ORDER, layouts_conflict
-from .chain cimport append, clear, first, remove
-from .executor cimport GIL_FREE_BYTES, Executor, advance_plan, rewind
-from .gpu.program cimport Program, agreed_program, offer_of
-from .lane cimport finish, release
+from .executor cimport GIL_FREE_BYTES, advance_plan, rewind
+from .gpu.program cimport Program, offer_of
+from .lane cimport release
 from .planner cimport (
-    BCAST, EAGER, INLINE, ON_HOST, PULL, PUSH, RECV_MAPPED, SEND_MAPPED, SPLIT, block_bytes,
+    BCAST, EAGER, INLINE, ON_HOST, PULL, PUSH, RECV_MAPPED, SEND_MAPPED, SPLIT, Call, block_bytes,
     block_offset, choose_route, make_offer, most_steps, plan_body, plan_opening, staging_bytes)
 from .team cimport FAILED, Presence, Team, part_bytes
+from .turns cimport (
+    BODY, DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, OPENING, TAKEN_BACK, UNMAPPABLE,
+    WAITING)
 from .wait cimport wait
 
 from .._base.errors import MismatchError
@@ -30,7 +27,7 @@ from . import explain as words
 
 
 @cython.final
-cdef class CollectiveExecutor(Lane):
+cdef class CollectiveExecutor(CollectiveLane):
     @staticmethod
     def part_bytes(Transport transport, int size):
         cdef Abilities* can = &transport.abilities
@@ -40,8 +37,6 @@ cdef class CollectiveExecutor(Lane):
         self.can = transport.abilities
         self.team = Team("communicator", machine, transport, segment, kSignals)
         self.board = Board(self.team)
-        self.has_deadline = True
-        clear(&self.queue)
         self.reserve(most_steps(self.team.size))
         self.opening_steps.resize(self.team.size)
         self.opening.steps = self.opening_steps.data()
@@ -50,8 +45,6 @@ cdef class CollectiveExecutor(Lane):
                 self.team.payload_of(peer) + board_bytes(self.can.inline_bytes))
 
     cdef int run(self, Arguments arguments) except -1:
-        """Make a blocking call, and return its route. The caller has entered the team, has seen
-        the queue empty, and reports any failure."""
         self.open(arguments)
         self.began = 0  # one deadline for all peers' headers
         cdef Outcome outcome = self.step(GIL_FREE_BYTES)
@@ -69,62 +62,7 @@ cdef class CollectiveExecutor(Lane):
                 raise self.failure_error()
         return self.route
 
-    cdef bint is_in(self, Arguments arguments) noexcept:
-        """Whether that call has posted its header, and has not finished."""
-        return self.phase != IDLE and self.call == &arguments.call
-
-    cdef int abandon(self, error, Arguments arguments) except -1:
-        """A call ends with an error. That is fatal to the communicator."""
-        if self.is_in(arguments) and not self.offer & INLINE:
-            lanes.quarantine.append((arguments.send.owner, arguments.recv.owner))
-        return self.team.fail(error)
-
-    cdef void enqueue(self, Queued* queued) noexcept:
-        lock_briefly(&self.queue_lock)
-        append(&self.queue, &queued.job.node)
-        unlock(&self.queue_lock)
-
-    cdef Queued* first_queued(self) noexcept nogil:
-        lock_briefly(&self.queue_lock)
-        cdef Queued* queued = <Queued*>first(&self.queue)
-        unlock(&self.queue_lock)
-        return queued
-
-    cdef bint advance(self, u64 most) noexcept nogil:
-        cdef Queued* queued
-        cdef Outcome outcome
-        while not self.halted and not load_system(&self.team.stopped):
-            queued = self.first_queued()
-            if queued == NULL:
-                return False
-            if self.phase == IDLE:
-                self.program = queued.program
-                self.open(<Arguments>queued.arguments)
-            elif self.need.word != NULL and not holds(self.need):
-                return False
-            store_system(&self.moves, self.moves + (self.phase != ON_THE_GPU))
-            self.need.word = NULL
-            outcome = self.step(most)
-            self.polls = outcome == WAITING and self.phase == ON_THE_GPU
-            if outcome == WAITING or outcome == LONG_COPY:
-                if outcome == LONG_COPY:
-                    self.need.word = NULL
-                return outcome == LONG_COPY
-            self.bell = NULL
-            if outcome != DONE:
-                self.failure = outcome
-                store_system(&self.halted, True)
-                return False
-            queued.route = self.route
-            lock_briefly(&self.queue_lock)
-            remove(&queued.job.node)
-            unlock(&self.queue_lock)
-            finish(&queued.job)
-            if most == kWhole:  # so that the caller sees to it before the next long copy
-                return self.first_queued() != NULL
-        return False
-
-    cdef inline void open(self, Arguments arguments) noexcept nogil:
+    cdef void open(self, Arguments arguments) noexcept nogil:
         cdef const Call* call = &arguments.call
         cdef Link* own = &self.team.links[call.rank]
         cdef void* heap = self.team.heaps[call.rank]
@@ -150,15 +88,14 @@ cdef class CollectiveExecutor(Lane):
         if self.offer & INLINE:  # while the headers are on their way
             plan_body(&self.plan, call, &self.can, EAGER)
 
-    cdef inline Outcome step(self, u64 most) noexcept nogil:
+    cdef Outcome step(self, u64 most) noexcept nogil:
         cdef Outcome outcome
         if self.phase == OPENING:
             outcome = self.await_headers()
             if outcome != DONE:
                 return outcome
             if self.call.residence != ON_HOST:
-                self.phase, self.program = ON_THE_GPU, agreed_program(self.program, self.common)
-                return self.run_program(most)
+                return self.begin_program(most)
             self.route = choose_route(self.call, &self.can, self.common)
             if self.route == EAGER:
                 self.copy_inline_blocks()
@@ -205,24 +142,6 @@ cdef class CollectiveExecutor(Lane):
             memcpy(recv + step.target_offset, <char*>self.team.links[step.peer].base[kSend],
                    step.bytes)
 
-    cdef Outcome run_program(self, u64 most) noexcept nogil:
-        cdef Progress progress
-        cdef u64 before
-        if self.program != NULL:
-            if most != kWhole:  # the runtime's calls can block
-                return LONG_COPY
-            before = (<Program>self.program).moves
-            progress = (<Program>self.program).advance()
-            store_system(&self.moves, self.moves + ((<Program>self.program).moves != before))
-            self.bell = &self.unlocked
-            if progress != FINISHED:
-                return WAITING if progress == BLOCKED else GPU_FAULT
-            if self.check_grants() != DONE:
-                return TAKEN_BACK
-            return self.complete()
-        self.phase = IDLE  # its kernel may not have run, so the call does not count as finished
-        return DONE
-
     cdef Outcome begin_body(self) noexcept nogil:
         """Point the links at the buffers that the route needs, which peers' headers granted."""
         cdef const Call* call = self.call
@@ -266,7 +185,7 @@ cdef class CollectiveExecutor(Lane):
             self.team.transport.unregister()
         return self.complete()
 
-    cdef inline Outcome complete(self) noexcept nogil:
+    cdef Outcome complete(self) noexcept nogil:
         self.phase, self.team.finished = IDLE, self.board.sequence
         return DONE
 
@@ -290,24 +209,6 @@ cdef class CollectiveExecutor(Lane):
                 self.culprit = peer
                 return TAKEN_BACK
         return DONE
-
-    cdef object trouble(self):
-        if self.watch is not None and self.phase == ON_THE_GPU and self.watch.error is not None:
-            return self.watch.take_error()
-        if self.team.refusal is None and load_system(&self.halted) and self.failure != DONE:
-            return self.failure_error()
-        return Executor.trouble(self)
-
-    cdef object failure_error(self):
-        if self.failure == DISAGREED:
-            return self.mismatch_error(self.culprit)
-        if self.failure == UNMAPPABLE:
-            return self.team.mapping_error(self.culprit, self.doing())
-        if self.failure == TAKEN_BACK:
-            return self.team.loss_of(self.culprit, self.doing())
-        if self.failure == GPU_FAULT:
-            return self.watch.fault_error(self.doing())
-        return self.fault_error()
 
     cdef object mismatch_error(self, int peer):
         cdef Header* header = header_of(self.board, peer)
@@ -338,11 +239,6 @@ cdef class CollectiveExecutor(Lane):
                     ranks.push_back(step.peer)
         release(self)
         return sorted(set(<list>ranks))
-
-    cdef str explain(self):
-        if self.phase == ON_THE_GPU and not self.lacking():
-            return f"{self.doing()} is waiting for {self.watch.awaited()}"
-        return Executor.explain(self)
 
     cdef str whereabouts(self, int peer):
         return words.whereabouts(self.board.last_fingerprint_of(peer))

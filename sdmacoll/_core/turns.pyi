@@ -1,0 +1,3 @@
+from .lane import Lane
+
+class CollectiveLane(Lane): ...

@@ -1,0 +1,144 @@
+"""A communicator's collective calls take turns.
+
+A call is a series of steps that never wait and need no GIL. A blocking call takes them itself.
+Nonblocking ones queue up, and whoever drives the lane takes the steps of the first.
+"""
+
+from .._base.native cimport holds, kWhole, load_system, lock_briefly, store_system, unlock
+from .._transport.contract cimport BLOCKED, FINISHED, Progress
+from . cimport lane as lanes
+from .chain cimport append, clear, first, remove
+from .executor cimport Executor
+from .gpu.program cimport Program, agreed_program
+from .lane cimport finish
+from .planner cimport INLINE
+
+
+cdef class CollectiveLane(Lane):
+    def __cinit__(self):
+        self.has_deadline = True
+        clear(&self.queue)
+
+    cdef int run(self, Arguments arguments) except -1:
+        """Make a blocking call, and return its route. The caller has entered the team, has seen
+        the queue empty, and reports any failure."""
+        raise NotImplementedError
+
+    cdef void open(self, Arguments arguments) noexcept nogil:
+        """Make this the current call."""
+
+    cdef Outcome step(self, u64 most) noexcept nogil:
+        """Take the current call as far as it goes, but for copies of `most` bytes or more."""
+        return FAULT
+
+    cdef Outcome check_grants(self) noexcept nogil:
+        """TAKEN_BACK if a rank has given up on the current call, and else DONE."""
+        return DONE
+
+    cdef Outcome complete(self) noexcept nogil:
+        """Count the current call as finished, and return DONE."""
+        return FAULT
+
+    cdef object mismatch_error(self, int peer):
+        raise NotImplementedError
+
+    cdef bint is_in(self, Arguments arguments) noexcept:
+        """Whether that call has posted its header, and has not finished."""
+        return self.phase != IDLE and self.call == &arguments.call
+
+    cdef int abandon(self, error, Arguments arguments) except -1:
+        """A call ends with an error. That is fatal to the communicator."""
+        if self.is_in(arguments) and not self.offer & INLINE:
+            lanes.quarantine.append((arguments.send.owner, arguments.recv.owner))
+        return self.team.fail(error)
+
+    cdef void enqueue(self, Queued* queued) noexcept:
+        lock_briefly(&self.queue_lock)
+        append(&self.queue, &queued.job.node)
+        unlock(&self.queue_lock)
+
+    cdef Queued* first_queued(self) noexcept nogil:
+        lock_briefly(&self.queue_lock)
+        cdef Queued* queued = <Queued*>first(&self.queue)
+        unlock(&self.queue_lock)
+        return queued
+
+    cdef bint advance(self, u64 most) noexcept nogil:
+        cdef Queued* queued
+        cdef Outcome outcome
+        while not self.halted and not load_system(&self.team.stopped):
+            queued = self.first_queued()
+            if queued == NULL:
+                return False
+            if self.phase == IDLE:
+                self.program = queued.program
+                self.open(<Arguments>queued.arguments)
+            elif self.need.word != NULL and not holds(self.need):
+                return False
+            store_system(&self.moves, self.moves + (self.phase != ON_THE_GPU))
+            self.need.word = NULL
+            outcome = self.step(most)
+            self.polls = outcome == WAITING and self.phase == ON_THE_GPU
+            if outcome == WAITING or outcome == LONG_COPY:
+                if outcome == LONG_COPY:
+                    self.need.word = NULL
+                return outcome == LONG_COPY
+            self.bell = NULL
+            if outcome != DONE:
+                self.failure = outcome
+                store_system(&self.halted, True)
+                return False
+            queued.route = self.route
+            lock_briefly(&self.queue_lock)
+            remove(&queued.job.node)
+            unlock(&self.queue_lock)
+            finish(&queued.job)
+            if most == kWhole:  # so that the caller sees to it before the next long copy
+                return self.first_queued() != NULL
+        return False
+
+    cdef Outcome begin_program(self, u64 most) noexcept nogil:
+        """All ranks have opened the call, and `common` is what they all offer."""
+        self.phase, self.program = ON_THE_GPU, agreed_program(self.program, self.common)
+        return self.run_program(most)
+
+    cdef Outcome run_program(self, u64 most) noexcept nogil:
+        cdef Progress progress
+        cdef u64 before
+        if self.program != NULL:
+            if most != kWhole:  # the runtime's calls can block
+                return LONG_COPY
+            before = (<Program>self.program).moves
+            progress = (<Program>self.program).advance()
+            store_system(&self.moves, self.moves + ((<Program>self.program).moves != before))
+            self.bell = &self.unlocked
+            if progress != FINISHED:
+                return WAITING if progress == BLOCKED else GPU_FAULT
+            if self.check_grants() != DONE:
+                return TAKEN_BACK
+            return self.complete()
+        self.phase = IDLE  # its kernel may not have run, so the call does not count as finished
+        return DONE
+
+    cdef object trouble(self):
+        if self.watch is not None and self.phase == ON_THE_GPU and self.watch.error is not None:
+            return self.watch.take_error()
+        if self.team.refusal is None and load_system(&self.halted) and self.failure != DONE:
+            return self.failure_error()
+        return Executor.trouble(self)
+
+    cdef object failure_error(self):
+        if self.failure == DISAGREED:
+            return self.mismatch_error(self.culprit)
+        if self.failure == UNMAPPABLE:
+            return self.team.mapping_error(self.culprit, self.doing())
+        if self.failure == TAKEN_BACK:
+            return self.team.loss_of(self.culprit, self.doing())
+        if self.failure == GPU_FAULT:
+            return self.watch.fault_error(self.doing())
+        return self.fault_error()
+
+    cdef str explain(self):
+        if self.phase == ON_THE_GPU and not self.lacking():
+            return f"{self.doing()} is waiting for {self.watch.awaited()}"
+        return Executor.explain(self)
