@@ -4,7 +4,8 @@ cimport cython
 
 from .._base.native cimport (
     Condition, Link, Step, holds, kNoSignal, kPut, kQuiet, kRecv, kSend, kSignal, kWindow,
-    load_system)
+    load_system, u32)
+from .atomics cimport update_word
 from .executor cimport TeamStall
 from .steps cimport add, add_copy, begin
 from .team cimport Team
@@ -57,6 +58,14 @@ cdef class WindowExecutor(Executor):
         step.signal = signal
         self.team.transport.register(address, nbytes)
         return self.execute()
+
+    cdef u64 atomic(self, int peer, u64 offset, int op, int width, u64 operand, u64 compare,
+                    bint fetch) except? 0xfeed:
+        """`op` is a UCP_ATOMIC_OP. The result is the old value if `fetch` asks for that."""
+        cdef u64 word = self.team.payload_of(peer) + offset
+        if width == 4:
+            return update_word(<u32*>word, op, operand, compare)
+        return update_word(<u64*>word, op, operand, compare)
 
     cdef int quiet(self) except -1:
         if not self.team.transport.abilities.queued:

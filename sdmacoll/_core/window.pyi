@@ -3,9 +3,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from .._ucx.remote_operations import Atomic
 from .fallback.windows import MpiWindow
 from .gpu.window import GpuWindow
 from .one_sided import WindowExecutor
+from .remote import RemoteMemory
 
 class Tally:
     @property
@@ -50,5 +52,7 @@ class Window:
         stream: Any = None,
     ) -> None: ...
     def quiet(self, *, stream: Any = None) -> None: ...
+    def remote(self, peer: int) -> RemoteMemory: ...
+    def _atomic(self, peer: int, atomic: Atomic) -> int: ...
     def device_handle(self) -> NDArray[Any]: ...
     def close(self) -> None: ...

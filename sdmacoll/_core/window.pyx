@@ -16,7 +16,9 @@ from mpi4py import MPI
 
 from .._base.errors import Error
 from .._base.settings import check_timeout
+from .._ucx.abi import ATOMICS
 from .gpu.order import Order
+from .remote import RemoteMemory
 
 cnp.import_array()
 
@@ -119,6 +121,28 @@ cdef class Window:
         self.begin()
         try:
             self.complete() if self.gpu is None else self.gpu.quiet(order)
+        finally:
+            self.end()
+
+    def remote(self, int peer):
+        """The peer's array, with blocking transfers and atomics."""
+        self.check_peer(peer)
+        return RemoteMemory(self, peer, self.lengths[peer], self.model.dtype)
+
+    def _atomic(self, int peer, atomic):
+        if self.gpu is not None:
+            raise ValueError(
+                "atomics do not work on a window in GPU memory; keep such words in a window made "
+                "with device='cpu'")
+        self.begin()
+        try:
+            if self.executor is None:
+                old = self.fallback.atomic(peer, atomic)
+            else:
+                old = self.executor.atomic(peer, atomic.start, ATOMICS[atomic.update], atomic.width,
+                                           atomic.value, atomic.expected, atomic.fetches)
+            self.tally.count += 1
+            return old
         finally:
             self.end()
 

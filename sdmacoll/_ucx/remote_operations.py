@@ -6,10 +6,14 @@ UCX checks no bounds, so nothing may reach it that has not passed here.
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, SupportsIndex
+from typing import Any, Generic, SupportsIndex, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
+
+Word = DTypeLike | None
+Done = TypeVar("Done")
+Old = TypeVar("Old")
 
 # The new value, from the old one, the operand and the expected one. Keys are `abi.ATOMICS`'s.
 UPDATES: dict[str, Callable[[int, int, int], int]] = {
@@ -29,6 +33,10 @@ METHODS = {
 }
 
 
+class RangeError(IndexError, ValueError):
+    """Also a ValueError, as a window's own range errors are."""
+
+
 @dataclass(frozen=True)
 class Atomic:
     """A checked operation. `start` is in bytes, and the operands are unsigned bit patterns."""
@@ -41,8 +49,10 @@ class Atomic:
     value: int
     expected: int
 
-    def result(self, old: int) -> int:
-        """The bit pattern `old` as a number of the operation's type."""
+    def result(self, old: int) -> int | None:
+        """The bit pattern `old` as a number of the operation's type, if it is asked for."""
+        if not self.fetches:
+            return None
         bits = 8 * self.width
         return old - (1 << bits) if self.signed and old >> (bits - 1) else old
 
@@ -59,7 +69,7 @@ class Extent:
         """The first byte of a transfer."""
         start = _integer(method, "offset", offset) * self.dtype.itemsize
         if start < 0 or start + nbytes > self.nbytes:
-            raise IndexError(
+            raise RangeError(
                 f"{method}: {nbytes} bytes at offset {offset} (byte {start}) do not lie within the "
                 f"{self.nbytes} bytes of remote memory; offsets count {self.dtype} elements from 0"
             )
@@ -71,7 +81,7 @@ class Extent:
         offset: SupportsIndex,
         value: SupportsIndex,
         expected: SupportsIndex = 0,
-        dtype: DTypeLike | None = None,
+        dtype: Word = None,
     ) -> Atomic:
         """`dtype` is the word's type, where that is not the memory's own."""
         word = self.dtype if dtype is None else np.dtype(dtype)
@@ -88,6 +98,55 @@ class Extent:
             )
         operands = (_pattern(method, number, width) for number in (value, expected))
         return Atomic(*METHODS[method], start, width, word.kind == "i", *operands)
+
+
+class AtomicMethods(Generic[Done, Old]):
+    """What both forms share. The parameters are what a plain and a fetching call return."""
+
+    _extent: Extent
+
+    @property
+    def nbytes(self) -> int:
+        return self._extent.nbytes
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._extent.dtype
+
+    def atomic_add(self, offset: int, value: int, *, dtype: Word = None) -> Done:
+        return cast(Done, self._atomic("atomic_add", offset, value, 0, dtype))
+
+    def atomic_and(self, offset: int, value: int, *, dtype: Word = None) -> Done:
+        return cast(Done, self._atomic("atomic_and", offset, value, 0, dtype))
+
+    def atomic_or(self, offset: int, value: int, *, dtype: Word = None) -> Done:
+        return cast(Done, self._atomic("atomic_or", offset, value, 0, dtype))
+
+    def atomic_xor(self, offset: int, value: int, *, dtype: Word = None) -> Done:
+        return cast(Done, self._atomic("atomic_xor", offset, value, 0, dtype))
+
+    def atomic_fetch_add(self, offset: int, value: int, *, dtype: Word = None) -> Old:
+        return cast(Old, self._atomic("atomic_fetch_add", offset, value, 0, dtype))
+
+    def atomic_fetch_and(self, offset: int, value: int, *, dtype: Word = None) -> Old:
+        return cast(Old, self._atomic("atomic_fetch_and", offset, value, 0, dtype))
+
+    def atomic_fetch_or(self, offset: int, value: int, *, dtype: Word = None) -> Old:
+        return cast(Old, self._atomic("atomic_fetch_or", offset, value, 0, dtype))
+
+    def atomic_fetch_xor(self, offset: int, value: int, *, dtype: Word = None) -> Old:
+        return cast(Old, self._atomic("atomic_fetch_xor", offset, value, 0, dtype))
+
+    def atomic_swap(self, offset: int, value: int, *, dtype: Word = None) -> Old:
+        return cast(Old, self._atomic("atomic_swap", offset, value, 0, dtype))
+
+    def atomic_compare_swap(
+        self, offset: int, expected: int, desired: int, *, dtype: Word = None
+    ) -> Old:
+        return cast(Old, self._atomic("atomic_compare_swap", offset, desired, expected, dtype))
+
+    def _atomic(self, method: str, offset: int, value: int, expected: int, word: Word) -> Any:
+        raise NotImplementedError
 
 
 def _integer(method: str, role: str, number: SupportsIndex) -> int:

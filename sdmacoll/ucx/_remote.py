@@ -3,19 +3,17 @@
 import asyncio
 import itertools
 import re
+from collections.abc import Coroutine
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from .._ucx.remote_operations import Extent
+from .._ucx.remote_operations import AtomicMethods, Extent, Word
 from . import _buffers
 from ._connection import Connection
 from ._inbox import Inbox
 from ._regions import KEY, REPLY, REQUEST, VERBS, numbered
 from ._tags import reserved
-
-Word = DTypeLike | None
 
 
 class Requests:
@@ -57,7 +55,7 @@ class Requests:
         return int(old)
 
 
-class RemoteMemory:
+class RemoteMemory(AtomicMethods[Coroutine[Any, Any, None], Coroutine[Any, Any, int]]):
     """Offsets count elements of `dtype`. An operation has taken effect when its await returns."""
 
     def __init__(self, requests: Requests, key: memoryview, endpoint: object) -> None:
@@ -73,14 +71,6 @@ class RemoteMemory:
         self._requests, self._endpoint = requests, endpoint
         self._extent = Extent(skew, nbytes, np.dtype(name))
 
-    @property
-    def nbytes(self) -> int:
-        return self._extent.nbytes
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._extent.dtype
-
     async def put(self, buffer: Any, offset: int = 0) -> None:
         await self._transfer("put", _buffers.source(buffer), offset)
 
@@ -93,44 +83,12 @@ class RemoteMemory:
     write = put
     read = get
 
-    async def atomic_add(self, offset: int, value: int, *, dtype: Word = None) -> None:
-        await self._atomic("atomic_add", offset, value, 0, dtype)
-
-    async def atomic_and(self, offset: int, value: int, *, dtype: Word = None) -> None:
-        await self._atomic("atomic_and", offset, value, 0, dtype)
-
-    async def atomic_or(self, offset: int, value: int, *, dtype: Word = None) -> None:
-        await self._atomic("atomic_or", offset, value, 0, dtype)
-
-    async def atomic_xor(self, offset: int, value: int, *, dtype: Word = None) -> None:
-        await self._atomic("atomic_xor", offset, value, 0, dtype)
-
-    async def atomic_fetch_add(self, offset: int, value: int, *, dtype: Word = None) -> int:
-        return await self._atomic("atomic_fetch_add", offset, value, 0, dtype)
-
-    async def atomic_fetch_and(self, offset: int, value: int, *, dtype: Word = None) -> int:
-        return await self._atomic("atomic_fetch_and", offset, value, 0, dtype)
-
-    async def atomic_fetch_or(self, offset: int, value: int, *, dtype: Word = None) -> int:
-        return await self._atomic("atomic_fetch_or", offset, value, 0, dtype)
-
-    async def atomic_fetch_xor(self, offset: int, value: int, *, dtype: Word = None) -> int:
-        return await self._atomic("atomic_fetch_xor", offset, value, 0, dtype)
-
-    async def atomic_swap(self, offset: int, value: int, *, dtype: Word = None) -> int:
-        return await self._atomic("atomic_swap", offset, value, 0, dtype)
-
-    async def atomic_compare_swap(
-        self, offset: int, expected: int, desired: int, *, dtype: Word = None
-    ) -> int:
-        return await self._atomic("atomic_compare_swap", offset, desired, expected, dtype)
-
     async def _transfer(self, verb: str, data: memoryview, offset: int) -> None:
         start = self._extent.span(verb, offset, len(data))
         if data:
             await self._requests.ask(verb, (self._token, start, len(data), 0, 0), data)
 
-    async def _atomic(self, method: str, offset: int, value: int, expected: int, word: Word) -> int:
+    async def _atomic(self, method: str, offset: int, value: int, expected: int, word: Word) -> Any:
         atomic = self._extent.atomic(method, offset, value, expected, word)
         fields = self._token, atomic.start, atomic.width, atomic.value, atomic.expected
         return atomic.result(await self._requests.ask(atomic.update, fields))

@@ -3,10 +3,12 @@
 import numpy as np
 from mpi4py import MPI
 
+from ..._ucx.remote_operations import Atomic
 from ..datatypes import Bytes, byte_message
 from ..wait import wait_request, wait_until
 
 _COUNTER_BYTES = 8
+_OPS = {"add": MPI.SUM, "and": MPI.BAND, "or": MPI.BOR, "xor": MPI.BXOR, "swap": MPI.REPLACE}
 
 
 class MpiWindow:
@@ -20,6 +22,7 @@ class MpiWindow:
         self._data_offset = -(-comm.size * signals * _COUNTER_BYTES // 64) * 64
         memory = np.zeros(self._data_offset + nbytes, np.uint8)
         self.local = memory[self._data_offset :]
+        self._operands: list[object] = []  # kept after a timeout, when MPI may still use them
         self._window = MPI.Win.Create(memory, comm=comm)
         self._window.Lock_all(MPI.MODE_NOCHECK)
         _open_windows.add(self)
@@ -36,6 +39,22 @@ class MpiWindow:
     def get(self, target: Bytes, peer: int, offset: int) -> None:
         with byte_message(target) as message:
             self._window.Get(message, peer, (self._data_offset + offset, message[1], message[2]))
+
+    def atomic(self, peer: int, atomic: Atomic) -> int:
+        words = np.array([[atomic.value], [atomic.expected], [0], [0]], f"u{atomic.width}")
+        value, expected, old, unused = words
+        start = self._data_offset + atomic.start
+        self._operands.append(words)
+        if atomic.update in _OPS:
+            request = self._window.Rget_accumulate(value, old, peer, start, _OPS[atomic.update])
+        else:  # it has no request, so a read behind it gives the wait a deadline
+            self._window.Compare_and_swap(value, expected, old, peer, start)
+            request = self._window.Rget_accumulate(value, unused, peer, start, MPI.NO_OP)
+        what = f"an atomic on rank {self._rank} is waiting for rank {peer}"
+        wait_request(request, what, self._timeout)
+        self._window.Flush(peer)
+        self._operands.pop()
+        return int(old[0])
 
     def quiet(self) -> None:
         self._window.Flush_all()
