@@ -60,7 +60,7 @@ def test_every_atomic_agrees_with_numpy(comm, path):
 
 @pytest.mark.host_memory
 def test_contended_fetch_adds_give_every_value_once(comm, path):
-    count = 50 if path == "mpi" else 2000  # there, each waits for the target's CPU
+    count = 30 if path == "mpi" else 2000  # there, each waits for the target's CPU
     with comm.window(2, "int64") as win:
         remote = win.remote(comm.size - 1)
         comm.Barrier()

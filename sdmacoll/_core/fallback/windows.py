@@ -3,12 +3,11 @@
 import numpy as np
 from mpi4py import MPI
 
-from ..._ucx.remote_operations import Atomic
+from ..._ucx.remote_operations import UPDATES, Atomic
 from ..datatypes import Bytes, byte_message
 from ..wait import wait_request, wait_until
 
 _COUNTER_BYTES = 8
-_OPS = {"add": MPI.SUM, "and": MPI.BAND, "or": MPI.BOR, "xor": MPI.BXOR, "swap": MPI.REPLACE}
 
 
 class MpiWindow:
@@ -41,20 +40,15 @@ class MpiWindow:
             self._window.Get(message, peer, (self._data_offset + offset, message[1], message[2]))
 
     def atomic(self, peer: int, atomic: Atomic) -> int:
-        words = np.array([[atomic.value], [atomic.expected], [0], [0]], f"u{atomic.width}")
-        value, expected, old, unused = words
-        start = self._data_offset + atomic.start
-        self._operands.append(words)
-        if atomic.update in _OPS:
-            request = self._window.Rget_accumulate(value, old, peer, start, _OPS[atomic.update])
-        else:  # it has no request, so a read behind it gives the wait a deadline
-            self._window.Compare_and_swap(value, expected, old, peer, start)
-            request = self._window.Rget_accumulate(value, unused, peer, start, MPI.NO_OP)
-        what = f"an atomic on rank {self._rank} is waiting for rank {peer}"
-        wait_request(request, what, self._timeout)
-        self._window.Flush(peer)
-        self._operands.pop()
-        return int(old[0])
+        """All by compare-and-swap, since MPI does not promise that different operations on a word
+        are atomic together, and Open MPI 5.0 gets 64-bit bitwise ones wrong."""
+        update, guess = UPDATES[atomic.update], atomic.expected
+        while True:
+            new = update(guess, atomic.value, atomic.expected) % (1 << 8 * atomic.width)
+            old = self._compare_swap(peer, atomic, guess, new)
+            if old == guess or atomic.update == "compare_swap":
+                return old
+            guess = old
 
     def quiet(self) -> None:
         self._window.Flush_all()
@@ -79,6 +73,19 @@ class MpiWindow:
         self._window.Free()
         self._comm.Free()
         _open_windows.remove(self)
+
+    def _compare_swap(self, peer: int, word: Atomic, expected: int, desired: int) -> int:
+        words = np.array([[desired], [expected], [0], [0]], f"u{word.width}")
+        start = self._data_offset + word.start
+        self._operands.append(words)
+        self._window.Compare_and_swap(words[0], words[1], words[2], peer, start)
+        # That has no request, so a read behind it gives the wait a deadline.
+        request = self._window.Rget_accumulate(words[0], words[3], peer, start, MPI.NO_OP)
+        what = f"an atomic on rank {self._rank} is waiting for rank {peer}"
+        wait_request(request, what, self._timeout)
+        self._window.Flush(peer)
+        self._operands.pop()
+        return int(words[2, 0])
 
     def _counter(self, writer: int, signal: int) -> int:
         return (writer * self._signals + signal) * _COUNTER_BYTES
