@@ -15,11 +15,18 @@ from setuptools.command.build_py import build_py
 CPP_SOURCES = {
     "sdmacoll._gpu.proxy_thread": ["csrc/host/decoder.cpp", "csrc/host/proxy_engine.cpp"],
     "sdmacoll._transport.shm.copy": ["csrc/host/copy.cpp"],
+    "sdmacoll._transport.shm.reduce": [
+        "csrc/host/reduce.cpp",
+        "csrc/host/reduce_avx2.cpp",
+        "csrc/host/reduce_avx512.cpp",
+    ],
     "sdmacoll._transport.sdma.transport": [
         "csrc/host/decoder.cpp",
         "csrc/host/software_engine.cpp",
     ],
 }
+# A fused multiply-add would round differently from one CPU to the next.
+EXTRA_FLAGS = {"sdmacoll._transport.shm.reduce": ["-ffp-contract=off"]}
 # It overrides Python's own level, but not the user's.
 LEVEL = [] if "-O" in os.environ.get("CXXFLAGS", "") else ["-O2"]
 
@@ -33,7 +40,8 @@ def extension(source: Path) -> Extension:
         include_dirs=["csrc/include", "csrc/host", numpy.get_include()],
         depends=sorted(map(str, Path("csrc").rglob("*.h"))),
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
-        extra_compile_args=["-std=c++17", *LEVEL, "-g0", "-fno-plt", "-pthread", "-Wno-unused"],
+        extra_compile_args=["-std=c++17", *LEVEL, "-g0", "-fno-plt", "-pthread", "-Wno-unused"]
+        + EXTRA_FLAGS.get(name, []),
         extra_link_args=["-pthread", "-ldl"],
     )
 

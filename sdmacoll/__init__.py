@@ -2,10 +2,12 @@
 
 from typing import TYPE_CHECKING
 
+from ._base.average import AVG
 from ._base.installation import get_include
 
 __version__ = "0.1.0"
 __all__ = [
+    "AVG",
     "Comm",
     "Error",
     "MismatchError",

@@ -51,6 +51,20 @@ def _is_dense(datatype: MPI.Datatype) -> bool:
         inner.free()
 
 
+def basic_type(datatype: MPI.Datatype) -> MPI.Datatype | None:
+    """The one predefined datatype that it is made of, if there is just one."""
+    if datatype.is_predefined:
+        return datatype
+    parts = datatype.Get_contents()[-1]
+    try:
+        basics = [basic_type(part) for part in parts]
+    finally:
+        for part in parts:
+            if not part.is_predefined:
+                part.Free()
+    return basics[0] if basics and all(basic == basics[0] for basic in basics) else None
+
+
 PREDEFINED = {
     id(constant): element_of(constant)
     for constant in vars(MPI).values()

@@ -1,6 +1,9 @@
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
+
+BFLOAT16: np.dtype[np.void]
 
 def view_capsule(capsule: object) -> NDArray[Any]: ...
 def export(tensor: Any, **options: Any) -> object: ...

@@ -30,9 +30,12 @@ cdef struct VersionedTensor:
 
 cdef enum:
     READ_ONLY = 1
+    BFLOAT = 4  # a type code
 
 # DLPack's type codes that NumPy has a kind for. Items of other types are opaque.
 cdef dict KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
+# Opaque too, but marked, so that it can be reduced without ml_dtypes.
+BFLOAT16 = np.dtype("V2", metadata={"holds": "bfloat16"})
 
 
 cdef class Exported:
@@ -62,8 +65,9 @@ def view_capsule(capsule):
     if kind == "c" and bits < 64:
         kind = "V"
     typestr = f"={kind}{bits // 8}"
+    cdef bint is_bfloat16 = tensor.code == BFLOAT and tensor.bits == 16 and tensor.lanes == 1
     if 0 in shape:
-        return np.empty(shape, typestr)
+        return np.empty(shape, BFLOAT16 if is_bfloat16 else typestr)
     strides = None
     if tensor.strides != NULL:
         strides = tuple([tensor.strides[axis] * (bits // 8) for axis in range(tensor.ndim)])
@@ -72,7 +76,8 @@ def view_capsule(capsule):
     exported.__array_interface__ = {
         "version": 3, "shape": shape, "strides": strides, "typestr": typestr,
         "data": (<size_t>tensor.data + tensor.byte_offset, readonly)}
-    return np.asarray(exported)
+    array = np.asarray(exported)
+    return array.view(BFLOAT16) if is_bfloat16 else array
 
 
 def export(tensor, **options):

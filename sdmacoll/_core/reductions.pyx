@@ -1,0 +1,178 @@
+"""From an op and a dtype or MPI datatype to the reduction that the kernels know."""
+
+cimport numpy as cnp
+from cpython.object cimport PyObject
+
+from .._base.reduction cimport (
+    is_defined, kAvg, kBfloat16, kBool, kComplex64, kComplex128, kElementTypes, kFloat64,
+    kReduceOps)
+
+import numpy as np
+from mpi4py import MPI
+
+from .._base.average import AVG
+from .datatypes import PREDEFINED, basic_type, element_of
+from .dlpack import BFLOAT16
+
+cnp.import_array()
+
+
+cdef extern from "numpy/arrayobject.h":
+    bint is_native "PyArray_ISNBO"(char byteorder) noexcept
+
+
+cdef enum:
+    NUMBERS = 24  # NumPy's own type numbers are below this
+
+# Both are in the order of reduction.h.
+OP_NAMES = ("SUM", "PROD", "MIN", "MAX", "LAND", "LOR", "LXOR", "BAND", "BOR", "BXOR", "AVG")
+TYPE_NAMES = (
+    "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "bool",
+    "float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+
+cdef list ops = [AVG if name == "AVG" else getattr(MPI, name) for name in OP_NAMES]
+cdef PyObject* op_identities[kReduceOps]
+cdef int type_by_number[NUMBERS]
+cdef dict type_by_identity = {}  # of mpi4py's constants
+cdef object bfloat16_class = None  # ml_dtypes's, once it has been seen
+
+
+cdef int type_named(name) except -1:
+    return TYPE_NAMES.index(name) if name in TYPE_NAMES else kElementTypes
+
+
+cdef int type_of_basic(datatype) except -1:
+    if datatype == getattr(MPI, "BFLOAT16_T", None):
+        return kBfloat16
+    if datatype in (MPI.CHAR, MPI.WCHAR, MPI.PACKED):  # they have codes, but are not numbers
+        return kElementTypes
+    try:
+        dtype = np.dtype(datatype.tocode())
+    except (TypeError, ValueError):
+        return kElementTypes
+    return type_named(dtype.name) if dtype.itemsize == datatype.size else kElementTypes
+
+
+cdef int fill_tables() except -1:
+    cdef int i
+    for i in range(kReduceOps):
+        op_identities[i] = <PyObject*>ops[i]
+    for i in range(NUMBERS):
+        type_by_number[i] = type_named(cnp.PyArray_DescrFromType(i).name)
+    for identity, element in PREDEFINED.items():
+        type_by_identity[identity] = type_of_basic(element.datatype)
+    return 0
+
+
+fill_tables()
+
+
+def op_name(int op):
+    return OP_NAMES[op] if op < kReduceOps else "an op that goes to MPI"
+
+
+def type_name(int type):
+    return TYPE_NAMES[type] if type < kElementTypes else "a type that goes to MPI"
+
+
+cdef int op_by_value(op) except -1:
+    if not isinstance(op, MPI.Op):
+        raise TypeError(f"op is {op!r}; expected an MPI.Op, such as MPI.SUM, or sdmacoll.AVG")
+    if not op:
+        raise ValueError("op is MPI.OP_NULL; was it freed?")
+    return ops.index(op) if op in ops else kReduceOps
+
+
+cdef int refuse_swapped(dtype) except -1:
+    if not dtype.isnative:
+        raise TypeError(
+            f"cannot reduce dtype {dtype.str}, whose bytes are not in this machine's order; "
+            "convert it with array.astype(array.dtype.newbyteorder('='))")
+    return 0
+
+
+cdef inline int type_of_dtype(cnp.dtype dtype) except -1:
+    global bfloat16_class
+    if not is_native(dtype.byteorder):
+        refuse_swapped(dtype)
+    if 0 <= dtype.type_num < NUMBERS and dtype.type_num != cnp.NPY_VOID:
+        return type_by_number[dtype.type_num]
+    if type(dtype) is bfloat16_class:
+        return kBfloat16
+    if dtype.type_num == cnp.NPY_VOID:
+        refuse_swapped(dtype)
+        return kBfloat16 if (<object>dtype).metadata == BFLOAT16.metadata else kElementTypes
+    if (<object>dtype).name != "bfloat16":
+        return kElementTypes
+    bfloat16_class = type(dtype)
+    return kBfloat16
+
+
+cdef int type_of_datatype(datatype) except -1:
+    known = type_by_identity.get(id(datatype))
+    if known is not None:
+        return known
+    basic = basic_type(element_of(datatype).datatype)
+    return kElementTypes if basic is None else type_of_basic(basic)
+
+
+cdef int find_reduction(op, element, Reduction* found) except -1:
+    cdef int index = 0
+    while index < kReduceOps and op_identities[index] != <PyObject*>op:
+        index += 1
+    found.op = index if index < kReduceOps else op_by_value(op)
+    if isinstance(element, cnp.dtype):
+        found.type = type_of_dtype(<cnp.dtype>element)
+    else:
+        found.type = type_of_datatype(element)
+    if found.op == kReduceOps:
+        return 0
+    if found.type == kElementTypes:
+        return check_for_mpi(found.op, element)
+    if not is_defined(found[0]):
+        refuse(found[0], TYPE_NAMES[found.type])
+    return 1
+
+
+cdef int check_for_mpi(int op, element) except -1:
+    """Raises for an op of ours on a type that MPI cannot reduce either."""
+    cdef Reduction alike
+    is_dtype = isinstance(element, cnp.dtype)
+    name = element if is_dtype else element_of(element).datatype.name or "a mixed datatype"
+    if is_dtype and element.char not in "gG":
+        raise TypeError(
+            f"{OP_NAMES[op]} is not defined for dtype {name}; convert or view the array as "
+            "integers, floats or complex numbers, or use an op from MPI.Op.Create")
+    if op == kAvg:
+        raise TypeError(f"AVG is not available for {name}; use MPI.SUM, and divide the result")
+    if is_dtype:
+        alike.op, alike.type = op, kFloat64 if element.char == "g" else kComplex128
+        if not is_defined(alike):
+            refuse(alike, name)
+    return 0
+
+
+cdef int refuse(Reduction reduction, name) except -1:
+    cdef Reduction other = reduction
+    names = []
+    for op in range(kReduceOps):
+        other.op = op
+        if is_defined(other):
+            names.append(OP_NAMES[op])
+    if reduction.type == kBool:
+        remedy = "convert the array to numbers"
+    elif reduction.op == kAvg:
+        remedy = "convert the array to floats"
+    elif reduction.type >= kComplex64:
+        remedy = "reduce real numbers"
+    else:
+        remedy = "convert the array to integers or bool"
+    raise TypeError(
+        f"{OP_NAMES[reduction.op]} is not defined for {name}; {remedy}, or use one of "
+        f"{', '.join(names)}")
+
+
+def reduction_of(op, element):
+    """The op and type for `fold_arrays`, or None if the reduction goes to MPI."""
+    cdef Reduction found
+    return (found.op, found.type) if find_reduction(op, element, &found) else None
