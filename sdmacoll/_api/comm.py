@@ -9,8 +9,9 @@ from mpi4py import MPI
 from numpy.typing import DTypeLike
 
 from .._base.errors import Error
-from .._core.calls import Calls, Collectives
+from .._core.calls import Calls
 from .._core.gpu.collective import GpuCollectives
+from .._core.methods import Collectives
 from .._core.p2p.calls import PointToPoint
 from .._core.planner import Operation
 from .._core.window import Tally, Window
@@ -58,8 +59,8 @@ def _adopt(made: MPI.Intracomm, options: Options) -> Any:
 
 
 class Comm(Collectives, MPI.Intracomm):
-    """An `MPI.Intracomm` whose Allgather, Allgatherv, Bcast and Barrier are one-sided, as are
-    their nonblocking forms and the messages of `p2p`.
+    """An `MPI.Intracomm` whose broadcast, gathers, scatters, all-to-alls, reductions and barrier
+    are one-sided, as are their nonblocking forms and the messages of `p2p`.
 
     Making one is collective, and every rank must then make those calls through it. It shares the
     handle of `comm`. `timeout` bounds each wait for a peer, in seconds. `transport` is "auto",

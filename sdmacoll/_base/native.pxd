@@ -23,7 +23,7 @@ cdef extern from "sdmacoll/plan.h" namespace "sdmacoll" nogil:
     bool holds(const Condition& condition) noexcept
 
     cdef enum:
-        kPut, kGet, kSignal, kWait, kQuiet, kPost, kAwait
+        kPut, kGet, kSignal, kWait, kQuiet, kPost, kAwait, kReduce, kStore
         kSend, kRecv, kStage, kWindow
         kNoSignal, kData, kCredit, kSignals
         kOwnEngine
@@ -42,6 +42,10 @@ cdef extern from "sdmacoll/plan.h" namespace "sdmacoll" nogil:
         u64 target_offset
         u64 bytes
 
+    cdef struct Reduction:  # of reduction.h
+        u8 op
+        u8 type
+
     cdef struct Plan:
         Step* steps
         u32 count
@@ -49,6 +53,7 @@ cdef extern from "sdmacoll/plan.h" namespace "sdmacoll" nogil:
         u32 depth
         u64 chunk
         u64 footprint
+        Reduction reduction
 
     cdef struct Link:
         u64 base[4]
@@ -71,6 +76,9 @@ cdef extern from "sdmacoll/plan.h" namespace "sdmacoll" nogil:
         u64 bytes
 
     bool runs_in(const Step& step, u32 round) noexcept
+    u64 piece_of(const Plan& plan, const Step& step, u32 round, const Link& link, u8 region,
+                 u64 offset) noexcept
+    u64 piece_bytes(const Plan& plan, const Step& step, u32 round) noexcept
     Transfer transfer_of(
         const Plan& plan, const Step& step, u32 round, const Link* links, int rank) noexcept
     bool try_wait(const Step& step, Link& link, Cursor& cursor) noexcept

@@ -2,7 +2,7 @@
 
 from libcpp cimport bool
 
-from .native cimport u8, u32
+from .native cimport Reduction, u32
 
 
 cdef extern from "sdmacoll/reduction.h" namespace "sdmacoll" nogil:
@@ -10,10 +10,6 @@ cdef extern from "sdmacoll/reduction.h" namespace "sdmacoll" nogil:
         kSum, kProd, kMin, kMax, kLand, kLor, kLxor, kBand, kBor, kBxor, kAvg, kReduceOps
         kInt8, kInt16, kInt32, kInt64, kUint8, kUint16, kUint32, kUint64, kBool
         kFloat16, kBfloat16, kFloat32, kFloat64, kComplex64, kComplex128, kElementTypes
-
-    cdef struct Reduction:
-        u8 op
-        u8 type
 
     u32 element_bytes(Reduction reduction) noexcept
     u32 partial_bytes(Reduction reduction) noexcept

@@ -3,20 +3,49 @@
 cimport cython
 cimport numpy as cnp
 
-from .buffers cimport READ, UPDATE, WRITE, new_buffer, overlap, take
-from .planner cimport ALLGATHER, ALLGATHERV, BCAST, ON_HOST, block_bytes, block_offset
+from .._base.reduction cimport Reduction
+from .buffers cimport READ, UPDATE, WRITE, datatype_in, new_buffer, overlap, read_numbers, take
+from .planner cimport (
+    ALLGATHER, ALLGATHERV, ALLTOALL, ALLTOALLV, BCAST, GATHER, GATHERV, MPI_REDUCTION, ON_HOST,
+    REDUCE, REDUCE_SCATTER, SCATTER, SCATTERV, block_bytes, block_offset, has_own_counts,
+    is_personal, is_reduction, received_bytes, received_offset, result_bytes, sent_bytes,
+    sent_offset)
+from .reductions cimport find_reduction, refuse_swapped
 
+import numpy as np
 from mpi4py import MPI
+
+from .planner import Operation as Operations
 
 cnp.import_array()
 
 cdef object IN_PLACE = MPI.IN_PLACE
+cdef object RAW_BYTE = np.dtype("V1")
 
 
-cdef inline bint is_in_place(sendbuf) except -1:
-    if isinstance(sendbuf, (list, tuple)):
-        return len(sendbuf) > 1 and sendbuf[0] is IN_PLACE
-    return sendbuf is IN_PLACE or sendbuf is None
+cdef bint is_in_place(message) except -1:
+    if isinstance(message, (list, tuple)):
+        return len(message) > 1 and message[0] is IN_PLACE
+    return message is IN_PLACE or message is None
+
+
+cdef inline int refuse_in_place(message, Buffer buffer, const Call* call) except -1:
+    if message is not None and is_in_place(message):
+        raise ValueError(
+            f"{buffer.role} is MPI.IN_PLACE on rank {call.rank}, but only the root, {call.root}, "
+            "may pass that; pass this rank's array")
+    return 0
+
+
+cdef inline object type_of(message, Buffer buffer):
+    """The dtype, datatype or type code of a message that has been taken."""
+    dtype = <object>cnp.PyArray_DESCR(<cnp.ndarray>buffer.owner)
+    if cnp.PyArray_CheckExact(message):
+        return dtype
+    if (datatype := datatype_in(message, buffer.role)) is not None:
+        refuse_swapped(dtype)
+        return datatype
+    return "B" if dtype == RAW_BYTE else dtype
 
 
 cdef int refuse_conversion(sendbuf, wanted) except -1:
@@ -29,15 +58,37 @@ cdef int refuse_conversion(sendbuf, wanted) except -1:
     return 0
 
 
+cdef inline u64 block_of(Buffer buffer, int blocks) except? 0:
+    """The bytes in each of a buffer's equal blocks."""
+    cdef u64 each = buffer.nbytes if blocks == 1 else buffer.nbytes // blocks
+    if blocks == 1 or (each * blocks == buffer.nbytes and each & (buffer.itemsize - 1) == 0
+                       and buffer.itemsize & (buffer.itemsize - 1) == 0):
+        return each
+    return buffer.entries(buffer.itemsize, 0, blocks) * buffer.itemsize
+
+
+cdef inline u64* zeroed(vector[u64]& numbers, int size) noexcept:
+    numbers.assign(size, 0)
+    return numbers.data()
+
+
+cdef str name_of(kind):
+    return str(kind.name if isinstance(kind, MPI.Datatype) else kind)
+
+
 @cython.final
 cdef class Arguments:
     """A blocking call reuses its communicator's, and so allocates nothing."""
 
-    cdef int read(self, Operation operation, sendbuf, recvbuf, int root) except -1:
+    cdef int read(self, Operation operation, sendbuf, recvbuf, int root, op=None,
+                  counts=None) except -1:
+        """Reduce_scatter has `counts` unless it is the block form. A reduction that is not ours
+        becomes an MPI_REDUCTION, without buffers."""
         if operation != self.call.operation:
             self.recv.role = "buf" if operation == BCAST else "recvbuf"
         self.call.operation = operation
         self.call.root = self.call.total = self.call.largest = 0
+        self.call.reduction = Reduction(0, 0)
         self.call.residence = ON_HOST
         self.call.packed = self.call.in_place = True
         if operation == ALLGATHER:
@@ -46,22 +97,37 @@ cdef class Arguments:
             self.take_bcast(recvbuf, root)
         elif operation == ALLGATHERV:
             self.take_allgatherv(sendbuf, recvbuf)
+        elif is_personal(operation):
+            self.take_personal(sendbuf, recvbuf, root)
+        elif is_reduction(operation) and not self.take_reduction(
+                sendbuf, recvbuf, root, op, counts):
+            drop_buffers(self)
+            self.call.operation, self.call.reduction = MPI_REDUCTION, Reduction(0, 0)
         return 0
 
     cdef int move_to_host(self) except -1:
         cdef bint is_source = self.call.operation == BCAST and self.call.root == self.call.rank
         self.recv.move_to_host(READ if is_source else UPDATE)
-        if self.call.in_place:
+        if is_reduction(self.call.operation):
+            if self.call.in_place and self.send.nbytes <= self.recv.nbytes:
+                self.send.address, self.send.on_gpu = self.recv.address, False
+            elif self.send.on_gpu:
+                self.call.in_place = False
+        elif self.call.in_place and not is_personal(self.call.operation):
             self.send.address = self.recv.address + block_offset(&self.call, self.call.rank)
             self.send.on_gpu = False
         return self.send.move_to_host(READ)
 
-    cdef inline int take_bcast(self, buf, int root) except -1:
+    cdef inline int take_root(self, int root) except -1:
         if not 0 <= root < self.call.size:
             raise ValueError(
                 f"root is {root}, but the communicator has ranks 0 to {self.call.size - 1}")
-        take(self.recv, buf, READ if root == self.call.rank else WRITE, 1, True)
         self.call.root = root
+        return 0
+
+    cdef inline int take_bcast(self, buf, int root) except -1:
+        self.take_root(root)
+        take(self.recv, buf, READ if root == self.call.rank else WRITE, 1, True)
         self.call.total = self.call.largest = self.recv.nbytes
         return self.take_own_block(IN_PLACE, True)
 
@@ -111,12 +177,168 @@ cdef class Arguments:
             self.send.nbytes = block_bytes(&self.call, self.call.rank)
         elif self.send.address != place:
             self.call.in_place = False
-            if (cnp.PyArray_DESCR(<cnp.ndarray>self.send.owner)
-                    != cnp.PyArray_DESCR(<cnp.ndarray>self.recv.owner)):
-                refuse_conversion(sendbuf, self.recv.owner.dtype)
-            if overlap(self.send.address, self.send.nbytes, self.recv.address, self.recv.nbytes):
-                self.send.make_private()
+            self.keep_apart(sendbuf)
         return 0
+
+    cdef inline int keep_apart(self, sendbuf) except -1:
+        if (cnp.PyArray_DESCR(<cnp.ndarray>self.send.owner)
+                != cnp.PyArray_DESCR(<cnp.ndarray>self.recv.owner)):
+            refuse_conversion(sendbuf, self.recv.owner.dtype)
+        if overlap(self.send.address, self.send.nbytes, self.recv.address, self.recv.nbytes):
+            self.send.make_private()
+        return 0
+
+    cdef int take_personal(self, sendbuf, recvbuf, int root) except -1:
+        cdef Call* call = &self.call
+        cdef bint to_all = call.operation == ALLTOALL or call.operation == ALLTOALLV
+        cdef bint scatters = call.operation == SCATTER or call.operation == SCATTERV
+        if to_all:
+            call.in_place = is_in_place(sendbuf)
+        else:
+            self.take_root(root)
+            call.in_place = root == call.rank and is_in_place(recvbuf if scatters else sendbuf)
+            if root != call.rank:
+                refuse_in_place(
+                    recvbuf if scatters else sendbuf, self.recv if scatters else self.send, call)
+        if has_own_counts(call.operation):
+            self.take_unequal_blocks(sendbuf, recvbuf, call.in_place)
+        else:
+            self.take_equal_blocks(sendbuf, recvbuf, call.in_place)
+
+        if to_all and call.in_place:
+            self.send.share(self.recv)
+            return self.send.make_private()
+        if call.in_place or not (to_all or root == call.rank):
+            return 0
+        if sent_bytes(call, call.rank) != received_bytes(call, call.rank):
+            raise ValueError(
+                f"rank {call.rank} sends itself {sent_bytes(call, call.rank)} bytes, but its "
+                f"recvbuf expects {received_bytes(call, call.rank)}")
+        call.in_place = (self.send.address + sent_offset(call, call.rank)
+                         == self.recv.address + received_offset(call, call.rank))
+        return 0 if call.in_place and not to_all else self.keep_apart(sendbuf)
+
+    cdef inline int take_equal_blocks(self, sendbuf, recvbuf, bint in_place) except -1:
+        cdef Call* call = &self.call
+        cdef bint is_root = call.rank == call.root
+        cdef int sent = call.size, received = call.size  # blocks in each buffer
+        if call.operation == GATHER:
+            sent, received = not in_place, call.size * is_root
+        elif call.operation == SCATTER:
+            sent, received = call.size * is_root, not in_place
+        elif in_place:
+            sent = 0
+        if received:
+            take(self.recv, recvbuf, UPDATE if in_place else WRITE, received, False)
+        if sent:
+            take(self.send, sendbuf, READ, sent, False)
+        call.largest = block_of(self.send, sent) if sent else block_of(self.recv, received)
+        if sent and received and self.recv.nbytes != received * call.largest:
+            raise ValueError(
+                f"sendbuf has {self.send.nbytes} bytes, so on {call.size} ranks recvbuf needs "
+                f"{received * call.largest}, but it has {self.recv.nbytes}; for blocks of "
+                f"different sizes, use {Operations(call.operation).name.capitalize()}v")
+        call.total = call.size * call.largest
+        return 0
+
+    cdef int take_unequal_blocks(self, sendbuf, recvbuf, bint in_place) except -1:
+        cdef Call* call = &self.call
+        cdef int rank
+        call.counts, call.offsets = zeroed(self.counts, call.size), zeroed(self.offsets, call.size)
+        call.send_counts = zeroed(self.send_counts, call.size)
+        call.send_offsets = zeroed(self.send_offsets, call.size)
+        call.packed = False
+        if call.operation == ALLTOALLV or (call.operation == GATHERV and call.rank == call.root):
+            self.recv.take_blocks(recvbuf, UPDATE if in_place else WRITE, call.size,
+                                  self.counts.data(), self.offsets.data())
+        elif call.operation == SCATTERV and not in_place:
+            take(self.recv, recvbuf, WRITE, 1, False)
+            self.counts[call.root] = self.recv.nbytes
+
+        if call.operation == GATHERV:
+            if not in_place:
+                take(self.send, sendbuf, READ, 1, False)
+            self.send_counts[call.root] = self.counts[call.root] if in_place else self.send.nbytes
+        elif call.operation == ALLTOALLV and in_place:
+            for rank in range(call.size):
+                self.send_counts[rank] = self.counts[rank]
+                self.send_offsets[rank] = self.offsets[rank]
+        elif call.operation == ALLTOALLV or call.rank == call.root:
+            self.send.take_blocks(
+                sendbuf, READ, call.size, self.send_counts.data(), self.send_offsets.data())
+            if in_place:
+                self.counts[call.root] = self.send_counts[call.root]
+        for rank in range(call.size):
+            call.largest = max(call.largest, self.counts[rank], self.send_counts[rank])
+        return 0
+
+    cdef int take_reduction(self, sendbuf, recvbuf, int root, op, counts) except -1:
+        """Returns whether we can do it."""
+        cdef Call* call = &self.call
+        cdef Reduction wanted
+        cdef bint in_place = is_in_place(sendbuf), receives = True
+        cdef int blocks = call.size if call.operation == REDUCE_SCATTER and counts is None else 1
+        if call.operation == REDUCE:
+            self.take_root(root)
+            receives = root == call.rank
+            if not receives:
+                refuse_in_place(sendbuf, self.send, call)
+                in_place = False
+        if in_place:
+            take(self.recv, recvbuf, UPDATE, blocks, False)
+            self.send.share(self.recv)
+            kind = type_of(recvbuf, self.recv)
+        else:
+            take(self.send, sendbuf, READ, blocks, False)
+            kind = type_of(sendbuf, self.send)
+        if not find_reduction(op, kind, &call.reduction):
+            return False
+        if receives and not in_place:
+            take(self.recv, recvbuf, WRITE, 1, False)
+            if (other := type_of(recvbuf, self.recv)) is not kind and self.recv.nbytes and not (
+                    find_reduction(op, other, &wanted) and wanted.type == call.reduction.type):
+                raise TypeError(
+                    f"sendbuf holds {name_of(kind)} and recvbuf {name_of(other)}, but nothing is "
+                    "converted on the way; use astype() first")
+
+        call.total = call.largest = self.send.nbytes
+        if call.operation == REDUCE_SCATTER:
+            self.take_shares(counts, "recvbuf" if in_place else "sendbuf")
+        if in_place:
+            return True
+        if self.recv.nbytes != result_bytes(call, call.rank):
+            raise ValueError(
+                f"sendbuf has {call.total} bytes, so this rank's result has "
+                f"{result_bytes(call, call.rank)}, but recvbuf has {self.recv.nbytes}")
+        call.in_place = receives and self.send.address == self.recv.address
+        if not call.in_place and overlap(
+                self.send.address, self.send.nbytes, self.recv.address, self.recv.nbytes):
+            self.send.make_private()
+        return True
+
+    cdef int take_shares(self, counts, str role) except -1:
+        """Cut the input of a Reduce_scatter into the ranks' blocks."""
+        cdef Call* call = &self.call
+        cdef u64 width = max(self.send.itemsize, <u64>1), elements = call.total // width, taken = 0
+        cdef int rank
+        call.counts, call.offsets = zeroed(self.counts, call.size), zeroed(self.offsets, call.size)
+        if counts is not None:
+            read_numbers(counts, self.counts.data(), call.size, "recvcounts", "count")
+        call.largest = 0
+        for rank in range(call.size):
+            if counts is None:
+                self.counts[rank] = elements // call.size
+            self.offsets[rank] = taken * width
+            taken += min(self.counts[rank], elements + 1)
+            self.counts[rank] *= width
+            call.largest = max(call.largest, self.counts[rank])
+        if taken == elements:
+            return 0
+        if counts is None:
+            raise ValueError(
+                f"{role} has {elements} entries, which do not divide among {call.size} ranks; for "
+                "blocks of different sizes, use Reduce_scatter")
+        raise ValueError(f"{role} has {elements} entries, but recvcounts add up to {sum(counts)}")
 
 
 cdef Arguments new_arguments(int rank, int size, order):

@@ -1,8 +1,8 @@
 from libc.string cimport memcpy
 from libcpp.vector cimport vector
 
-from .._base.native cimport Bell, claim_line, ring_bell, store_system, u32, u64
-from .planner cimport ALLGATHERV, HEADER_SLOTS, INLINE, Call, block_bytes
+from .._base.native cimport Bell, claim_line, ring_bell, store_system, u8, u32, u64
+from .planner cimport HEADER_SLOTS, INLINE, Call, Terms, block_bytes, has_common_counts
 
 
 cdef enum:
@@ -27,7 +27,7 @@ cdef struct Header:
     u64 sequence  # stored last
     u64 digest    # of the fingerprints of this call and all before it
     u32 offer
-    u32 layout
+    u32 layout    # of the receive buffer; in a personal v-form, the balance of its terms
     Attachment attachment
 
 
@@ -37,6 +37,8 @@ cdef struct Fingerprint:
     int operation
     int root
     int residence
+    u8 op
+    u8 type
     u64 total
     u64 counts_digest
     u64 own_bytes
@@ -56,11 +58,16 @@ cdef class Board:
     cdef tuple first_difference(self, int peer)
 
 
-cdef u64 board_bytes(u64 inline_bytes) noexcept
+cdef u64 board_bytes(u64 inline_bytes, int size) noexcept
 
 
 cdef inline char* inline_block(Header* header, u64 nbytes) noexcept nogil:
     return &header.attachment.block[0] if nbytes <= SHORT_BYTES else <char*>header + HEADER_BYTES
+
+
+cdef inline Terms* terms_after(Header* header) noexcept nogil:
+    """The table of a personal v-form. Its inline blocks follow that."""
+    return <Terms*>(<char*>header + HEADER_BYTES)
 
 
 cdef inline u64 mix(u64 digest, u64 value) noexcept nogil:
@@ -72,10 +79,16 @@ cdef inline u64 mix(u64 digest, u64 value) noexcept nogil:
 cdef inline u64 digest_counts(const Call* call) noexcept nogil:
     cdef u64 digest = 0
     cdef int rank
-    if call.operation == ALLGATHERV:
+    if has_common_counts(call.operation):
         for rank in range(call.size):
             digest = mix(digest, call.counts[rank])
     return digest
+
+
+cdef inline u64 kind_of(const Call* call) noexcept nogil:
+    """All that ranks must agree on, but for sizes."""
+    return (<u64>call.reduction.op << 56 | <u64>call.residence << 48
+            | <u64>call.reduction.type << 40 | <u64>call.operation << 32 | <u32>call.root)
 
 
 cdef inline Header* header_of(Board board, int rank) noexcept nogil:
@@ -88,27 +101,34 @@ cdef inline Fingerprint* log_entry(Board board, int rank, u64 sequence) noexcept
     return <Fingerprint*>log + sequence % LOG_ENTRIES
 
 
-cdef inline void post(Board board, const Call* call, u32 offer, u32 layout, Places places,
-                      const char* block, u64 nbytes) noexcept nogil:
-    """Begin a call."""
+cdef inline Header* next_header(Board board, const Call* call) noexcept nogil:
+    """Begin a call. Peers may be polling the header's line, so write that last and all at once."""
     cdef u64 counts_digest = digest_counts(call), sequence = board.sequence + 1
     board.sequence = sequence
     board.position = sequence % HEADER_SLOTS * board.slot_bytes
-    board.digest = mix(mix(board.digest, call.total ^ counts_digest),
-                       <u64>call.residence << 48 | <u64>call.operation << 32 | <u32>call.root)
+    board.digest = mix(mix(board.digest, call.total ^ counts_digest), kind_of(call))
     log_entry(board, call.rank, sequence)[0] = Fingerprint(
         sequence=sequence, operation=call.operation, root=call.root, residence=call.residence,
-        total=call.total, counts_digest=counts_digest, own_bytes=block_bytes(call, call.rank))
+        op=call.reduction.op, type=call.reduction.type, total=call.total,
+        counts_digest=counts_digest, own_bytes=block_bytes(call, call.rank))
+    return header_of(board, call.rank)
 
-    # Peers may be polling the header's line, so it is written last and all at once.
-    cdef Header* header = header_of(board, call.rank)
+
+cdef inline void publish(Board board, Header* header, u32 offer, u32 layout) noexcept nogil:
+    header.digest = board.digest
+    header.offer = offer
+    header.layout = layout
+    store_system(&header.sequence, board.sequence)  # the release publishes all of the slot
+    ring_bell(board.bell)
+    claim_line(board.slots[board.rank] + (board.sequence + 1) % HEADER_SLOTS * board.slot_bytes)
+
+
+cdef inline void post(Board board, const Call* call, u32 offer, u32 layout, Places places,
+                      const char* block, u64 nbytes) noexcept nogil:
+    """Begin a call whose header has one block, or the places."""
+    cdef Header* header = next_header(board, call)
     if not offer & INLINE:
         header.attachment.places = places
     elif nbytes:
         memcpy(inline_block(header, nbytes), block, nbytes)
-    header.digest = board.digest
-    header.offer = offer
-    header.layout = layout
-    store_system(&header.sequence, sequence)  # the release publishes all of the above
-    ring_bell(board.bell)
-    claim_line(board.slots[call.rank] + (sequence + 1) % HEADER_SLOTS * board.slot_bytes)
+    publish(board, header, offer, layout)

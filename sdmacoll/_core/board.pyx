@@ -13,13 +13,13 @@ cdef enum:
     LINE_PAIR = 128
 
 
-cdef inline u64 slot_size(u64 inline_bytes) noexcept:
-    return LINE_PAIR + inline_bytes
+cdef inline u64 slot_size(u64 inline_bytes, int size) noexcept:
+    return (2 + (size * sizeof(Terms) - 1) // LINE_PAIR) * LINE_PAIR + inline_bytes
 
 
-cdef u64 board_bytes(u64 inline_bytes) noexcept:
+cdef u64 board_bytes(u64 inline_bytes, int size) noexcept:
     """The board takes the start of the team's payload: the slots, then the log."""
-    return HEADER_SLOTS * slot_size(inline_bytes) + LOG_ENTRIES * sizeof(Fingerprint)
+    return HEADER_SLOTS * slot_size(inline_bytes, size) + LOG_ENTRIES * sizeof(Fingerprint)
 
 
 @cython.final
@@ -27,7 +27,7 @@ cdef class Board:
     def __init__(self, Team team):
         self.rank = team.rank
         self.bell = &team.presences[team.rank].bell
-        self.slot_bytes = slot_size(team.transport.abilities.inline_bytes)
+        self.slot_bytes = slot_size(team.transport.abilities.inline_bytes, team.size)
         for rank in range(team.size):
             self.slots.push_back(<char*>team.payload_of(rank))
 

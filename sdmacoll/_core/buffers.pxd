@@ -47,11 +47,16 @@ cdef class Buffer:
     cdef u64 entries(self, u64 extent, u64 skipped, int blocks) except? 0
     cdef int add_copy(self, copy) except -1
     cdef object as_bytes(self)
+    cdef void share(self, Buffer other) noexcept
     cdef int make_private(self) except -1
     cdef int move_to_host(self, Access access) except -1
     cdef int move_to_gpu(self, Access access) except -1
     cdef int deliver(self) except -1
     cdef int refuse_overreach(self) except -1
+
+
+cdef object datatype_in(message, str role)
+cdef int read_numbers(values, u64* numbers, int blocks, str role, str what) except -1
 
 
 cdef inline Buffer new_buffer(str role, order):

@@ -78,6 +78,11 @@ cdef tuple split(message, str role, bint per_rank):
     return memory, count, displacement, datatype
 
 
+cdef object datatype_in(message, str role):
+    """The datatype or type code that a message names, or None."""
+    return split(message, role, False)[3]
+
+
 cdef Py_ssize_t natural(value, str role, str what) except -1:
     if not PyIndex_Check(value):
         raise TypeError(f"{role} has the {what} {value!r}, where an integer belongs")
@@ -145,7 +150,7 @@ cdef class Buffer:
                          u64* offsets) except -1:
         """Take a message with a count and displacement for each rank, and give them in bytes."""
         memory, sizes, displacements, datatype = split(message, self.role, True)
-        self.take_memory(memory, PART)
+        self.take_memory(memory, READ if access == READ else PART)
         element = self.resolve(memory, datatype)
         cdef u64 size = self.itemsize, total, room
         cdef int i
@@ -165,7 +170,8 @@ cdef class Buffer:
             if is_number(displacements):
                 displacements = [displacements * i for i in range(blocks)]
             read_numbers(displacements, offsets, blocks, self.role, "displacement")
-            refuse_overlaps(counts, offsets, blocks, self.role)
+            if access != READ:
+                refuse_overlaps(counts, offsets, blocks, self.role)
 
         if element is not None:
             self.take_packed(
@@ -273,6 +279,11 @@ cdef class Buffer:
         if self.owner is not None:
             cnp.set_array_base(array, self.owner)
         return array
+
+    cdef void share(self, Buffer other) noexcept:
+        """Read the bytes that `other` will be written over."""
+        self.address, self.nbytes, self.itemsize = other.address, other.nbytes, other.itemsize
+        self.owner, self.on_gpu = other.owner, other.on_gpu
 
     cdef int make_private(self) except -1:
         """Replace a source by a copy, because the call will write over it."""

@@ -1,23 +1,22 @@
-"""The collective methods, and the choice of who carries each call out."""
+"""The choice of who carries each call out."""
 
 cimport cython
 
-from .._base.native cimport lock_briefly, u64, unlock
+from .._base.native cimport lock_briefly, unlock
 from . cimport lane as lanes
-from .arguments cimport Arguments, drop_buffers, new_arguments
+from .arguments cimport drop_buffers, main_buffer, new_arguments
 from .buffers cimport READ
 from .chain cimport remove
-from .gpu.collective cimport GpuCollectives
-from .gpu.program cimport Program
 from .habits cimport WORTH_A_THREAD
-from .lane cimport Task, admit, drive_lightly, finish
+from .handoff cimport hand_to, messages_for_mpi
+from .lane cimport admit, drive_lightly, finish
 from .mover cimport attend
 from .planner cimport (
-    ALLGATHER, ALLGATHERV, BARRIER, BCAST, DEVICE_CALL, ON_GPU, ON_GPU_NONBLOCKING, ON_HOST,
-    Operation, Residence, Route)
+    BARRIER, DEVICE_CALL, GATHER, MPI_REDUCTION, ON_GPU, ON_GPU_NONBLOCKING, ON_HOST)
 from .requests cimport detach, hand_over, open_request, step_back
 from .team cimport leave
-from .turns cimport CollectiveLane, Queued
+
+from mpi4py import MPI
 
 from .._base.errors import Error
 from .fallback.collectives import MpiStarter
@@ -25,22 +24,12 @@ from .gpu.order import Order
 from .planner import Route as Routes
 
 
-cdef extern from *:
-    """
-    static inline PyObject* read_slot(PyObject* slot, PyObject* instance) {
-        return Py_TYPE(slot)->tp_descr_get(slot, instance, NULL);
-    }
-    """
-    object read_slot(object slot, object instance)
+cdef inline bint has_gpu_plan(Operation operation) noexcept:
+    return operation < GATHER
 
 
 @cython.final
 cdef class CollectiveTask(Task):
-    cdef Queued queued
-    cdef Arguments arguments
-    cdef Program program
-    cdef Calls calls
-
     cdef object trouble(self):
         return self.lane.trouble()
 
@@ -74,7 +63,7 @@ cdef class CollectiveTask(Task):
         if self.calls.last_on_gpu is self:
             self.calls.last_on_gpu = None
         try:
-            if self.error is not None:
+            if self.error is not None or self.arguments.call.operation == MPI_REDUCTION:
                 pass
             elif self.program is not None:
                 self.calls.count_on_gpu(self.program.route)
@@ -92,21 +81,10 @@ cdef class Calls:
     Nonblocking ones go to MPI unless there is an executor and `may_overlap`. GPU arrays pass
     through host memory unless there is an executor and `serves_gpus`."""
 
-    cdef CollectiveLane executor
-    cdef object fallback, timeout
-    cdef bint may_overlap, serves_gpus
-    cdef readonly GpuCollectives gpu
-    cdef Arguments arguments
-    cdef CollectiveTask last  # the newest nonblocking call, until it is concluded
-    cdef CollectiveTask last_on_gpu
-    cdef bint busy
-    cdef u64 by_route[5]
-    cdef readonly u64 by_mpi
-    cdef readonly u64 by_gpu  # which count in their routes too
-
     def __init__(self, int rank, int size, timeout, CollectiveLane executor=None,
                  fallback=None, bint may_overlap=False, bint serves_gpus=False):
         self.executor, self.fallback, self.timeout = executor, fallback, timeout
+        self.machines = None if fallback is None else fallback.machines
         self.may_overlap = may_overlap and executor is not None
         self.serves_gpus = serves_gpus and executor is not None
         self.arguments = new_arguments(rank, size, Order(timeout))
@@ -138,13 +116,18 @@ cdef class Calls:
             raise
         return 0
 
-    cdef int perform(self, comm, Operation operation, sendbuf, recvbuf, int root,
-                     stream) except -1:
+    cdef int perform(self, comm, Operation operation, sendbuf, recvbuf, int root, stream, op=None,
+                     counts=None) except -1:
         if stream is not None:
-            return self.perform_on_stream(comm, operation, sendbuf, recvbuf, root, stream)
+            return self.perform_on_stream(
+                comm, operation, sendbuf, recvbuf, root, stream, op, counts)
         self.begin()
         try:
-            self.arguments.read(operation, sendbuf, recvbuf, root)
+            self.arguments.read(operation, sendbuf, recvbuf, root, op, counts)
+            if self.arguments.call.operation == MPI_REDUCTION:
+                self.reduce_by_mpi(comm, operation, sendbuf, recvbuf, root, op, counts,
+                                   self.arguments.recv.order, True)
+                return 0
             if (self.arguments.recv.on_gpu or self.arguments.send.on_gpu) and self.stays_on_gpu(
                     comm, self.arguments, ON_GPU):
                 return self.run_on_gpu(self.arguments)
@@ -156,16 +139,21 @@ cdef class Calls:
             self.end()
 
     cdef int perform_on_stream(self, comm, Operation operation, sendbuf, recvbuf, int root,
-                               stream) except -1:
+                               stream, op, counts) except -1:
         cdef Arguments arguments = self.fresh_arguments(Order(self.timeout, stream))
         self.begin()
         try:
-            arguments.read(operation, sendbuf, recvbuf, root)
+            arguments.read(operation, sendbuf, recvbuf, root, op, counts)
+            if arguments.call.operation == MPI_REDUCTION:
+                self.reduce_by_mpi(
+                    comm, operation, sendbuf, recvbuf, root, op, counts, arguments.recv.order, True)
+                return 0
+            main = main_buffer(arguments)
             if operation == BARRIER:
                 arguments.recv.on_gpu = True
-            elif not arguments.recv.on_gpu:
+            elif not main.on_gpu:
                 raise ValueError(
-                    f"stream= orders work on a GPU, but {arguments.recv.role} is in host memory; "
+                    f"stream= orders work on a GPU, but {main.role} is in host memory; "
                     "leave stream= out")
             if not self.stays_on_gpu(comm, arguments, ON_GPU):
                 return self.run_on_host(arguments)
@@ -185,17 +173,23 @@ cdef class Calls:
         finally:
             self.end()
 
-    cdef object start(self, comm, Operation operation, sendbuf, recvbuf, int root):
+    cdef object start(self, comm, Operation operation, sendbuf, recvbuf, int root, op=None,
+                      counts=None):
         cdef Arguments arguments = self.fresh_arguments(self.arguments.recv.order)
         cdef Program program = None
         self.begin()
         try:
-            arguments.read(operation, sendbuf, recvbuf, root)
+            arguments.read(operation, sendbuf, recvbuf, root, op, counts)
+            if arguments.call.operation == MPI_REDUCTION:
+                return self.reduce_by_mpi(comm, operation, sendbuf, recvbuf, root, op, counts,
+                                          arguments.recv.order, False)
             arguments.recv.refuse_overreach()
             if not self.may_overlap:
                 arguments.move_to_host()
-                starter = MpiStarter(comm, self.timeout, arguments.recv.copies)
-                return self.hand_to(starter, arguments)
+                starter = MpiStarter(comm, self.timeout, arguments.recv.copies, self.machines)
+                request = hand_to(starter, arguments)
+                self.by_mpi += 1
+                return request
             if (arguments.recv.on_gpu or arguments.send.on_gpu) and self.stays_on_gpu(
                     comm, arguments, ON_GPU_NONBLOCKING):
                 program = self.gpu.prepare(arguments)
@@ -205,7 +199,8 @@ cdef class Calls:
 
     cdef bint stays_on_gpu(self, comm, Arguments arguments, Residence residence) except -1:
         """A call is made where it receives. The first on the GPU sets that up, on all ranks."""
-        if not (arguments.recv.on_gpu and self.serves_gpus):
+        if not (arguments.recv.on_gpu and self.serves_gpus
+                and has_gpu_plan(arguments.call.operation)):
             arguments.move_to_host()
             return False
         if self.gpu is None:
@@ -223,7 +218,8 @@ cdef class Calls:
         if self.executor is not None:
             self.by_route[self.run(arguments)] += 1
         else:
-            self.hand_to(self.fallback, arguments)
+            hand_to(self.fallback, arguments)
+            self.by_mpi += 1
         return 0 if arguments.recv.copies is None else arguments.recv.deliver()
 
     cdef int run_on_gpu(self, Arguments arguments) except -1:
@@ -277,7 +273,8 @@ cdef class Calls:
                 open_request(task, WORTH_A_THREAD)
                 self.last_on_gpu = task
             else:
-                open_request(task, arguments.call.total * (arguments.call.residence == ON_HOST))
+                open_request(task, max(arguments.call.total, arguments.call.largest)
+                             * (arguments.call.residence == ON_HOST))
             self.last = task
         self.executor.enqueue(&task.queued)
         drive_lightly(self.executor)
@@ -306,74 +303,21 @@ cdef class Calls:
         if self.executor is not None:
             leave(self.executor.team)
 
-    cdef object hand_to(self, mpi, Arguments arguments):
-        send = None if arguments.call.in_place else arguments.send.as_bytes()
-        recv = arguments.recv.as_bytes()
-        if arguments.call.operation == ALLGATHER:
-            request = mpi.allgather(send, recv)
-        elif arguments.call.operation == ALLGATHERV:
-            request = mpi.allgatherv(send, recv, arguments.counts, arguments.offsets)
-        elif arguments.call.operation == BCAST:
-            request = mpi.bcast(recv, arguments.call.root)
-        else:
-            request = mpi.barrier()
+    cdef object reduce_by_mpi(self, comm, Operation operation, sendbuf, recvbuf, int root, op,
+                              counts, order, bint blocks):
+        """For an op or datatype that only MPI has. Headers show that all ranks are doing so."""
+        cdef Arguments arguments = self.fresh_arguments(order), header
+        name, rest = messages_for_mpi(
+            arguments, operation, sendbuf, recvbuf, root, op, counts, blocks)
+        agreement = None
+        if blocks:
+            self.gather(MPI_REDUCTION)
+        elif self.may_overlap:
+            header = self.fresh_arguments(None)
+            header.read(MPI_REDUCTION, None, None, 0)
+            agreement = hand_over(self.enqueue(header, None, True))
         self.by_mpi += 1
-        return request
-
-
-cdef object calls_slot = None  # the descriptor of Comm._calls, which is faster than a look-up
-
-
-cdef Calls connect(comm, bint may_block):
-    global calls_slot
-    calls_slot = type(comm)._calls
-    return comm._connected().calls if may_block else comm._calls_without_set_up()
-
-
-cdef inline Calls calls_of(comm, bint may_block):
-    calls = None if calls_slot is None else read_slot(calls_slot, comm)
-    return <Calls>calls if type(calls) is Calls else connect(comm, may_block)
-
-
-cdef class Collectives:
-    """The accelerated methods of sdmacoll.Comm.
-
-    They are compiled, because a Python frame would double the time of a small call. The class has
-    no fields, so it mixes with MPI.Intracomm, whose size depends on the MPI.
-    """
-
-    def Barrier(self, *, stream=None):
-        """Wait until every rank has entered the barrier, or make a stream wait for theirs."""
-        calls_of(self, True).perform(self, BARRIER, None, None, 0, stream)
-
-    def barrier(self):
-        """The same as Barrier; ranks may mix the two."""
-        calls_of(self, True).perform(self, BARRIER, None, None, 0, None)
-
-    def Bcast(self, buf, int root=0, *, stream=None):
-        """Copy the root's buffer into the buffer of every other rank."""
-        calls_of(self, True).perform(self, BCAST, None, buf, root, stream)
-
-    def Allgather(self, sendbuf, recvbuf, *, stream=None):
-        """Gather an equal block from every rank, in rank order, on every rank."""
-        calls_of(self, True).perform(self, ALLGATHER, sendbuf, recvbuf, 0, stream)
-
-    def Allgatherv(self, sendbuf, recvbuf, *, stream=None):
-        """Gather blocks of different sizes on every rank."""
-        calls_of(self, True).perform(self, ALLGATHERV, sendbuf, recvbuf, 0, stream)
-
-    def Ibarrier(self):
-        """Start a Barrier, and return its request."""
-        return calls_of(self, False).start(self, BARRIER, None, None, 0)
-
-    def Ibcast(self, buf, int root=0):
-        """Start a Bcast, and return its request."""
-        return calls_of(self, False).start(self, BCAST, None, buf, root)
-
-    def Iallgather(self, sendbuf, recvbuf):
-        """Start an Allgather, and return its request."""
-        return calls_of(self, False).start(self, ALLGATHER, sendbuf, recvbuf, 0)
-
-    def Iallgatherv(self, sendbuf, recvbuf):
-        """Start an Allgatherv, and return its request."""
-        return calls_of(self, False).start(self, ALLGATHERV, sendbuf, recvbuf, 0)
+        if not blocks:
+            return MpiStarter(comm, self.timeout, None, None).as_given(name, rest, agreement)
+        getattr(MPI.Intracomm, name)(comm, *rest)
+        arguments.recv.deliver()

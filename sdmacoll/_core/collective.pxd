@@ -3,7 +3,9 @@ from libcpp.vector cimport vector
 
 from .._base.native cimport Plan, Step, u32, u64
 from .._transport.contract cimport Abilities
-from .board cimport Board
+from .arguments cimport Arguments
+from .board cimport Board, Header, Places
+from .planner cimport Terms
 from .turns cimport CollectiveLane, Outcome
 
 
@@ -18,9 +20,20 @@ cdef class CollectiveExecutor(CollectiveLane):
     cdef Plan opening  # a kPost, then kAwaits
     cdef vector[Step] opening_steps
     cdef u32 awaited
+    cdef vector[u32] offers  # of a personal call: ours, and those of the awaited ranks
 
+    cdef inline Places places_of(self, Arguments arguments, bint wanted) noexcept nogil
+    cdef inline Places granted(self, Arguments arguments, Places places) noexcept nogil
+    cdef inline void open_gathering(self, Arguments arguments) noexcept nogil
+    cdef void open_reduction(self, Arguments arguments) noexcept nogil
+    cdef void open_personal(self, Arguments arguments) noexcept nogil
     cdef inline Outcome await_headers(self) noexcept nogil
     cdef inline void copy_inline_blocks(self) noexcept nogil
     cdef Outcome begin_body(self) noexcept nogil
+    cdef Outcome begin_reduction(self) noexcept nogil
+    cdef Outcome begin_personal(self) noexcept nogil
+    cdef inline Terms terms_of(self, int peer, Header* header) noexcept nogil
+    cdef Outcome bind_blocks(self) noexcept nogil
     cdef Outcome run_body(self) noexcept nogil
-    cdef bint bind_region(self, int peer, int region, u64 place, bint mapped) noexcept nogil
+    cdef bint bind_region(self, int peer, int region, u64 offset=*) noexcept nogil
+    cdef object count_error(self)

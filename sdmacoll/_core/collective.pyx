@@ -1,5 +1,7 @@
 """Carries out collective calls on one machine: the opening, the choice of route and the body."""
 
+from itertools import permutations
+
 cimport cython
 from libc.string cimport memcpy
 
@@ -7,15 +9,21 @@ from .._base.native cimport Condition, Link, kRecv, kSend, kSignals, kStage, kWh
 from .._memory.arenas cimport Arenas
 from .._transport.contract cimport BLOCKED, FINISHED, Progress, Transport
 from . cimport lane as lanes
-from .arguments cimport Arguments
-from .board cimport Header, Places, board_bytes, header_of, inline_block, post
+from .board cimport board_bytes, header_of, inline_block, next_header, post, publish, terms_after
 from .buffers cimport FORTRAN_ORDER, layouts_conflict
 from .executor cimport GIL_FREE_BYTES, advance_plan, rewind
 from .gpu.program cimport Program, offer_of
 from .lane cimport release
+from .personal_plans cimport (
+    equal_blocks_out, implied_terms, outgoing_bytes, personal_offer, personal_route,
+    plan_eager_personal, plan_personal, plan_personal_opening, route_from, route_to, write_terms)
 from .planner cimport (
-    BCAST, EAGER, INLINE, ON_HOST, PULL, PUSH, RECV_MAPPED, SEND_MAPPED, SPLIT, Call, block_bytes,
-    block_offset, choose_route, make_offer, most_steps, plan_body, plan_opening, staging_bytes)
+    BCAST, EAGER, GATHER, INLINE, ON_HOST, PULL, PUSH, RECV_MAPPED, REDUCE_SCATTER, SEND_MAPPED,
+    SPLIT, Call, block_bytes, block_offset, choose_route, has_own_counts, is_reduction, make_offer,
+    most_steps, plan_body, plan_opening, received_bytes, received_offset, result_bytes, sent_bytes,
+    sent_offset, staging_bytes)
+from .reduction_plans cimport (
+    plan_reduction, plan_reduction_opening, reduction_offer, reduction_route)
 from .team cimport FAILED, Presence, Team, part_bytes
 from .turns cimport (
     BODY, DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, OPENING, TAKEN_BACK, UNMAPPABLE,
@@ -31,7 +39,8 @@ cdef class CollectiveExecutor(CollectiveLane):
     @staticmethod
     def part_bytes(Transport transport, int size):
         cdef Abilities* can = &transport.abilities
-        return part_bytes(size, kSignals, board_bytes(can.inline_bytes) + staging_bytes(can, size))
+        return part_bytes(
+            size, kSignals, board_bytes(can.inline_bytes, size) + staging_bytes(can, size))
 
     def __init__(self, machine, Transport transport, segment):
         self.can = transport.abilities
@@ -39,10 +48,11 @@ cdef class CollectiveExecutor(CollectiveLane):
         self.board = Board(self.team)
         self.reserve(most_steps(self.team.size))
         self.opening_steps.resize(self.team.size)
+        self.offers.resize(self.team.size)
         self.opening.steps = self.opening_steps.data()
         for peer in range(self.team.size):
             self.team.links[peer].base[kStage] = (
-                self.team.payload_of(peer) + board_bytes(self.can.inline_bytes))
+                self.team.payload_of(peer) + board_bytes(self.can.inline_bytes, self.team.size))
 
     cdef int run(self, Arguments arguments) except -1:
         self.open(arguments)
@@ -65,28 +75,80 @@ cdef class CollectiveExecutor(CollectiveLane):
     cdef void open(self, Arguments arguments) noexcept nogil:
         cdef const Call* call = &arguments.call
         cdef Link* own = &self.team.links[call.rank]
-        cdef void* heap = self.team.heaps[call.rank]
-        cdef u64 send = arguments.send.address, recv = arguments.recv.address
-        cdef Places places = Places(0, 0)
-        own.base[kSend], own.base[kRecv] = send, recv
-        if call.largest >= self.can.direct_bytes:
-            places.send = (<Arenas>heap).offset_of(send, arguments.send.nbytes)
-            places.recv = (<Arenas>heap).offset_of(recv, arguments.recv.nbytes)
-        self.offer = make_offer(call, &self.can, places.send != 0, places.recv != 0)
-        if call.residence != ON_HOST:  # the header only says which call it is
-            self.offer, send, recv = offer_of(self.program), 0, 0
-        if not self.offer & SEND_MAPPED:
-            places.send = send
-        if not self.offer & RECV_MAPPED:
-            places.recv = recv
+        own.base[kSend], own.base[kRecv] = arguments.send.address, arguments.recv.address
+        self.call, self.layout = call, arguments.recv.layout
+        if call.operation < GATHER or call.residence != ON_HOST:
+            self.open_gathering(arguments)
+        elif is_reduction(call.operation):
+            self.open_reduction(arguments)
+        else:
+            self.open_personal(arguments)
+        self.phase, self.awaited, self.common = OPENING, 1, self.offer
 
+    cdef inline Places places_of(self, Arguments arguments, bint wanted) noexcept nogil:
+        """Where the buffers are in our heap, or 0."""
+        cdef void* heap = self.team.heaps[self.call.rank]
+        if not wanted:
+            return Places(0, 0)
+        return Places((<Arenas>heap).offset_of(arguments.send.address, arguments.send.nbytes),
+                      (<Arenas>heap).offset_of(arguments.recv.address, arguments.recv.nbytes))
+
+    cdef inline Places granted(self, Arguments arguments, Places places) noexcept nogil:
+        return Places(places.send if self.offer & SEND_MAPPED else arguments.send.address,
+                      places.recv if self.offer & RECV_MAPPED else arguments.recv.address)
+
+    # Each opening plans the eager body while the headers are on their way.
+
+    cdef inline void open_gathering(self, Arguments arguments) noexcept nogil:
+        cdef const Call* call = self.call
+        cdef Places places = self.places_of(arguments, call.largest >= self.can.direct_bytes)
+        if call.residence == ON_HOST:
+            self.offer = make_offer(call, &self.can, places.send != 0, places.recv != 0)
+            places = self.granted(arguments, places)
+        else:  # the header only says which call it is
+            self.offer, places = offer_of(self.program), Places(0, 0)
         self.unchecked = plan_opening(&self.opening, call, self.offer, self.unchecked)
-        post(self.board, call, self.offer, arguments.recv.layout, places, <char*>send,
+        post(self.board, call, self.offer, self.layout, places, <char*>arguments.send.address,
              self.opening.steps[0].bytes)
-        self.call, self.layout, self.common = call, arguments.recv.layout, self.offer
-        self.phase, self.awaited = OPENING, 1
-        if self.offer & INLINE:  # while the headers are on their way
+        if self.offer & INLINE:
             plan_body(&self.plan, call, &self.can, EAGER)
+
+    cdef void open_reduction(self, Arguments arguments) noexcept nogil:
+        cdef const Call* call = self.call
+        cdef Places places = self.places_of(arguments, call.total >= self.can.direct_bytes)
+        self.offer = reduction_offer(call, &self.can, places.send != 0, places.recv != 0)
+        self.unchecked = plan_reduction_opening(&self.opening, call, self.offer, self.unchecked)
+        post(self.board, call, self.offer, 0, places, <char*>arguments.send.address,
+             self.opening.steps[0].bytes)
+        if self.offer & INLINE:
+            plan_reduction(&self.plan, call, &self.can, EAGER)
+
+    cdef void open_personal(self, Arguments arguments) noexcept nogil:
+        cdef const Call* call = self.call
+        cdef u64 outgoing = outgoing_bytes(call), nbytes
+        cdef Places places = self.places_of(
+            arguments, call.largest >= self.can.direct_bytes or outgoing > self.can.inline_bytes)
+        self.offer = personal_offer(call, &self.can, outgoing, places.send != 0, places.recv != 0)
+        self.unchecked = plan_personal_opening(
+            &self.opening, call, self.offer, outgoing, self.unchecked)
+        cdef Header* header = next_header(self.board, call)
+        cdef char* blocks = inline_block(header, outgoing)
+        cdef u32 balance = 0
+        cdef int peer
+        if has_own_counts(call.operation):
+            balance = write_terms(call, self.offer, terms_after(header))
+            blocks = <char*>(terms_after(header) + call.size)
+        if not self.offer & INLINE:
+            header.attachment.places = self.granted(arguments, places)
+        else:
+            for peer in range(call.size):
+                if peer != call.rank and (nbytes := sent_bytes(call, peer)):
+                    memcpy(blocks, <char*>arguments.send.address + sent_offset(call, peer), nbytes)
+                    blocks += nbytes
+        publish(self.board, header, self.offer, balance)
+        self.offers[call.rank] = self.offer
+        if call.largest <= self.can.inline_bytes:
+            plan_eager_personal(&self.plan, call)
 
     cdef Outcome step(self, u64 most) noexcept nogil:
         cdef Outcome outcome
@@ -96,12 +158,17 @@ cdef class CollectiveExecutor(CollectiveLane):
                 return outcome
             if self.call.residence != ON_HOST:
                 return self.begin_program(most)
-            self.route = choose_route(self.call, &self.can, self.common)
-            if self.route == EAGER:
-                self.copy_inline_blocks()
-                return self.complete()
-            outcome = self.begin_body()
-            if outcome != DONE:
+            if self.call.operation < GATHER:
+                self.route = choose_route(self.call, &self.can, self.common)
+                if self.route == EAGER:
+                    self.copy_inline_blocks()
+                    return self.complete()
+                outcome = self.begin_body()
+            elif is_reduction(self.call.operation):
+                outcome = self.begin_reduction()
+            else:
+                outcome = self.begin_personal()
+            if outcome != DONE or self.phase == IDLE:
                 return outcome
         elif self.phase == ON_THE_GPU:
             return self.run_program(most)
@@ -129,7 +196,7 @@ cdef class CollectiveExecutor(CollectiveLane):
             self.common &= header.offer
             if header.offer & INLINE:
                 self.team.links[peer].base[kSend] = <u64>inline_block(
-                    header, block_bytes(call, peer))
+                    header, call.total if is_reduction(call.operation) else block_bytes(call, peer))
                 self.team.links[peer].unmapped = 0
             self.awaited += 1
         return DONE
@@ -139,13 +206,12 @@ cdef class CollectiveExecutor(CollectiveLane):
         cdef char* recv = <char*>self.team.links[self.call.rank].base[kRecv]
         cdef const Step* step
         for step in self.plan.steps[:self.plan.count]:
-            memcpy(recv + step.target_offset, <char*>self.team.links[step.peer].base[kSend],
-                   step.bytes)
+            memcpy(recv + step.target_offset,
+                   <char*>self.team.links[step.peer].base[kSend] + step.source_offset, step.bytes)
 
     cdef Outcome begin_body(self) noexcept nogil:
         """Point the links at the buffers that the route needs, which peers' headers granted."""
         cdef const Call* call = self.call
-        cdef Header* header
         cdef int peer
         cdef bint reads = self.route == PULL or self.route == SPLIT
         cdef bint writes = self.route == PUSH or self.route == SPLIT
@@ -155,14 +221,11 @@ cdef class CollectiveExecutor(CollectiveLane):
         for peer in range(call.size):
             if peer == call.rank:
                 continue
-            header, self.culprit = header_of(self.board, peer), peer
-            if reads and block_bytes(call, peer) and not header.offer & INLINE:
-                if not self.bind_region(
-                        peer, kSend, header.attachment.places.send, header.offer & SEND_MAPPED):
+            if reads and block_bytes(call, peer) and not header_of(self.board, peer).offer & INLINE:
+                if not self.bind_region(peer, kSend):
                     return UNMAPPABLE
             if writes and block_bytes(call, call.rank):
-                if not self.bind_region(
-                        peer, kRecv, header.attachment.places.recv, header.offer & RECV_MAPPED):
+                if not self.bind_region(peer, kRecv):
                     return UNMAPPABLE
                 if self.can.queued:
                     self.team.transport.register(self.team.links[peer].base[kRecv], call.total)
@@ -173,6 +236,93 @@ cdef class CollectiveExecutor(CollectiveLane):
                 self.team.transport.register(
                     self.team.links[call.rank].base[kRecv] + block_offset(call, peer),
                     block_bytes(call, peer))
+        return self.check_grants()
+
+    cdef Outcome begin_reduction(self) noexcept nogil:
+        cdef const Call* call = self.call
+        cdef Link* own = &self.team.links[call.rank]
+        cdef int peer
+        self.route = reduction_route(self.common)
+        rewind(self)
+        if self.route == EAGER:
+            if self.plan.count:  # it has no step that can wait or fail
+                self.team.transport.advance(&self.plan, &self.cursor)
+            return self.complete()
+        self.phase = BODY
+        plan_reduction(&self.plan, call, &self.can, self.route)
+        for peer in range(call.size if self.route == PULL else 0):
+            if peer != call.rank and not (self.bind_region(peer, kSend) and (
+                    call.operation == REDUCE_SCATTER or not result_bytes(call, peer)
+                    or self.bind_region(peer, kRecv))):
+                return UNMAPPABLE
+        if self.can.queued:
+            self.team.transport.register(own.base[kSend], call.total)
+            self.team.transport.register(own.base[kRecv], result_bytes(call, call.rank))
+        return self.check_grants()
+
+    cdef Outcome begin_personal(self) noexcept nogil:
+        cdef const Call* call = self.call
+        cdef bint has_terms = has_own_counts(call.operation)
+        cdef u32 balance = header_of(self.board, call.rank).layout if has_terms else 0
+        cdef const Step* step
+        cdef Header* header
+        cdef Terms terms
+        cdef char* blocks
+        for step in self.opening.steps[1:self.opening.count]:
+            header = header_of(self.board, step.peer)
+            self.offers[step.peer] = header.offer
+            terms = self.terms_of(step.peer, header)
+            if has_terms:
+                balance += header.layout
+                self.culprit = step.peer
+                if (terms.sent_bytes != received_bytes(call, step.peer)
+                        or terms.received_bytes != sent_bytes(call, step.peer)):
+                    return DISAGREED
+            if header.offer & INLINE:
+                blocks = (<char*>(terms_after(header) + call.size) if has_terms
+                          else inline_block(header, equal_blocks_out(call)))
+                self.team.links[step.peer].base[kSend] = <u64>blocks + terms.sent_offset
+        if balance and <int>self.opening.count == call.size:
+            return DISAGREED
+        self.route = personal_route(call, &self.can, self.offers.data())
+        if self.route == EAGER:
+            self.copy_inline_blocks()
+            return self.complete()
+        self.phase = BODY
+        plan_personal(&self.plan, call, &self.can, self.offers.data())
+        rewind(self)
+        return self.bind_blocks()
+
+    cdef inline Terms terms_of(self, int peer, Header* header) noexcept nogil:
+        if has_own_counts(self.call.operation):
+            return terms_after(header)[self.call.rank]
+        return implied_terms(self.call, peer, header.offer)
+
+    cdef Outcome bind_blocks(self) noexcept nogil:
+        """Point each link at the very blocks that we read or write in that peer's buffers."""
+        cdef const Call* call = self.call
+        cdef const u32* offers = self.offers.data()
+        cdef Link* own = &self.team.links[call.rank]
+        cdef int peer
+        for peer in range(call.size):
+            if self.can.queued:
+                self.team.transport.register(
+                    own.base[kSend] + sent_offset(call, peer), sent_bytes(call, peer))
+                self.team.transport.register(
+                    own.base[kRecv] + received_offset(call, peer), received_bytes(call, peer))
+            if peer == call.rank:
+                continue
+            if route_from(call, &self.can, offers, peer) == PULL and not self.bind_region(
+                    peer, kSend, self.terms_of(peer, header_of(self.board, peer)).sent_offset):
+                return UNMAPPABLE
+            if route_to(call, &self.can, offers, peer) == PUSH:
+                if not self.bind_region(
+                        peer, kRecv,
+                        self.terms_of(peer, header_of(self.board, peer)).received_offset):
+                    return UNMAPPABLE
+                if self.can.queued:
+                    self.team.transport.register(
+                        self.team.links[peer].base[kRecv], sent_bytes(call, peer))
         return self.check_grants()
 
     cdef Outcome run_body(self) noexcept nogil:
@@ -189,15 +339,19 @@ cdef class CollectiveExecutor(CollectiveLane):
         self.phase, self.team.finished = IDLE, self.board.sequence
         return DONE
 
-    cdef bint bind_region(self, int peer, int region, u64 place, bint mapped) noexcept nogil:
+    cdef bint bind_region(self, int peer, int region, u64 offset=0) noexcept nogil:
+        """To the buffer that the peer's header grants."""
+        cdef Header* header = header_of(self.board, peer)
         cdef Link* link = &self.team.links[peer]
-        if mapped:
-            link.base[region] = self.team.reach(peer, place)
+        cdef u64 place = (
+            header.attachment.places.send if region == kSend else header.attachment.places.recv)
+        if header.offer & (SEND_MAPPED if region == kSend else RECV_MAPPED):
+            place = self.team.reach(peer, place)
             link.unmapped &= ~(1u << region)
-            return link.base[region] != 0
-        link.base[region] = place
-        link.unmapped |= 1u << region
-        return True
+        else:
+            link.unmapped |= 1u << region
+        link.base[region], self.culprit = place + offset, peer
+        return place != 0
 
     cdef Outcome check_grants(self) noexcept nogil:
         """A rank that gives up on a call takes its buffers back, and may be changing them."""
@@ -217,9 +371,21 @@ cdef class CollectiveExecutor(CollectiveLane):
         if header.digest != self.board.digest:
             counts = [block_bytes(self.call, other) for other in range(self.team.size)]
             return MismatchError(words.mismatch(rank, ours, peer, theirs, counts))
+        if has_own_counts(self.call.operation):
+            return self.count_error()
         if header.layout & FORTRAN_ORDER:
             return MismatchError(words.layout_mismatch(ours, peer, rank))
         return MismatchError(words.layout_mismatch(ours, rank, peer))
+
+    cdef object count_error(self):
+        ranks = sorted([self.opening.steps[index].peer for index in range(self.opening.count)])
+        call = self.board.fingerprint_of(self.team.rank, self.board.sequence)
+        for sender, receiver in permutations(ranks, 2):
+            sent = terms_after(header_of(self.board, sender))[<int>receiver].sent_bytes
+            expected = terms_after(header_of(self.board, receiver))[<int>sender].received_bytes
+            if sent != expected:
+                break
+        return MismatchError(words.count_mismatch(call, sender, sent, receiver, expected))
 
     cdef str doing(self):
         call = self.board.fingerprint_of(self.team.rank, self.board.sequence)

@@ -3,6 +3,7 @@
 from typing import TypedDict
 
 from .planner import Operation, Residence
+from .reductions import op_name, type_name
 
 
 class Fingerprint(TypedDict):
@@ -10,6 +11,8 @@ class Fingerprint(TypedDict):
     operation: int
     root: int
     residence: int
+    op: int
+    type: int
     total: int
     counts_digest: int
     own_bytes: int
@@ -24,6 +27,16 @@ _CALLS = {
     Operation.NEW_WINDOW: "window()",
     Operation.NEW_COMMUNICATOR: "Dup, Split or the like",
     Operation.DEVICE_CALL: "its first collective on GPU arrays",
+    Operation.MPI_REDUCTION: "a reduction whose op or datatype only MPI has",
+    Operation.GATHER: "Gather of {own_bytes} bytes per rank to root {root}",
+    Operation.SCATTER: "Scatter of {own_bytes} bytes per rank from root {root}",
+    Operation.ALLTOALL: "Alltoall of {own_bytes} bytes per rank",
+    Operation.GATHERV: "Gatherv to root {root}",
+    Operation.SCATTERV: "Scatterv from root {root}",
+    Operation.ALLTOALLV: "Alltoallv",
+    Operation.REDUCE: "Reduce ({reduction}) of {total} bytes to root {root}",
+    Operation.ALLREDUCE: "Allreduce ({reduction}) of {total} bytes",
+    Operation.REDUCE_SCATTER: "Reduce_scatter ({reduction}) of {total} bytes, keeping {own_bytes}",
 }
 _RESIDENCES = {
     Residence.ON_HOST: "",
@@ -34,7 +47,8 @@ _RESIDENCES = {
 
 def describe(call: Fingerprint) -> str:
     where = _RESIDENCES[Residence(call["residence"])]
-    return _CALLS[Operation(call["operation"])].format_map(call) + where
+    reduction = f"{op_name(call['op'])} of {type_name(call['type'])}"
+    return _CALLS[Operation(call["operation"])].format(**call, reduction=reduction) + where
 
 
 def describe_numbered(call: Fingerprint) -> str:
@@ -63,10 +77,20 @@ def mismatch(
             f"Rank {rank} expects blocks of [{listed}] bytes, {counts[peer]} of them from rank "
             f"{peer}. Every rank must pass the same receive counts"
         )
+    elif max(ours["operation"], theirs["operation"]) >= Operation.REDUCE:
+        remedy += ", and a reduction needs the same op, element type and counts on all"
     call = f"call {ours['sequence']}" if ours["sequence"] else "a call on a stream"
     return (
         f"ranks disagree on {call}: rank {rank} made {describe(ours)}, but "
         f"rank {peer} made {describe(theirs)}. {remedy}."
+    )
+
+
+def count_mismatch(call: Fingerprint, sender: int, sent: int, receiver: int, expected: int) -> str:
+    return (
+        f"ranks disagree on {describe_numbered(call)}: rank {sender} sends {sent} bytes to rank "
+        f"{receiver}, which expects {expected}. Each send count must equal its receiver's count; "
+        "exchange the counts first if only the senders know them."
     )
 
 

@@ -1,4 +1,5 @@
 from .._base.native cimport Plan, u32, u64
+from .._base.reduction cimport Reduction
 from .._transport.contract cimport Abilities
 
 
@@ -11,6 +12,18 @@ cpdef enum Operation:
     NEW_WINDOW
     NEW_COMMUNICATOR
     DEVICE_CALL
+    MPI_REDUCTION
+    # Personal calls, in which a block has one sender and one receiver.
+    GATHER
+    SCATTER
+    ALLTOALL
+    GATHERV
+    SCATTERV
+    ALLTOALLV
+    # Reductions.
+    REDUCE
+    ALLREDUCE
+    REDUCE_SCATTER  # the block form too
 
 
 # Where a call's arrays are. All ranks must agree.
@@ -39,39 +52,117 @@ cpdef enum:
     HEADER_SLOTS = 16
 
 
-# Every operation here gives each rank one block from every rank. Blocks may be empty.
+cdef enum:
+    SHORTEST_CHUNK = 8 << 10  # no less than an inline block
+
+
+# Offsets are from the start of this rank's send or receive buffer.
+#
+# In Bcast and Allgather(v), each rank gets one block from every rank. Blocks may be empty.
+#
+# A personal call's buffers do not overlap, but for an own block that is in place. In the v-forms
+# only the two ends of a block know its size, so `total` is 0 and `largest` is this rank's own.
+#
+# A reduction's input is `total` bytes in the send buffer. If it is in place, the receive buffer
+# starts at the same address, in Reduce_scatter too. Otherwise the two do not overlap.
 cdef struct Call:
     Operation operation
     int rank
     int size
     int root
-    u64 total           # bytes in all blocks
+    u64 total           # bytes in all the blocks of one buffer
     u64 largest         # bytes in the largest block
-    const u64* counts   # Allgatherv: bytes in each block
-    const u64* offsets  # Allgatherv: where each goes in this rank's receive buffer
+    const u64* counts   # v-forms: bytes from each rank. Reduce_scatter: bytes for each rank
+    const u64* offsets  # where each of those blocks is
+    const u64* send_counts  # personal v-forms: bytes for each rank
+    const u64* send_offsets
+    Reduction reduction     # zeros in other calls
     Residence residence
     bint packed         # the blocks are received end to end, in rank order
     bint in_place       # this rank's own block is where it belongs already
 
 
+# What a rank of a v-form says of its two blocks with one peer. A table of them follows its header.
+cdef struct Terms:
+    u64 sent_bytes
+    u64 sent_offset  # among the inline blocks, if it offers those
+    u64 received_bytes
+    u64 received_offset
+
+
+cdef inline bint is_personal(Operation operation) noexcept nogil:
+    return GATHER <= operation <= ALLTOALLV
+
+
+cdef inline bint has_own_counts(Operation operation) noexcept nogil:
+    """Whether it is a personal v-form."""
+    return GATHERV <= operation <= ALLTOALLV
+
+
+cdef inline bint is_reduction(Operation operation) noexcept nogil:
+    return operation >= REDUCE
+
+
+cdef inline bint has_common_counts(Operation operation) noexcept nogil:
+    return operation == ALLGATHERV or operation == REDUCE_SCATTER
+
+
 cdef inline u64 block_bytes(const Call* call, int rank) noexcept nogil:
-    if call.operation == ALLGATHERV:
+    if has_common_counts(call.operation):
         return call.counts[rank]
     return 0 if call.operation == BCAST and rank != call.root else call.largest
 
 
 cdef inline u64 block_offset(const Call* call, int rank) noexcept nogil:
-    if call.operation == ALLGATHERV:
+    if has_common_counts(call.operation):
         return call.offsets[rank]
     return 0 if call.operation == BCAST else rank * call.largest
 
 
+# The blocks of a personal call. They include the rank's own, even if that is in place.
+
+cdef inline u64 sent_bytes(const Call* call, int peer) noexcept nogil:
+    if call.operation >= GATHERV:
+        return call.send_counts[peer]
+    if call.operation == GATHER:
+        return call.largest if peer == call.root else 0
+    return call.largest if call.operation == ALLTOALL or call.rank == call.root else 0
+
+
+cdef inline u64 sent_offset(const Call* call, int peer) noexcept nogil:
+    if call.operation >= GATHERV:
+        return call.send_offsets[peer]
+    return 0 if call.operation == GATHER else peer * call.largest
+
+
+cdef inline u64 received_bytes(const Call* call, int peer) noexcept nogil:
+    if call.operation >= GATHERV:
+        return call.counts[peer]
+    if call.operation == SCATTER:
+        return call.largest if peer == call.root else 0
+    return call.largest if call.operation == ALLTOALL or call.rank == call.root else 0
+
+
+cdef inline u64 received_offset(const Call* call, int peer) noexcept nogil:
+    if call.operation >= GATHERV:
+        return call.offsets[peer]
+    return 0 if call.operation == SCATTER else peer * call.largest
+
+
+cdef inline u64 result_bytes(const Call* call, int rank) noexcept nogil:
+    """How much of a reduction's result a rank gets."""
+    if call.operation == REDUCE_SCATTER:
+        return call.counts[rank]
+    return call.total if call.operation == ALLREDUCE or rank == call.root else 0
+
+
 cdef inline size_t most_steps(int size) noexcept nogil:
-    return 6 * size + 2
+    return 10 * size + 4
 
 
 cdef inline u64 staging_bytes(const Abilities* can, int size) noexcept nogil:
-    return can.chunk * can.depth * (1 if can.pull else size)
+    return can.depth * (max(can.chunk, size * <u64>SHORTEST_CHUNK) if can.pull
+                        else size * can.chunk)
 
 
 cdef inline u32 make_offer(

@@ -1,5 +1,4 @@
 from enum import IntEnum
-from typing import Any
 
 HEADER_SLOTS: int
 
@@ -11,6 +10,16 @@ class Operation(IntEnum):
     NEW_WINDOW = 4
     NEW_COMMUNICATOR = 5
     DEVICE_CALL = 6
+    MPI_REDUCTION = 7
+    GATHER = 8
+    SCATTER = 9
+    ALLTOALL = 10
+    GATHERV = 11
+    SCATTERV = 12
+    ALLTOALLV = 13
+    REDUCE = 14
+    ALLREDUCE = 15
+    REDUCE_SCATTER = 16
 
 class Offer(IntEnum):
     INLINE = 1
@@ -28,20 +37,3 @@ class Route(IntEnum):
     PULL = 2
     SPLIT = 3
     STAGED = 4
-
-class Preview:
-    def __init__(
-        self,
-        can: dict[str, int],
-        operation: Operation,
-        rank: int,
-        root: int,
-        counts: list[int],
-        offsets: list[int],
-        packed: bool,
-        in_place: bool,
-    ) -> None: ...
-    def staging_bytes(self) -> int: ...
-    def offer(self, send_mapped: bool, recv_mapped: bool) -> int: ...
-    def opening(self, offer: int, unchecked: int) -> tuple[dict[str, Any], int]: ...
-    def body(self, common: int) -> tuple[dict[str, Any], Route]: ...

@@ -1,16 +1,14 @@
-"""Turns a call into plans.
+"""Turns a call into plans. These are for Barrier, Bcast and Allgather(v).
 
 A call has an opening, in which ranks exchange headers, and a body, which moves the blocks by the
 route that the headers allow. Planning takes a few nanoseconds for each peer, which is no more
 than a cache of plans would, so every call is planned afresh.
 """
 
-from libcpp.vector cimport vector
-
 from .._base.native cimport (
-    Step, kAwait, kCredit, kData, kGet, kNoSignal, kPost, kPut, kQuiet, kRecv, kSend, kSignal,
-    kStage, kWait)
-from .steps cimport add, add_copy, begin, repeat
+    Step, kCredit, kData, kGet, kNoSignal, kPut, kQuiet, kRecv, kSend, kSignal, kStage, kWait)
+from .patterns cimport neighbour, plan_headers, quiet_all
+from .steps cimport add, add_copy, begin, pieces_of, repeat
 
 
 cdef enum:
@@ -19,33 +17,13 @@ cdef enum:
     PULL_CHUNK = 256 << 10
 
 
-cdef inline int neighbour(const Call* call, int distance) noexcept nogil:
-    """Each rank starts with a different peer, so that none is everyone's first."""
-    cdef int peer = call.rank + distance
-    return peer if peer < call.size else peer - call.size
-
-
 cdef u32 plan_opening(Plan* plan, const Call* call, u32 offer, u32 unchecked) noexcept nogil:
-    """`unchecked` counts the calls since we last awaited every rank. Returns its new value.
-
-    Awaiting every rank proves that all have finished with our earlier headers. That is the credit
-    for the next HEADER_SLOTS - 1, so the root of small broadcasts runs that far ahead.
-    """
-    cdef int distance
-    begin(plan, 0)
-    add(plan, kPost, call.rank, kNoSignal).bytes = (
-        block_bytes(call, call.rank) if offer & INLINE else 0)
-    if call.operation == BCAST and offer & INLINE and unchecked < HEADER_SLOTS - 2:
-        if call.rank != call.root:
-            add(plan, kAwait, call.root, kNoSignal)
-        return unchecked + 1
-    for distance in range(1, call.size):
-        add(plan, kAwait, neighbour(call, distance), kNoSignal)
-    return 0
+    return plan_headers(plan, call, block_bytes(call, call.rank) if offer & INLINE else 0,
+                        call.operation == BCAST and offer & INLINE, call.rank != call.root,
+                        unchecked)
 
 
 cdef void plan_body(Plan* plan, const Call* call, const Abilities* can, Route route) noexcept nogil:
-    cdef int distance
     begin(plan, call.total)
     if route == EAGER:
         plan_eager(plan, call)
@@ -60,9 +38,7 @@ cdef void plan_body(Plan* plan, const Call* call, const Abilities* can, Route ro
         plan_split(plan, call)
     else:
         plan_staged(plan, call, can)
-    if can.queued:  # the caller gets its buffers back, and may then even exit
-        for distance in range(call.size):
-            add(plan, kQuiet, neighbour(call, distance), kNoSignal).first = plan.rounds - 1
+    quiet_all(plan, call, can)
 
 
 cdef inline Step* put_block(Plan* plan, const Call* call, int peer) noexcept nogil:
@@ -113,10 +89,6 @@ cdef void plan_push(Plan* plan, const Call* call) noexcept nogil:
         peer = neighbour(call, distance)
         if block_bytes(call, peer):
             add(plan, kWait, peer, kData)
-
-
-cdef inline u32 pieces_of(const Plan* plan, u64 nbytes) noexcept nogil:
-    return 1 if nbytes <= plan.chunk else (nbytes - 1) // plan.chunk + 1
 
 
 cdef void plan_pull(Plan* plan, const Call* call) noexcept nogil:
@@ -212,43 +184,3 @@ cdef void take_staged_blocks(Plan* plan, const Call* call, const Abilities* can)
         if block_bytes(call, peer):
             repeat(plan, add(plan, kSignal, peer, kCredit), 1,
                    pieces_of(plan, block_bytes(call, peer)))
-
-
-cdef class Preview:
-    """One rank's plans for a call as Python data, made by the functions that real calls use."""
-
-    cdef Call call
-    cdef Abilities can
-    cdef Plan plan
-    cdef vector[Step] steps
-    cdef vector[u64] counts, offsets
-
-    def __init__(self, Abilities can, Operation operation, int rank, int root, counts, offsets,
-                 bint packed, bint in_place):
-        self.can, self.counts, self.offsets = can, counts, offsets
-        self.call = Call(
-            operation=operation, rank=rank, size=len(counts), root=root, total=sum(counts),
-            largest=max(counts), counts=self.counts.data(), offsets=self.offsets.data(),
-            residence=ON_HOST, packed=packed, in_place=in_place)
-        self.steps.resize(2 * most_steps(len(counts)))
-        self.plan.steps = self.steps.data()
-
-    def staging_bytes(self):
-        return staging_bytes(&self.can, self.call.size)
-
-    def offer(self, bint send_mapped, bint recv_mapped):
-        return make_offer(&self.call, &self.can, send_mapped, recv_mapped)
-
-    def opening(self, u32 offer, u32 unchecked):
-        unchecked = plan_opening(&self.plan, &self.call, offer, unchecked)
-        return self.export(), unchecked
-
-    def body(self, u32 common):
-        cdef Route route = choose_route(&self.call, &self.can, common)
-        plan_body(&self.plan, &self.call, &self.can, route)
-        return self.export(), route
-
-    cdef dict export(self):
-        assert self.plan.count <= most_steps(self.call.size)
-        return {"steps": [self.steps[i] for i in range(self.plan.count)],
-                "rounds": self.plan.rounds, "depth": self.plan.depth, "chunk": self.plan.chunk}

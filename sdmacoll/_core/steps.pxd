@@ -36,3 +36,16 @@ cdef inline void repeat(Plan* plan, Step* step, u32 first, u32 pieces) noexcept 
     step.first = first
     step.pieces = pieces
     plan.rounds = max(plan.rounds, first + pieces)
+
+
+cdef inline u32 pieces_of(const Plan* plan, u64 nbytes) noexcept nogil:
+    return 1 if nbytes <= plan.chunk else (nbytes - 1) // plan.chunk + 1
+
+
+cdef inline u32 refills(const Plan* plan, u64 nbytes) noexcept nogil:
+    """How many pieces go into a slot that an earlier one has used."""
+    return max(pieces_of(plan, nbytes), plan.depth) - plan.depth
+
+
+cdef inline void repeat_copy(Plan* plan, Step* step, u32 first) noexcept nogil:
+    repeat(plan, step, first, pieces_of(plan, step.bytes))

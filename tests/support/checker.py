@@ -8,41 +8,29 @@ one's clock has reached a witness of the earlier. Every wait is for one particul
 verdict holds for all schedules, though only one is run.
 
 The ranks' programs are modelled too: each overwrites its buffers before and after every call.
+Every byte carries its origin, and a fold has one only if it took that byte of all ranks in order.
 """
 
 import gc
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import accumulate
 from operator import itemgetter
 
 import numpy as np
 
-from sdmacoll._core.planner import HEADER_SLOTS, Offer, Operation, Preview, Route
+from sdmacoll._core.planner import HEADER_SLOTS, Offer, Route
+from sdmacoll._core.preview import Preview
 
-PUT, GET, SIGNAL, WAIT, QUIET, POST, AWAIT = range(7)
+from .planned_calls import FOLDED, Personal, Reduction
+
+PUT, GET, SIGNAL, WAIT, QUIET, POST, AWAIT, REDUCE, STORE = range(9)
 SEND, RECV, STAGE = range(3)
 NO_SIGNAL, DATA, CREDIT = -1, 0, 1
 
 
 class Flaw(Exception):
     pass
-
-
-@dataclass
-class Call:
-    operation: Operation
-    counts: list[int]
-    root: int = 0
-    # By rank:
-    offsets: list[list[int]] = None
-    in_place: list[bool] = None
-    send_mapped: list[bool] = None
-    recv_mapped: list[bool] = None
-
-    def packed_offsets(self):
-        return list(accumulate(self.counts[:-1], initial=0))
 
 
 @dataclass
@@ -104,6 +92,9 @@ class Rank:
         self.in_flight = defaultdict(list)  # peer: events on that queue that we have not waited for
         self.consumed = defaultdict(int)  # (peer, signal): count
         self.unchecked = 0
+        self.source = None  # the memory that it sends from, and where it starts in that
+        self.operands = []  # of the fold that it is making: origin, memory, start and end
+        self.stored = False  # whether that fold has all its operands
         self.send, self.recv, self.stage = (
             Memory(f"rank {rank}'s {name}") for name in ("send buffer", "receive buffer", "staging")
         )
@@ -119,6 +110,7 @@ class Checker:
         self.ranks = [Rank(rank, size) for rank in range(size)]
         self.signals = defaultdict(list)  # (from, to, signal): each one's clock and copies
         self.headers = {}  # (rank, sequence): (clock, offer)
+        self.planners = {}  # (rank, sequence): its Preview
         self.routes = defaultdict(set)  # sequence: the routes that ranks chose
         self.events = 0
 
@@ -141,9 +133,12 @@ class Checker:
         for (source, target, signal), raised in self.signals.items():
             if len(raised) != self.ranks[target].consumed[source, signal]:
                 raise Flaw(f"stray signal {signal} from rank {source} to rank {target}")
-        if any(len(routes) != 1 for routes in self.routes.values()):
-            raise Flaw(f"ranks chose different routes: {self.routes}")
-        return [min(self.routes[sequence]) for sequence in range(1, len(calls) + 1)]
+        for sequence, call in enumerate(calls, 1):
+            # The blocks of a personal call have routes of their own, and a stray signal or a
+            # deadlock shows if their two ends differ.
+            if len(self.routes[sequence]) != 1 and not isinstance(call, Personal):
+                raise Flaw(f"ranks chose different routes: {self.routes[sequence]}")
+        return [max(self.routes[sequence]) for sequence in range(1, len(calls) + 1)]
 
     def event(self, rank):
         """Something that the rank does now."""
@@ -159,33 +154,16 @@ class Checker:
     def program(self, rank, calls):
         me = self.ranks[rank]
         for sequence, call in enumerate(calls, 1):
-            offsets = call.offsets[rank]
-            packed = all(
-                not count or offset == usual
-                for count, offset, usual in zip(
-                    call.counts, offsets, call.packed_offsets(), strict=True
-                )
-            )
-            planner = Preview(
-                self.can,
-                call.operation,
-                rank,
-                call.root,
-                call.counts,
-                offsets,
-                packed,
-                call.in_place[rank],
-            )
+            fields = call.fields(rank) | {"in_place": call.in_place[rank]}
+            planner = Preview(self.can, call.operation, rank, call.root, **fields)
+            self.planners[rank, sequence] = planner
             me.stage.size = planner.staging_bytes()
             self.fill_buffers(rank, sequence, call)
             offer = planner.offer(call.send_mapped[rank], call.recv_mapped[rank])
             opening, me.unchecked = planner.opening(offer, me.unchecked)
             seen = {rank: offer}
             yield from self.execute(rank, sequence, call, opening, seen)
-            common = offer
-            for theirs in seen.values():
-                common &= theirs
-            body, route = planner.body(common)
+            body, route = planner.body(seen)
             self.routes[sequence].add(Route(route))
             yield from self.execute(rank, sequence, call, body, seen)
             self.check_result(rank, sequence, call)
@@ -194,29 +172,27 @@ class Checker:
         memory.write(start, end, self.event(rank), self.ranks[rank].known, origin)
 
     def fill_buffers(self, rank, sequence, call):
-        me, count = self.ranks[rank], call.counts[rank]
-        me.send.size = count
-        me.recv.size = max(map(sum, zip(call.counts, call.offsets[rank], strict=True)))
-        memory, start = self.send_buffer(rank, call)
-        self.overwrite(rank, memory, start, start + count, ((sequence, rank), 0))
-
-    def send_buffer(self, rank, call):
         me = self.ranks[rank]
-        return (me.recv, call.offsets[rank][rank]) if call.in_place[rank] else (me.send, 0)
+        me.send.size, me.recv.size, inside = call.buffers(rank)
+        memory, start = me.source = (me.send, 0) if inside is None else (me.recv, inside)
+        self.overwrite(rank, memory, start, start + me.send.size, ((sequence, rank), 0))
 
     def check_result(self, rank, sequence, call):
-        me, found = self.ranks[rank], defaultdict(int)
+        me, found, expected = self.ranks[rank], defaultdict(int), call.expected(rank)
         if any(me.in_flight.values()):
             raise Flaw(f"race: rank {rank} returns with steps in flight")
         for start, end, _, origin in me.recv.writes:
             if origin is None:
                 raise Flaw(f"misplaced: rank {rank} received garbage at byte {start}")
             (sent_in, source), position = origin
-            if sent_in != sequence or start != call.offsets[rank][source] + position:
+            if isinstance(call, Reduction) and call.in_place[rank] and source == rank:
+                continue  # input that no result covers
+            place, _, first = expected.get(source, (-1, 0, position + 1))
+            if sent_in != sequence or start - place != position - first:
                 raise Flaw(f"misplaced: rank {rank} has {origin} at byte {start}")
             found[source] += end - start
-        if [found[source] for source in range(self.size)] != call.counts:
-            raise Flaw(f"misplaced: rank {rank} received {dict(found)} bytes of {call.counts}")
+        if found != {source: count for source, (_, count, _) in expected.items() if count}:
+            raise Flaw(f"misplaced: rank {rank} received {dict(found)} bytes of {expected}")
         for memory in (me.send, me.recv):
             self.overwrite(rank, memory, 0, memory.size)
             # The next call has other buffers, so a late access is out of bounds or misplaced.
@@ -249,6 +225,8 @@ class Checker:
                     me.consumed[key] += 1
                 elif kind == QUIET:
                     self.witness(rank, me.in_flight.pop(peer, ()))
+                elif kind in (REDUCE, STORE):
+                    self.fold(rank, sequence, call, plan, step, piece, seen)
                 else:
                     self.issue(rank, sequence, call, plan, step, piece, seen)
 
@@ -258,10 +236,13 @@ class Checker:
         slot = me.slots[sequence % HEADER_SLOTS]
         slot.size = 1 + self.can["inline_bytes"]
         slot.write(0, 1, event, me.known, (sequence, 0))
-        if inline:
-            memory, start = self.send_buffer(rank, call)
-            origin = memory.read(start, start + inline, event, me.known)
-            slot.write(1, 1 + inline, event, me.known, origin)
+        (memory, base), filled = me.source, 1
+        for start, length in call.inline_blocks(rank, inline) if inline else ():
+            if length:
+                origin = memory.read(base + start, base + start + length, event, me.known)
+                slot.write(filled, filled := filled + length, event, me.known, origin)
+        if filled != 1 + inline:
+            raise Flaw(f"misplaced: rank {rank} posts {inline} bytes, but has {filled - 1}")
         self.headers[rank, sequence] = me.known.copy(), offer
 
     def read_header(self, rank, peer, sequence):
@@ -274,18 +255,13 @@ class Checker:
             event = []
             me.in_flight[peer].append(event)
         if step["kind"] != SIGNAL:
-            done = piece * plan["chunk"]
-            length = min(plan["chunk"], step["bytes"] - done)
             ends = (rank, peer) if step["kind"] == PUT else (peer, rank)
             if step["kind"] == GET and not self.can["pull"]:
                 raise Flaw("a get on a transport that cannot pull")
-            places = []
-            for owner, side in zip(ends, ("source", "target"), strict=True):
-                memory, base = self.region(rank, owner, step[side], sequence, call, seen)
-                slide = piece % plan["depth"] * plan["chunk"] if step[side] == STAGE else done
-                start = base + step[f"{side}_offset"] + slide
-                places.append((memory, start, start + length))
-            (source, *read), (target, *written) = places
+            (source, *read), (target, *written) = (
+                self.piece(rank, owner, side, sequence, call, plan, step, piece, seen)
+                for owner, side in zip(ends, ("source", "target"), strict=True)
+            )
             # Queued copies are not ordered among themselves, even on one queue.
             target.write(*written, event, me.known, source.read(*read, event, me.known))
         if step["signal"] != NO_SIGNAL:
@@ -293,18 +269,58 @@ class Checker:
                 (me.known.copy(), me.in_flight[peer][:])
             )
 
+    def fold(self, rank, sequence, call, plan, step, piece, seen):
+        """The CPU makes it at once, on any transport."""
+        me, event = self.ranks[rank], self.event(rank)
+        if step["peer"] != rank and not self.can["pull"]:
+            raise Flaw("a fold in a peer's memory, on a transport that cannot reach that")
+        side = "source" if step["kind"] == REDUCE else "target"
+        memory, *span = self.piece(
+            rank, step["peer"], side, sequence, call, plan, step, piece, seen
+        )
+        if step["kind"] == REDUCE:
+            me.operands = [] if me.stored else me.operands
+            me.operands.append((memory.read(*span, event, me.known), memory, *span))
+        else:
+            origins = [operand[0] for operand in me.operands]
+            position = origins[0] and origins[0][1]
+            if origins != [((sequence, source), position) for source in range(self.size)]:
+                raise Flaw(f"misordered: rank {rank} folds {origins}")
+            for _, source, start, end in me.operands:
+                if source is memory and start < span[1] and span[0] < end and start != span[0]:
+                    raise Flaw(f"race: rank {rank} folds into bytes that overlap an operand")
+            memory.write(*span, event, me.known, ((sequence, FOLDED), position))
+        me.stored = step["kind"] == STORE
+
+    def piece(self, rank, owner, side, sequence, call, plan, step, piece, seen):
+        """The memory, start and end of a step's source or target."""
+        done = piece * plan["chunk"]
+        memory, base = self.region(rank, owner, step[side], sequence, call, seen)
+        if step["kind"] in (REDUCE, STORE) and owner != rank and step[side] != STAGE:
+            mapped = call.send_mapped if step[side] == SEND else call.recv_mapped
+            if not (mapped[owner] or seen[owner] & Offer.INLINE):
+                raise Flaw(f"rank {rank} cannot fold in rank {owner}'s ordinary memory")
+        slide = piece % plan["depth"] * plan["chunk"] if step[side] == STAGE else done
+        start = base + step[f"{side}_offset"] + slide
+        return memory, start, start + min(plan["chunk"], step["bytes"] - done)
+
     def region(self, rank, owner, region, sequence, call, seen):
-        them = self.ranks[owner]
+        them, block = self.ranks[owner], 0
         if region == STAGE:
             return them.stage, 0
         if owner != rank:
             if owner not in seen:
                 raise Flaw(f"race: rank {rank} touches rank {owner}'s buffer without its grant")
+            if isinstance(call, Personal):
+                ours, theirs = self.planners[rank, sequence], self.planners[owner, sequence]
+                terms = ours.terms(theirs, seen[owner])
+                block = terms["sent_offset" if region == SEND else "received_offset"]
             if seen[owner] & Offer.INLINE:
                 if region != SEND:
                     raise Flaw(f"rank {owner}'s inline header grants no receive buffer")
-                return them.slots[sequence % HEADER_SLOTS], 1
+                return them.slots[sequence % HEADER_SLOTS], 1 + block
             mapped = call.send_mapped if region == SEND else call.recv_mapped
             if not (mapped[owner] or self.can["any_memory"]):
                 raise Flaw(f"rank {rank} cannot reach rank {owner}'s ordinary memory")
-        return self.send_buffer(owner, call) if region == SEND else (them.recv, 0)
+        memory, base = them.source if region == SEND else (them.recv, 0)
+        return memory, base + block

@@ -9,6 +9,7 @@ SDMACOLL_FN bool try_step(const Plan& plan, Link* links, int rank, Cursor& curso
   const Step& step = plan.steps[cursor.index];
   Link& link = links[step.peer];
   if (step.kind == kWait) return try_wait(step, link, cursor);
+  if (step.kind == kReduce) return false;
 
   cursor.needed_from = kOwnEngine;
   if (step.kind == kQuiet) return try_quiet(*link.queue, cursor.partial, cursor.need);
@@ -20,7 +21,8 @@ SDMACOLL_FN bool try_step(const Plan& plan, Link* links, int rank, Cursor& curso
                         cursor.partial, cursor.need);
 }
 
-// Runs as far as it can without waiting, and returns whether the plan is finished.
+// Runs as far as it can without waiting, and returns whether the plan is finished. It also
+// stops at a fold, which the caller makes and moves the cursor past.
 SDMACOLL_FN bool advance(const Plan& plan, Link* links, int rank, Cursor& cursor) {
   for (; cursor.round != plan.rounds; ++cursor.round, cursor.index = 0) {
     for (; cursor.index != plan.count; ++cursor.index, cursor.partial = 0) {

@@ -6,6 +6,7 @@
 // links bind them to memory for one call.
 #pragma once
 
+#include "reduction.h"
 #include "ring.h"
 
 namespace sdmacoll {
@@ -18,6 +19,9 @@ enum StepKind : u8 {
   kQuiet,   // wait until our earlier steps with the peer have taken effect
   kPost,    // publish this call's header, with `bytes` of the send buffer inline
   kAwait,   // wait for the peer's header and check its fingerprint
+  // A fold is a run of kReduce steps and then of kStore steps. The CPU makes it in one pass.
+  kReduce,  // take the peer's `source` as the next operand
+  kStore,   // write the result to the peer's `target`
 };
 
 enum Region : u8 { kSend, kRecv, kStage, kWindow, kRegions };
@@ -47,6 +51,7 @@ struct Plan {
   u32 depth;  // piece p is staged in slot p % depth
   u64 chunk;
   u64 footprint;  // bytes that the whole call delivers to one rank
+  Reduction reduction;
 };
 
 // What this rank knows of one rank, itself included.
@@ -77,17 +82,27 @@ struct Transfer {
 
 SDMACOLL_FN bool runs_in(const Step& step, u32 round) { return round - step.first < step.pieces; }
 
+// Where a step's piece for `round` is, in one of a link's regions.
+SDMACOLL_FN u64 piece_of(const Plan& plan, const Step& step, u32 round, const Link& link, u8 region,
+                         u64 offset) {
+  const u32 piece = round - step.first;
+  const u64 slot = region == kStage && piece != 0 ? piece % plan.depth : piece;
+  return link.base[region] + offset + slot * plan.chunk;
+}
+
+SDMACOLL_FN u64 piece_bytes(const Plan& plan, const Step& step, u32 round) {
+  const u64 left = step.bytes - (round - step.first) * plan.chunk;
+  return left < plan.chunk ? left : plan.chunk;
+}
+
 // The addresses and length of a kPut or kGet in `round`.
 SDMACOLL_FN Transfer transfer_of(const Plan& plan, const Step& step, u32 round, const Link* links,
                                  int rank) {
-  const u64 piece = round - step.first;
-  const u64 done = piece * plan.chunk;
-  const u64 slot = piece == 0 ? 0 : piece % plan.depth * plan.chunk;
   const Link& from = links[step.kind == kPut ? rank : step.peer];
   const Link& to = links[step.kind == kPut ? step.peer : rank];
-  return {from.base[step.source] + step.source_offset + (step.source == kStage ? slot : done),
-          to.base[step.target] + step.target_offset + (step.target == kStage ? slot : done),
-          step.bytes - done < plan.chunk ? step.bytes - done : plan.chunk};
+  return {piece_of(plan, step, round, from, step.source, step.source_offset),
+          piece_of(plan, step, round, to, step.target, step.target_offset),
+          piece_bytes(plan, step, round)};
 }
 
 // Runs a kWait if its signal has come. Otherwise the cursor says what it needs.

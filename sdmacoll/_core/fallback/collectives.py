@@ -1,5 +1,6 @@
 """Collectives through MPI. They take packed bytes, so every buffer form works here too."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate
@@ -11,16 +12,40 @@ from mpi4py import MPI
 from ..._base.errors import Error
 from ..datatypes import LARGEST_COUNT, Bytes, byte_message, run_of_bytes
 from ..wait import wait_request
-from .requests import Copies, adopt, copy_out_at_completion
+from .folds import Folder, Machines, machines_of
+from .requests import Copies, MpiRequest, adopt, copy_out_at_completion
 
 Result = TypeVar("Result")
+Then = Callable[[], None] | None
+
+_WHOLE_BYTES = 16 << 10  # up to here, every rank folds the whole of an Allreduce
+_ROWS_BYTES = 8 << 20  # the inputs that a blocking reduction gathers at a time
+
+
+def _apart(buffer: Bytes) -> Bytes:
+    """Open MPI takes two equal buffers to mean in place, even empty ones."""
+    return buffer if len(buffer) else np.empty(1, np.uint8)
+
+
+def _blocks(stack: ExitStack, buffer: Bytes, counts: list[int], offsets: list[int]) -> list[Any]:
+    """One side of an Alltoallw."""
+    size = len(counts)
+    if not any(counts):
+        return [_apart(buffer[:0]), (counts, counts), [MPI.BYTE] * size]
+    if len(buffer) <= LARGEST_COUNT:
+        places = [offset if count else 0 for count, offset in zip(counts, offsets, strict=True)]
+        return [buffer, (counts, places), [MPI.BYTE] * size]
+    types = list(map(partial(run_of_bytes, stack), counts, offsets))
+    return [buffer, ([min(count, 1) for count in counts], [0] * size), types]
 
 
 class _Collectives(Generic[Result]):
-    """`send` is None for in place."""
+    """A buffer is None for in place. MPI only moves bytes, so reductions keep their order."""
 
-    def __init__(self, comm: MPI.Intracomm, timeout: float | None) -> None:
-        self.comm = comm
+    def __init__(
+        self, comm: MPI.Intracomm, timeout: float | None, machines: Machines | None
+    ) -> None:
+        self.comm, self.machines = comm, machines
         self._timeout = timeout
 
     def barrier(self) -> Result:
@@ -51,7 +76,65 @@ class _Collectives(Generic[Result]):
             sent = [MPI.BOTTOM, others, [run_of_bytes(stack, len(own), own.ctypes.data)] * size]
             return self._call("Alltoallw", (sent, [recv, others, types]), recv)
 
-    def _call(self, name: str, arguments: tuple[Any, ...], recv: Bytes | None) -> Result:
+    def gather(self, send: Bytes | None, recv: Bytes, root: int) -> Result:
+        with byte_message(recv[: len(recv) // self.comm.size] if send is None else send) as own:
+            source = MPI.IN_PLACE if send is None else own
+            return self._call("Gather", (source, [recv, *own[1:]], root), recv)
+
+    def scatter(self, send: Bytes, recv: Bytes | None, root: int) -> Result:
+        with byte_message(send[: len(send) // self.comm.size] if recv is None else recv) as own:
+            target = MPI.IN_PLACE if recv is None else own
+            return self._call("Scatter", ([send, *own[1:]], target, root), recv)
+
+    def alltoall(self, send: Bytes, recv: Bytes) -> Result:
+        with byte_message(recv[: len(recv) // self.comm.size]) as (_, *block):
+            return self._call("Alltoall", ([_apart(send), *block], [recv, *block]), recv)
+
+    def alltoallv(
+        self,
+        send: Bytes,
+        send_counts: list[int],
+        send_offsets: list[int],
+        recv: Bytes,
+        counts: list[int],
+        offsets: list[int],
+        then: Then = None,
+    ) -> Result:
+        """As an Alltoallw, since no rank knows whether the others' counts fit an int."""
+        with ExitStack() as stack:
+            sent = _blocks(stack, send, send_counts, send_offsets)
+            received = _blocks(stack, recv, counts, offsets)
+            return self._call("Alltoallw", (sent, received), received[0], then)
+
+    def reduce(
+        self,
+        send: Bytes,
+        recv: Bytes,
+        counts: list[int],
+        offsets: list[int],
+        reduction: tuple[int, int],
+        widening: int,
+    ) -> Result:
+        """Rank i gets the result for `counts[i]` bytes at `offsets[i]`."""
+        size, own = self.comm.size, counts[self.comm.rank]
+        rows = np.empty((size, own), np.uint8)
+        fold = partial(Folder(reduction, widening, self.machines).fold, rows, recv[:own])
+        places = [rank * own for rank in range(size)]
+        return self.alltoallv(send, counts, offsets, rows.reshape(-1), [own] * size, places, fold)
+
+    def allreduce(
+        self, send: Bytes, recv: Bytes, reduction: tuple[int, int], widening: int
+    ) -> Result:
+        rows = np.empty((self.comm.size, len(send)), np.uint8)
+        fold = partial(Folder(reduction, widening, self.machines).fold, rows, recv)
+        with byte_message(send) as own:
+            received = rows.reshape(-1)
+            return self._call("Allgather", (own, [received, *own[1:]]), received, fold)
+
+    def _call(
+        self, name: str, arguments: tuple[Any, ...], recv: Bytes | None, then: Then = None
+    ) -> Result:
+        """`then` runs once `recv` is complete."""
         raise NotImplementedError
 
     def _start(self, name: str, arguments: tuple[Any, ...]) -> MPI.Request:
@@ -69,7 +152,7 @@ class MpiCollectives(_Collectives[None]):
     def __init__(
         self, comm: MPI.Intracomm, timeout: float | None, nonblocking: bool, reason: str
     ) -> None:
-        super().__init__(comm, timeout)
+        super().__init__(comm, timeout, machines_of(comm))
         self.reason = reason
         self._nonblocking = nonblocking
         self._refusal: str | None = None
@@ -106,7 +189,25 @@ class MpiCollectives(_Collectives[None]):
             return
         self._call("Allgatherv", (MPI.IN_PLACE, [recv, counts, offsets, MPI.BYTE]), recv)
 
-    def _call(self, name: str, arguments: tuple[Any, ...], recv: Bytes | None) -> None:
+    def allreduce(
+        self, send: Bytes, recv: Bytes, reduction: tuple[int, int], widening: int
+    ) -> None:
+        """Each rank folds a slice of a long input, a part at a time."""
+        if len(send) <= _WHOLE_BYTES:
+            super().allreduce(send, recv, reduction, widening)
+            return
+        rank, size = self.comm.rank, self.comm.size
+        for start in range(0, len(send), _ROWS_BYTES):
+            source, target = (buffer[start : start + _ROWS_BYTES] for buffer in (send, recv))
+            each = -(-len(source) // (64 * size)) * 64
+            offsets = [min(peer * each, len(source)) for peer in range(size)]
+            counts = [min(each, len(source) - offset) for offset in offsets]
+            self.reduce(source, target[offsets[rank] :], counts, offsets, reduction, widening)
+            self.allgatherv(None, target, counts, offsets)
+
+    def _call(
+        self, name: str, arguments: tuple[Any, ...], recv: Bytes | None, then: Then = None
+    ) -> None:
         if self._nonblocking:
             what = f"{name} through MPI on rank {self.comm.rank} is waiting for its peers"
             try:
@@ -116,18 +217,36 @@ class MpiCollectives(_Collectives[None]):
                 raise
         else:
             getattr(self.comm, name)(*arguments)
+        if then:
+            then()
 
 
 class MpiStarter(_Collectives[MPI.Request]):
     """Starts one nonblocking call, after which `copies` deliver what it received."""
 
-    def __init__(self, comm: MPI.Intracomm, timeout: float | None, copies: Copies | None) -> None:
-        super().__init__(comm, timeout)
-        self._copies = copies
+    def __init__(
+        self,
+        comm: MPI.Intracomm,
+        timeout: float | None,
+        copies: Copies | None,
+        machines: Machines | None,
+    ) -> None:
+        super().__init__(comm, timeout, machines)
+        self._copies = copies or ()
 
-    def _call(self, name: str, arguments: tuple[Any, ...], recv: Bytes | None) -> MPI.Request:
+    def as_given(
+        self, name: str, arguments: tuple[Any, ...], agreement: MPI.Request | None
+    ) -> MPI.Request:
+        """A call with mpi4py's arguments. `agreement` fails if a rank is making another."""
+        request = self._call(name, arguments, None)
+        request.agreement, request.buffers = agreement, arguments
+        return request
+
+    def _call(
+        self, name: str, arguments: tuple[Any, ...], recv: Bytes | None, then: Then = None
+    ) -> MpiRequest:
         what = f"I{name.lower()} through MPI on rank {self.comm.rank}"
         request = adopt(self._start(name, arguments), what, self._timeout)
         if recv is not None:
-            copy_out_at_completion(recv, self._copies)
+            copy_out_at_completion(recv, [then, *self._copies] if then else self._copies)
         return request

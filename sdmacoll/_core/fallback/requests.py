@@ -21,12 +21,16 @@ _orphans: list[MPI.Request] = []
 class MpiRequest(MPI.Request):
     what = "a request"
     timeout: float | None = None
+    agreement: MPI.Request | None = None  # ends first, unless MPI's would never end
+    buffers: object = None  # that mpi4py does not keep alive
 
     def __del__(self) -> None:
         if self and _orphans is not None:
             _orphans.append(MPI.Request(self))
 
     def Wait(self, status: MPI.Status | None = None) -> Literal[True]:
+        if self.agreement:
+            self.agreement.Wait()
         if self.timeout is None:
             with explaining_truncation(self.what):
                 while not MPI.Request.Test(self, status):  # MPI's Wait would hold up signals
@@ -36,6 +40,8 @@ class MpiRequest(MPI.Request):
         return True
 
     def Test(self, status: MPI.Status | None = None) -> bool:
+        if self.agreement:
+            self.agreement.Test()
         with explaining_truncation(self.what):
             return super().Test(status)
 

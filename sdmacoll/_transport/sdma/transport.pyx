@@ -4,8 +4,9 @@ cimport cython
 from libcpp cimport bool
 from libcpp.vector cimport vector
 
-from ..._base.native cimport Bell, Cursor, Link, Plan, Queue, u64
+from ..._base.native cimport Bell, Cursor, Link, Plan, Queue, kReduce, u64
 from ..contract cimport BLOCKED, FAULTED, FINISHED, Part, Progress, Transport
+from ..folding cimport fold
 
 
 cdef extern from "sdmacoll/interpreter.h" namespace "sdmacoll" nogil:
@@ -114,6 +115,11 @@ cdef class SdmaTransport(Transport):
     cdef Progress advance(self, const Plan* plan, Cursor* cursor) noexcept nogil:
         cdef bint finished = interpret(plan[0], self.links, self.rank, cursor[0])
         engine.wake()
+        while not finished and plan.steps[cursor.index].kind == kReduce:
+            cursor.index += fold(
+                plan, plan.steps + cursor.index, cursor.round, self.links, self.rank)
+            finished = interpret(plan[0], self.links, self.rank, cursor[0])
+            engine.wake()
         if engine.fault() != NULL:
             return FAULTED
         return FINISHED if finished else BLOCKED

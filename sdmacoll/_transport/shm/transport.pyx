@@ -9,9 +9,10 @@ from libcpp.vector cimport vector
 from posix.uio cimport iovec
 
 from ..._base.native cimport (
-    Cursor, Link, Plan, Step, Transfer, kGet, kNoSignal, kPut, kStage, kWait, load_system,
-    ring_bell, runs_in, store_system, transfer_of, try_wait, u64)
+    Cursor, Link, Plan, Step, Transfer, kGet, kNoSignal, kPut, kReduce, kStage, kWait,
+    load_system, ring_bell, runs_in, store_system, transfer_of, try_wait, u64)
 from ..contract cimport BLOCKED, FAULTED, FINISHED, Progress, Transport
+from ..folding cimport fold
 from .copy cimport fan_out
 
 from .copy import STREAM_TO_PEERS, STREAM_TO_SELF, kernels
@@ -78,7 +79,7 @@ cdef class ShmTransport(Transport):
         self.abilities.direct_bytes = DIRECT_BYTES
         self.abilities.pull = True
         self.abilities.any_memory = no_cross_memory is None
-        self.abilities.chunk = 0 if self.abilities.any_memory else STAGING_CHUNK
+        self.abilities.chunk = STAGING_CHUNK
         self.abilities.depth = STAGING_DEPTH
 
     def sibling(self):
@@ -114,6 +115,8 @@ cdef class ShmTransport(Transport):
                     done = self.copy(plan, step, cursor.round)
                     if done == 0:
                         return FAULTED
+                elif step.kind == kReduce:
+                    done = fold(plan, step, cursor.round, self.links, self.rank)
                 else:
                     self.signal(step)
                 cursor.index += done

@@ -1,0 +1,53 @@
+cimport cython
+
+from .._base.native cimport u64
+from .arguments cimport Arguments
+from .gpu.collective cimport GpuCollectives
+from .gpu.program cimport Program
+from .lane cimport Task
+from .planner cimport Operation, Residence, Route
+from .turns cimport CollectiveLane, Queued
+
+
+@cython.final
+cdef class CollectiveTask(Task):
+    cdef Queued queued
+    cdef Arguments arguments
+    cdef Program program
+    cdef Calls calls
+
+
+@cython.final
+cdef class Calls:
+    cdef CollectiveLane executor
+    cdef object fallback, timeout
+    cdef bint may_overlap, serves_gpus
+    cdef readonly GpuCollectives gpu
+    cdef Arguments arguments
+    cdef CollectiveTask last  # the newest nonblocking call, until it is concluded
+    cdef CollectiveTask last_on_gpu
+    cdef bint busy
+    cdef u64 by_route[5]
+    cdef readonly u64 by_mpi
+    cdef readonly u64 by_gpu  # which count in their routes too
+    cdef public object machines  # the ranks of each, for reductions through MPI; None for one
+
+    cdef int gather(self, Operation operation) except -1
+    cdef int perform(self, comm, Operation operation, sendbuf, recvbuf, int root, stream, op=*,
+                     counts=*) except -1
+    cdef int perform_on_stream(self, comm, Operation operation, sendbuf, recvbuf, int root,
+                               stream, op, counts) except -1
+    cdef object start(self, comm, Operation operation, sendbuf, recvbuf, int root, op=*, counts=*)
+    cdef bint stays_on_gpu(self, comm, Arguments arguments, Residence residence) except -1
+    cdef inline int run_on_host(self, Arguments arguments) except -1
+    cdef int run_on_gpu(self, Arguments arguments) except -1
+    cdef void count_on_gpu(self, Route route) noexcept
+    cdef inline int run(self, Arguments arguments) except -1
+    cdef int give_up(self, error, Arguments arguments) except -1
+    cdef int finish_queue(self, CollectiveTask last) except -1
+    cdef CollectiveTask enqueue(self, Arguments arguments, Program program, bint in_background)
+    cdef Arguments fresh_arguments(self, order)
+    cdef inline int begin(self) except -1
+    cdef inline void end(self) noexcept
+    cdef object reduce_by_mpi(self, comm, Operation operation, sendbuf, recvbuf, int root, op,
+                              counts, order, bint blocks)

@@ -1,0 +1,7 @@
+from .arguments cimport Arguments
+from .planner cimport Operation
+
+
+cdef object hand_to(mpi, Arguments arguments)
+cdef tuple messages_for_mpi(Arguments arguments, Operation operation, sendbuf, recvbuf, int root,
+                            op, counts, bint blocks)

@@ -1,0 +1,177 @@
+"""The collective methods."""
+
+cimport numpy as cnp
+
+from .._base.native cimport u64
+from .arguments cimport is_in_place
+from .buffers cimport READ, Buffer, new_buffer, take
+from .calls cimport Calls
+from .planner cimport (
+    ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, BARRIER, BCAST, GATHER, GATHERV, REDUCE,
+    REDUCE_SCATTER, SCATTER, SCATTERV)
+
+import numpy as np
+from mpi4py.MPI import SUM
+
+cnp.import_array()
+
+
+cdef extern from *:
+    """
+    static inline PyObject* read_slot(PyObject* slot, PyObject* instance) {
+        return Py_TYPE(slot)->tp_descr_get(slot, instance, NULL);
+    }
+    """
+    object read_slot(object slot, object instance)
+
+
+cdef object calls_slot = None  # the descriptor of Comm._calls, which is faster than a look-up
+
+
+cdef Calls connect(comm, bint may_block):
+    global calls_slot
+    calls_slot = type(comm)._calls
+    return comm._connected().calls if may_block else comm._calls_without_set_up()
+
+
+cdef inline Calls calls_of(comm, bint may_block):
+    calls = None if calls_slot is None else read_slot(calls_slot, comm)
+    return <Calls>calls if type(calls) is Calls else connect(comm, may_block)
+
+
+cdef list shares_of(comm, sendbuf, recvbuf):
+    """The counts of a Reduce_scatter that names none. As in mpi4py, an Allgather finds them."""
+    if is_in_place(sendbuf):
+        raise ValueError("Reduce_scatter in place needs recvcounts")
+    cdef Calls calls = calls_of(comm, True)
+    cdef Buffer recv = new_buffer("recvbuf", calls.arguments.recv.order)
+    take(recv, recvbuf, READ, 1, False)
+    counts = np.full(calls.arguments.call.size, recv.nbytes // max(recv.itemsize, <u64>1))
+    calls.perform(comm, ALLGATHER, None, counts, 0, None)
+    return counts.tolist()
+
+
+cdef class Collectives:
+    """The accelerated methods of sdmacoll.Comm.
+
+    They are compiled, because a Python frame would double the time of a small call. The class has
+    no fields, so it mixes with MPI.Intracomm, whose size depends on the MPI.
+    """
+
+    def Barrier(self, *, stream=None):
+        """Wait until every rank has entered the barrier, or make a stream wait for theirs."""
+        calls_of(self, True).perform(self, BARRIER, None, None, 0, stream)
+
+    def barrier(self):
+        """The same as Barrier; ranks may mix the two."""
+        calls_of(self, True).perform(self, BARRIER, None, None, 0, None)
+
+    def Bcast(self, buf, int root=0, *, stream=None):
+        """Copy the root's buffer into the buffer of every other rank."""
+        calls_of(self, True).perform(self, BCAST, None, buf, root, stream)
+
+    def Allgather(self, sendbuf, recvbuf, *, stream=None):
+        """Gather an equal block from every rank, in rank order, on every rank."""
+        calls_of(self, True).perform(self, ALLGATHER, sendbuf, recvbuf, 0, stream)
+
+    def Allgatherv(self, sendbuf, recvbuf, *, stream=None):
+        """Gather blocks of different sizes on every rank."""
+        calls_of(self, True).perform(self, ALLGATHERV, sendbuf, recvbuf, 0, stream)
+
+    def Gather(self, sendbuf, recvbuf, int root=0, *, stream=None):
+        """Gather an equal block from every rank, in rank order, on the root."""
+        calls_of(self, True).perform(self, GATHER, sendbuf, recvbuf, root, stream)
+
+    def Gatherv(self, sendbuf, recvbuf, int root=0, *, stream=None):
+        """Gather blocks of different sizes on the root."""
+        calls_of(self, True).perform(self, GATHERV, sendbuf, recvbuf, root, stream)
+
+    def Scatter(self, sendbuf, recvbuf, int root=0, *, stream=None):
+        """Give each rank its equal block of the root's buffer."""
+        calls_of(self, True).perform(self, SCATTER, sendbuf, recvbuf, root, stream)
+
+    def Scatterv(self, sendbuf, recvbuf, int root=0, *, stream=None):
+        """Give each rank a block of the root's buffer; their sizes may differ."""
+        calls_of(self, True).perform(self, SCATTERV, sendbuf, recvbuf, root, stream)
+
+    def Alltoall(self, sendbuf, recvbuf, *, stream=None):
+        """Send block j of rank i's buffer to block i of rank j's."""
+        calls_of(self, True).perform(self, ALLTOALL, sendbuf, recvbuf, 0, stream)
+
+    def Alltoallv(self, sendbuf, recvbuf, *, stream=None):
+        """Like Alltoall, with blocks of different sizes."""
+        calls_of(self, True).perform(self, ALLTOALLV, sendbuf, recvbuf, 0, stream)
+
+    def Reduce(self, sendbuf, recvbuf, op=SUM, int root=0, *, stream=None):
+        """Combine the ranks' buffers, element by element, on the root."""
+        calls_of(self, True).perform(self, REDUCE, sendbuf, recvbuf, root, stream, op)
+
+    def Allreduce(self, sendbuf, recvbuf, op=SUM, *, stream=None):
+        """Combine the ranks' buffers, element by element, on every rank."""
+        calls_of(self, True).perform(self, ALLREDUCE, sendbuf, recvbuf, 0, stream, op)
+
+    def Reduce_scatter_block(self, sendbuf, recvbuf, op=SUM, *, stream=None):
+        """Combine the ranks' buffers, and give each rank its equal block of the result."""
+        calls_of(self, True).perform(self, REDUCE_SCATTER, sendbuf, recvbuf, 0, stream, op)
+
+    def Reduce_scatter(self, sendbuf, recvbuf, recvcounts=None, op=SUM, *, stream=None):
+        """Combine the ranks' buffers, and give rank i the next recvcounts[i] elements."""
+        counts = shares_of(self, sendbuf, recvbuf) if recvcounts is None else recvcounts
+        calls_of(self, True).perform(self, REDUCE_SCATTER, sendbuf, recvbuf, 0, stream, op, counts)
+
+    def Ibarrier(self):
+        """Start a Barrier, and return its request."""
+        return calls_of(self, False).start(self, BARRIER, None, None, 0)
+
+    def Ibcast(self, buf, int root=0):
+        """Start a Bcast, and return its request."""
+        return calls_of(self, False).start(self, BCAST, None, buf, root)
+
+    def Iallgather(self, sendbuf, recvbuf):
+        """Start an Allgather, and return its request."""
+        return calls_of(self, False).start(self, ALLGATHER, sendbuf, recvbuf, 0)
+
+    def Iallgatherv(self, sendbuf, recvbuf):
+        """Start an Allgatherv, and return its request."""
+        return calls_of(self, False).start(self, ALLGATHERV, sendbuf, recvbuf, 0)
+
+    def Igather(self, sendbuf, recvbuf, int root=0):
+        """Start a Gather, and return its request."""
+        return calls_of(self, False).start(self, GATHER, sendbuf, recvbuf, root)
+
+    def Igatherv(self, sendbuf, recvbuf, int root=0):
+        """Start a Gatherv, and return its request."""
+        return calls_of(self, False).start(self, GATHERV, sendbuf, recvbuf, root)
+
+    def Iscatter(self, sendbuf, recvbuf, int root=0):
+        """Start a Scatter, and return its request."""
+        return calls_of(self, False).start(self, SCATTER, sendbuf, recvbuf, root)
+
+    def Iscatterv(self, sendbuf, recvbuf, int root=0):
+        """Start a Scatterv, and return its request."""
+        return calls_of(self, False).start(self, SCATTERV, sendbuf, recvbuf, root)
+
+    def Ialltoall(self, sendbuf, recvbuf):
+        """Start an Alltoall, and return its request."""
+        return calls_of(self, False).start(self, ALLTOALL, sendbuf, recvbuf, 0)
+
+    def Ialltoallv(self, sendbuf, recvbuf):
+        """Start an Alltoallv, and return its request."""
+        return calls_of(self, False).start(self, ALLTOALLV, sendbuf, recvbuf, 0)
+
+    def Ireduce(self, sendbuf, recvbuf, op=SUM, int root=0):
+        """Start a Reduce, and return its request."""
+        return calls_of(self, False).start(self, REDUCE, sendbuf, recvbuf, root, op)
+
+    def Iallreduce(self, sendbuf, recvbuf, op=SUM):
+        """Start an Allreduce, and return its request."""
+        return calls_of(self, False).start(self, ALLREDUCE, sendbuf, recvbuf, 0, op)
+
+    def Ireduce_scatter_block(self, sendbuf, recvbuf, op=SUM):
+        """Start a Reduce_scatter_block, and return its request."""
+        return calls_of(self, False).start(self, REDUCE_SCATTER, sendbuf, recvbuf, 0, op)
+
+    def Ireduce_scatter(self, sendbuf, recvbuf, recvcounts=None, op=SUM):
+        """Start a Reduce_scatter, and return its request."""
+        counts = shares_of(self, sendbuf, recvbuf) if recvcounts is None else recvcounts
+        return calls_of(self, False).start(self, REDUCE_SCATTER, sendbuf, recvbuf, 0, op, counts)

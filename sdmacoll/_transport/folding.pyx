@@ -1,0 +1,46 @@
+"""Runs a plan's kReduce and kStore steps on the CPU, whichever transport moves the bytes."""
+
+from .._base.native cimport kReduce, kStage, kStore, piece_bytes, piece_of, u64
+from .._base.reduction cimport Fold, element_bytes
+from .shm.reduce cimport reduce
+
+from .shm.copy import STREAM_TO_PEERS, STREAM_TO_SELF
+
+
+cdef extern from "<alloca.h>" nogil:
+    void* alloca(size_t nbytes) noexcept
+
+cdef u64 stream_to_peers = STREAM_TO_PEERS, stream_to_self = STREAM_TO_SELF
+
+
+cdef u32 fold(
+        const Plan* plan, const Step* first, u32 round, const Link* links, int rank) noexcept nogil:
+    """Run the fold that starts at `first`, in one pass. Returns how many steps it has."""
+    cdef const Step* end = plan.steps + plan.count
+    cdef const Step* step = first
+    cdef char** places = <char**>alloca((end - first) * sizeof(char*))
+    cdef char* target
+    cdef int sources = 0, targets = 0, streamed = 0
+    while step.kind == kReduce:
+        places[sources] = <char*>piece_of(
+            plan[0], step[0], round, links[step.peer], step.source, step.source_offset)
+        sources += 1
+        step += 1
+    while step != end and step.kind == kStore:
+        target = <char*>piece_of(
+            plan[0], step[0], round, links[step.peer], step.target, step.target_offset)
+        # A line that the fold has just read is in our cache already.
+        if (streamed == targets and step.target != kStage
+                and plan.footprint >= (stream_to_self if step.peer == rank else stream_to_peers)
+                and not (step.peer < sources and places[step.peer] == target)):
+            streamed += 1
+        places[sources + targets] = target
+        targets += 1
+        step += 1
+    cdef Fold work = Fold(
+        sources=<const char**>places, targets=places + sources,
+        elements=piece_bytes(plan[0], first[0], round) // element_bytes(plan.reduction),
+        source_count=sources, target_count=targets, streamed=streamed, ranks=sources,
+        from_partials=False, to_partials=False)
+    reduce(plan.reduction, &work)
+    return sources + targets
