@@ -63,7 +63,7 @@ def test_a_wrong_byte_fails_the_job(command):
     ("arguments", "message"),
     [
         (["sdmacoll.allgather", "12x"], "'12x' is not a size"),
-        (["sdmacoll.bench", "alltoall"], "'alltoall' is not one of allgather"),
+        (["sdmacoll.bench", "scan"], "'scan' is not one of allgather"),
         (["sdmacoll.bench", "--json", "no/such/folder.json"], "cannot write to"),
         (["sdmacoll.bench", "--json", "barrier"], "barrier is an operation"),
         (["sdmacoll.bench", "--plot", "picture.bmp"], "must end in .png"),
@@ -98,6 +98,10 @@ def test_info_says_what_is_usable_and_why_not():
     assert "uses MPI, as the communicator spans machines" in output
 
 
+SUMS = ["allreduce", "reduce", "reduce_scatter", "reduce_scatter_block"]
+PUSHED = ["alltoall", "alltoallv", "gather", "gatherv"]
+
+
 def test_bench_writes_a_table_json_and_a_plot(tmp_path):
     arguments = ["--sizes", "3,20k", "--samples", "2", "--json", tmp_path / "r.json", "--plot"]
     output = succeeded(mpirun(2, "-m", "sdmacoll.bench", *CPU, *arguments, cwd=tmp_path))
@@ -110,6 +114,9 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path):
         ("broadcast", "eager"),
         ("broadcast", "split"),
         ("barrier", "eager"),
+        *((name, route) for name in SUMS for route in ("eager", "pull")),
+        *((name, route) for name in PUSHED for route in ("eager", "push")),
+        *((name, route) for name in ("scatter", "scatterv") for route in ("eager", "pull")),
         ("iallgather", "eager"),
         ("iallgather", "push"),
         ("p2p", "eager"),
@@ -131,11 +138,12 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path):
 
 def test_bench_with_touch_prints_only_json_when_asked(tmp_path):
     quiet = ["sh", "-c", '"$@" 2>>progress', "sh"]
-    arguments = ["bcast", "allgather", "--sizes", "0,5k", "--samples", "1", "--touch", "--json"]
+    arguments = ["bcast", "reduce", "scatterv", "allgather", "--sizes", "0,5k", "--samples", "1"]
+    arguments += ["--touch", "--json"]
     job = mpirun(3, "-m", "sdmacoll.bench", *arguments, wrapper=quiet, cwd=tmp_path)
     results = json.loads(succeeded(job))
-    assert (results["ranks"], results["touch"], len(results["results"])) == (3, True, 4)
-    assert "[4/4] allgather 5 KiB" in (tmp_path / "progress").read_text()
+    assert (results["ranks"], results["touch"], len(results["results"])) == (3, True, 8)
+    assert "[8/8] allgather 5 KiB" in (tmp_path / "progress").read_text()
 
 
 def test_without_an_mpi_the_message_says_what_to_type():

@@ -4,13 +4,23 @@ from collections.abc import Callable
 
 from mpi4py import MPI
 
-from . import exchanges, overlap, workloads
+from . import exchanges, overlap, personal, sums, workloads
 
 OPERATIONS: dict[str, Callable[[MPI.Intracomm, int, workloads.Allocator], workloads.Workload]] = {
     "allgather": workloads.Allgather,
     "allgatherv": workloads.Allgatherv,
     "broadcast": workloads.Bcast,
     "barrier": workloads.Barrier,
+    "allreduce": sums.Allreduce,
+    "reduce": sums.Reduce,
+    "reduce_scatter": sums.ReduceScatter,
+    "reduce_scatter_block": sums.ReduceScatterBlock,
+    "alltoall": personal.Alltoall,
+    "alltoallv": personal.Alltoallv,
+    "gather": personal.Gather,
+    "gatherv": personal.Gatherv,
+    "scatter": personal.Scatter,
+    "scatterv": personal.Scatterv,
     "iallgather": workloads.Iallgather,
     "p2p": exchanges.Messages,
     "put_signal": exchanges.put_signal,

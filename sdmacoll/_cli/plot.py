@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from .._base.sizes import format_bytes
 from .timing import Measurement
 
+_MOST_ACROSS = 5
 _LINES = {
     "mpi": ("mpi4py", "tab:gray", "-"),
     "numpy": ("sdmacoll, NumPy arrays", "tab:blue", "-"),
@@ -19,9 +20,10 @@ _LINES = {
 
 
 def draw(path: Path, facts: dict[str, str], results: list[Measurement]) -> None:
-    """A column for each operation: times above, and speed-ups below."""
+    """Two panels for each operation: times above, and speed-ups below."""
     operations = list(dict.fromkeys(result.operation for result in results))
-    figure = Figure(figsize=(max(4.5 * len(operations), 8), 7), layout="constrained")
+    across, down = min(len(operations), _MOST_ACROSS), -(-len(operations) // _MOST_ACROSS)
+    figure = Figure(figsize=(max(4.5 * across, 8), 7 * down), layout="constrained")
     transport = facts["transport"].partition(",")[0] + " transport"
     hardware = facts["machine"]
     if "GPUs" in facts:
@@ -31,7 +33,8 @@ def draw(path: Path, facts: dict[str, str], results: list[Measurement]) -> None:
         f"{transport} against {facts['MPI']} on {hardware}\n{facts['method']}",
         fontsize=10,
     )
-    columns = figure.subplots(2, len(operations), sharex="col", squeeze=False).T
+    cells = figure.add_gridspec(down, across)
+    columns = [cells[at].subgridspec(2, 1).subplots(sharex=True) for at in range(len(operations))]
     for operation, (above, below) in zip(operations, columns, strict=True):
         rows = sorted((r for r in results if r.operation == operation), key=lambda r: r.nbytes)
         for name, (label, color, dashes) in _LINES.items():

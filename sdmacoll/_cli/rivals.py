@@ -50,8 +50,13 @@ class StagedByHand(Workload):
         super().spoil()
         self._host.spoil()
 
-    def sources(self) -> list[int]:
-        return self._host.sources()
+    def refill(self) -> None:
+        self._host.refill()
+        self.input.set(self._host.input)
+
+    def first_error(self) -> str | None:
+        self.output.get(self._host.output)
+        return self._host.first_error()
 
     def bus_share(self) -> float:
         return self._host.bus_share()

@@ -20,19 +20,26 @@ _PIECE_BYTES = 128 << 10  # data is made and checked in pieces that stay in cach
 _SPOIL_STRIDE = 4099  # a prime, and sparse enough to leave the caches as they were
 
 
-def _pattern(start: int, end: int, rank: int, turn: int) -> Bytes:
+def pattern(start: int, end: int, rank: int, turn: int) -> Bytes:
     """Bytes that depend on the index, the rank and the turn."""
     words = np.arange(start // 4, -(-end // 4), dtype=np.int64).astype(np.uint32)
     words *= np.uint32(2654435761)
     words += np.uint32((rank * 0x01010123 + turn * 0x3B9ACA07 + 1) % 2**32)
-    return words.view(np.uint8)[: end - start]
+    return words.view(np.uint8)[start % 4 :][: end - start]
 
 
-def _pieces(data: Bytes, rank: int, turn: int) -> Iterator[tuple[int, Bytes, Bytes]]:
+def uneven(nbytes: int, index: int, size: int) -> int:
+    """From half of `nbytes` at the first index to one and a half at the last."""
+    return nbytes // 2 + nbytes * index // (size - 1) if size > 1 else nbytes
+
+
+def _pieces(
+    data: Bytes, rank: int, turn: int, skipped: int = 0
+) -> Iterator[tuple[int, Bytes, Bytes]]:
     """The start of each piece of `data`, the piece, and what it should hold."""
     for start in range(0, len(data), _PIECE_BYTES):
         piece = data[start : start + _PIECE_BYTES]
-        yield start, piece, _pattern(start, start + len(piece), rank, turn)
+        yield start, piece, pattern(skipped + start, skipped + start + len(piece), rank, turn)
 
 
 class Workload:
@@ -81,11 +88,15 @@ class Workload:
     def sources(self) -> list[int]:
         return list(range(len(self.counts)))
 
+    def skipped(self, source: int) -> int:
+        """Where our block starts in that rank's input."""
+        return 0
+
     def first_error(self) -> str | None:
         starts, output = accumulate(self.counts, initial=0), readable(self.output)
         for source, count, start in zip(self.sources(), self.counts, starts, strict=False):
             block = output[start : start + count]
-            for offset, got, expected in _pieces(block, source, self._turn):
+            for offset, got, expected in _pieces(block, source, self._turn, self.skipped(source)):
                 expected += np.uint8(self._touches % 256)
                 if not np.array_equal(got, expected):
                     at = int(np.argmax(got != expected))
@@ -112,14 +123,14 @@ class Workload:
         """Collective."""
 
 
-def _as_int32(data: Bytes | GpuBytes, block: int) -> Any:
+def as_int32(data: Bytes | GpuBytes, block: int) -> Any:
     return data if isinstance(data, GpuBytes) or block % 4 else data.view(np.int32)
 
 
 class Allgather(Workload):
     def __init__(self, comm: MPI.Intracomm, nbytes: int, allocate: Allocator) -> None:
         super().__init__(comm, [nbytes] * comm.size, allocate)
-        self.buffers = _as_int32(self.input, nbytes), _as_int32(self.output, nbytes)
+        self.buffers = as_int32(self.input, nbytes), as_int32(self.output, nbytes)
 
     def run(self, times: int) -> None:
         comm, (send, recv) = self.comm, self.buffers
@@ -135,12 +146,9 @@ class Iallgather(Allgather):
 
 
 class Allgatherv(Workload):
-    """Blocks from half of `nbytes` on the first rank to one and a half on the last."""
-
     def __init__(self, comm: MPI.Intracomm, nbytes: int, allocate: Allocator) -> None:
-        last = comm.size - 1
-        counts = [nbytes // 2 + nbytes * rank // last for rank in range(comm.size) if last]
-        super().__init__(comm, counts or [nbytes], allocate)
+        counts = [uneven(nbytes, rank, comm.size) for rank in range(comm.size)]
+        super().__init__(comm, counts, allocate)
 
     def run(self, times: int) -> None:
         comm, send, recv, counts = self.comm, self.input, self.output, self.counts
@@ -153,7 +161,7 @@ class Bcast(Workload):
         super().__init__(comm, [nbytes] + [0] * (comm.size - 1), allocate)
         if comm.rank == 0:
             self.output = self.input
-        self._buffer = _as_int32(self.output, nbytes)
+        self._buffer = as_int32(self.output, nbytes)
 
     def run(self, times: int) -> None:
         comm, buffer = self.comm, self._buffer
