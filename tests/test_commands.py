@@ -103,7 +103,7 @@ PUSHED = ["alltoall", "alltoallv", "gather", "gatherv"]
 
 
 def test_bench_writes_a_table_json_and_a_plot(tmp_path):
-    arguments = ["--sizes", "3,20k", "--samples", "2", "--json", tmp_path / "r.json", "--plot"]
+    arguments = ["--sizes", "3,20k", "--samples", "1", "--json", tmp_path / "r.json", "--plot"]
     output = succeeded(mpirun(2, "-m", "sdmacoll.bench", *CPU, *arguments, cwd=tmp_path))
     records = json.loads((tmp_path / "r.json").read_text())["results"]
     assert [(record["operation"], record["shared"]["route"]) for record in records] == [

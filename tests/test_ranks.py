@@ -51,6 +51,10 @@ def test_suite(suite, ranks, mpi, paths):
     suite(ranks, mpi=mpi, env={"SUITE_PATHS": paths})
 
 
+def test_five_ranks_reduce_in_order(suite):
+    suite(5, "-k", "models_bits or exact_bytes_at_each_size", env={"SUITE_PATHS": "shm"})
+
+
 @pytest.mark.parametrize(("ranks", "engine", "paths", "keywords"), SIMULATED_JOBS)
 def test_suite_on_the_simulated_gpu(suite, gpu_job, ranks, engine, paths, keywords):
     env = simulated_gpu.environment() | gpu_job

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from .._base.errors import Error
 from .._core.calls import Calls
+from .._core.fallback.folds import Machines
 from .._core.gpu.collective import GpuCollectives
 from .._core.methods import Collectives
 from .._core.p2p.calls import PointToPoint
@@ -45,7 +46,9 @@ def _deriving_later(start: Method) -> Method:
     @functools.wraps(start)
     def method(self: "Comm", /, *args: Any, **kwargs: Any) -> Any:
         made, request = start(self, *args, **kwargs)
-        return _adopt(made, self._options), request
+        made = _adopt(made, self._options)
+        made._machines = self._calls_without_set_up().machines
+        return made, request
 
     return cast(Method, method)
 
@@ -74,6 +77,7 @@ class Comm(Collectives, MPI.Intracomm):
     _calls: Calls | None  # what the compiled methods read
     _early_calls: Calls | None
     _connection: Connection | None
+    _machines: Machines | None = None  # the original's, in a duplicate that is not set up yet
     _options: Options
     _owns_handle: bool
     _transfers: Tally
@@ -190,6 +194,7 @@ class Comm(Collectives, MPI.Intracomm):
         if self._calls is None and self._early_calls is None:
             self._refuse_null()
             self._early_calls = Calls(self.rank, self.size, self._options.timeout)
+            self._early_calls.machines = self._machines
         return cast(Calls, self._calls or self._early_calls)
 
     def _set_up_gpu(self) -> GpuCollectives:

@@ -1,6 +1,7 @@
 """The benchmark's results as a picture."""
 
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -34,7 +35,9 @@ def draw(path: Path, facts: dict[str, str], results: list[Measurement]) -> None:
         fontsize=10,
     )
     cells = figure.add_gridspec(down, across)
-    columns = [cells[at].subgridspec(2, 1).subplots(sharex=True) for at in range(len(operations))]
+    columns: list[Any] = [
+        cells[at].subgridspec(2, 1).subplots(sharex=True) for at in range(len(operations))
+    ]
     for operation, (above, below) in zip(operations, columns, strict=True):
         rows = sorted((r for r in results if r.operation == operation), key=lambda r: r.nbytes)
         for name, (label, color, dashes) in _LINES.items():

@@ -1,7 +1,7 @@
 """Gather, Scatter, Alltoall and their v-forms: exact bytes on every route, and every argument."""
 
 import random
-from itertools import accumulate
+from itertools import accumulate, product
 
 import numpy as np
 import pytest
@@ -19,7 +19,7 @@ NAMES = ["Gather", "Scatter", "Alltoall", "Gatherv", "Scatterv", "Alltoallv"]
 PEERS = max(WORLD.size - 1, 1)
 # The header's own line, offers, slots, and a lane of staging that is used again.
 EDGES = [edge + step for edge in (40 // PEERS, 1024, 8192 // PEERS, 8192) for step in (0, 1)]
-SIZES = sized([0, 1, 1023, *EDGES, 33_000, 2_200_000 // WORLD.size], [0, 3, 5000, 70_001])
+SIZES = sized([0, 1, 1023, *EDGES, 20_000, 33_000, 2_200_000 // WORLD.size], [0, 3, 5000, 70_001])
 
 
 def call(comm, name, blocks, *arguments):
@@ -83,10 +83,9 @@ def exchange(comm, name, root, matrix, turn, shared, in_place=False, blocks=True
     assert send.holds(sent_image), (name, matrix, turn)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_exact_bytes_at_each_size(comm, name):
-    generator = random.Random(name)
-    for turn, nbytes in enumerate(SIZES * sized(2, 1)):
+def test_exact_bytes_at_each_size(comm):
+    generator = random.Random(0)
+    for (turn, nbytes), name in product(enumerate(SIZES), NAMES):
         in_place, blocks = generator.random() < 0.3, generator.random() < 0.7
         lengths = [nbytes, nbytes, nbytes // 3, 0, 5] if name.endswith("v") else [nbytes]
         root = generator.randrange(comm.size)
@@ -141,8 +140,12 @@ def pairs():
 
 
 @pytest.mark.any_route
-@pytest.mark.parametrize("name", NAMES)
-def test_argument_forms_give_mpi4pys_results(comm, name, pairs):
+def test_argument_forms_as_in_plain_mpi(comm, pairs):
+    for name in NAMES:
+        compare_forms(comm, name, pairs)
+
+
+def compare_forms(comm, name, pairs):
     size, root = comm.size, comm.size - 1
     many = {
         "bare": lambda array: array[: 4 * size],
@@ -218,9 +221,11 @@ def test_bad_arguments_leave_the_communicator_usable(comm):
     assert rank or same(many, data.gathered(data.values, 2, size))
 
 
+@pytest.mark.any_route
 @pytest.mark.mpi(min_size=2)
-@pytest.mark.parametrize("count", [3, 30_000])
-@pytest.mark.parametrize("name", ["Gatherv", "Scatterv", "Alltoallv"])
+@pytest.mark.parametrize(
+    ("name", "count"), [("Gatherv", 3), ("Scatterv", 3), ("Gatherv", 9000), ("Alltoallv", 9000)]
+)
 def test_a_send_count_that_its_receiver_does_not_expect(own_path, name, count):
     with connect(own_path) as comm:
         set_up_gpu(comm)

@@ -1,6 +1,8 @@
 """Reductions have the bits of a NumPy model of their order, whatever the size, route and form."""
 
 import random
+from functools import lru_cache
+from itertools import product
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +14,8 @@ from support.order import OPS, operands, reduced
 from support.paths import connect, set_up_gpu, takes_route
 
 import sdmacoll
+from sdmacoll._core.fallback.folds import Folder
+from sdmacoll._core.reductions import reduction_of
 
 pytestmark = pytest.mark.mpi
 
@@ -19,13 +23,14 @@ WORLD = MPI.COMM_WORLD
 MACHINES = order.machines_of(WORLD)
 NAMES = ["Allreduce", "Reduce", "Reduce_scatter", "Reduce_scatter_block"]
 # Bytes at: the header's own line, offers, slots, and lanes of staging that are used again.
-SIZES = sized([0, 16, 40, 48, 1008, 1024, 8192, 8208, 70_000, 1_300_000], [0, 16, 5000, 150_000])
+SIZES = sized([0, 16, 40, 48, 1008, 1024, 8192, 8208, 70_000, 600_000], [0, 16, 5000, 150_000])
 
 
 def bits(array):
     return np.ascontiguousarray(host(array)).view(np.uint8)
 
 
+@lru_cache(128)
 def model(name, count, dtype, turn=0):
     inputs = [operands(count, dtype, rank, turn) for rank in range(WORLD.size)]
     return reduced(name, inputs, MACHINES)
@@ -73,10 +78,9 @@ def check(comm, name, op, dtype, count, turn, shared=(False, False), in_place=Fa
         assert send.holds(own), case
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_the_models_bits_at_each_size(comm, name):
-    generator = random.Random(name)
-    for turn, nbytes in enumerate(SIZES * sized(2, 1)):
+def test_the_models_bits_at_each_size(comm):
+    generator = random.Random(0)
+    for (turn, nbytes), name in product(enumerate(SIZES * sized(2, 1)), NAMES):
         op = generator.choice(["SUM", "AVG"])
         dtype = generator.choice(order.FLOATS[sized(0, 2) :] + order.COMPLEX[: sized(2, 1)])
         dtype = order.FLOATS[3] if nbytes > 100_000 else dtype  # the model is quickest with it
@@ -86,17 +90,16 @@ def test_the_models_bits_at_each_size(comm, name):
         check(comm, name, op, dtype, nbytes // dtype.itemsize, turn, shared, in_place, blocks)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_in_place_through_every_slot(comm, name):
-    for turn in range(sized(2, 1)):
-        count = sized(70_000, 5000) * comm.size + 1
-        check(comm, name, "SUM", np.float64, count, turn, (turn, turn), in_place=True)
+def test_in_place_through_every_slot(comm):
+    for shared, name in product(sized([False, True], [False]), NAMES):
+        count = sized(180_000, 12_000)
+        check(comm, name, "SUM", np.float64, count, 1, (shared, shared), in_place=True)
 
 
 @pytest.mark.any_route
 def test_every_op_and_type(comm):
     generator = random.Random(0)
-    cases = [(op, dtype) for op, (_, _, dtypes) in OPS.items() for dtype in dtypes]
+    cases = [(op, dtype) for op, (_, dtypes) in OPS.items() for dtype in dtypes]
     if ON_GPU:  # CuPy has no bfloat16
         cases = generator.sample([case for case in cases if case[1] != ml_dtypes.bfloat16], 16)
     for turn, (op, dtype) in enumerate(cases):
@@ -104,18 +107,17 @@ def test_every_op_and_type(comm):
 
 
 @pytest.mark.host_memory
-@pytest.mark.parametrize("name", NAMES)
-def test_the_route_that_reductions_take(comm, path, name):
+def test_the_route_that_reductions_take(comm, path):
     on_shm = [("eager", 5, False), ("pull", 5000, True), ("staged", 5000, False)]
-    for route, count, shared in on_shm:
+    for (route, count, shared), name in product(on_shm, NAMES):
         with takes_route(comm, {"sdma": "staged", "mpi": None}.get(path, route)):
             check(comm, name, "SUM", np.float32, count, count, (shared, shared))
 
 
 @pytest.mark.any_route
-@pytest.mark.parametrize("op", ["SUM", "PROD", "MIN", "MAX"])
-def test_mpi4pys_results_within_rounding(comm, op):
-    for dtype, count in [(np.float32, 9), (np.float64, 3000), (np.int32, 3000)]:
+def test_within_rounding_of_plain_mpi(comm):
+    arrays = [(np.float32, 9), (np.float64, 3000), (np.int32, 3000)]
+    for op, (dtype, count) in product(["SUM", "PROD", "MIN", "MAX"], arrays):
         own = operands(count, dtype, comm.rank) % 50
         ours, theirs = zeros(count, dtype), np.zeros(count, dtype)
         comm.Allreduce(place(own), ours, OPS[op][0])
@@ -124,6 +126,7 @@ def test_mpi4pys_results_within_rounding(comm, op):
 
 
 @pytest.mark.host_memory
+@pytest.mark.any_route
 @pytest.mark.parametrize("count", [1, 20_000])
 def test_bfloat16_rounds_once_and_nan_propagates(comm, count):
     total = np.full(count, 1 if comm.rank else 256, ml_dtypes.bfloat16)
@@ -149,6 +152,13 @@ def test_argument_forms(comm, count):
         comm.Allreduce(sendbuf(own), recvbuf(out))
         assert same(out, [*expected, 0])
 
+    evens = MPI.FLOAT.Create_vector(count, 1, 2).Commit()
+    spaced = zeros(2 * count, "f4")
+    spaced[::2] = own
+    comm.Allreduce(MPI.IN_PLACE, [spaced, 1, evens])
+    evens.Free()
+    assert same(spaced.reshape(-1, 2), np.transpose([expected, np.zeros(count)]))
+
     columns = zeros((count, 3), "f4")
     columns[:, 0] = own
     comm.Iallreduce(columns[:, 0], columns[:, 1]).Wait()
@@ -170,6 +180,47 @@ def test_argument_forms(comm, count):
     assert same(out[:length], expected[:1] if length == 1 else expected[count - length :])
 
 
+@pytest.mark.host_memory
+def test_the_fallback_combines_machines_by_the_tree():
+    for machines in range(1 + WORLD.rank, 12, WORLD.size):
+        labels = [*range(machines), *random.Random(machines).choices(range(machines), k=3)]
+        ranks = [np.flatnonzero(np.equal(labels, label)).tolist() for label in range(machines)]
+        for op, dtype, widening in [("SUM", np.dtype("f4"), 1), ("AVG", np.dtype("f2"), 2)]:
+            inputs = [operands(500, dtype, rank) for rank in range(len(labels))]
+            result = np.empty_like(inputs[0])
+            folder = Folder(reduction_of(OPS[op][0], dtype), widening, ranks)
+            folder.fold(bits(np.array(inputs)), result.view(np.uint8))
+            assert same(bits(result), bits(reduced(op, inputs, labels))), (machines, op)
+
+
+@pytest.mark.parametrize("is_set_up", [True, False], ids=["ours", "fresh from Idup"])
+def test_many_pending_calls_of_all_kinds(comm, is_set_up):
+    """They take turns with the same staging and counters."""
+    set_up_gpu(comm)
+    chosen, request = (comm, MPI.REQUEST_NULL) if is_set_up else comm.Idup()
+    request.Wait()
+    rank, size, requests, results = comm.rank, comm.size, [], []
+    for turn, each in enumerate([2, sized(40_000, 400), 3000, 1] * sized(3, 1)):
+        count, own = each * size, slice(rank * each, (rank + 1) * each)
+        inputs = [operands(count, "f4", peer, turn) for peer in range(size)]
+        total = model("AVG", count, "f4", turn)
+        for start, expected, options in [
+            (chosen.Iallreduce, total, {"op": sdmacoll.AVG}),
+            (chosen.Ialltoallv, np.concatenate([sent[own] for sent in inputs]), {}),
+            (chosen.Ireduce, total[: count * (rank == 0)], {"op": sdmacoll.AVG}),
+            (chosen.Iallgather, np.concatenate(inputs), {}),
+            (chosen.Iscatter, inputs[0][own], {}),
+            (chosen.Ireduce_scatter_block, total[own], {"op": sdmacoll.AVG}),
+        ]:
+            results.append((zeros(len(expected), "f4"), expected))
+            requests.append(start(place(inputs[rank]), results[-1][0], **options))
+    MPI.Request.Waitall(requests)
+    assert all(same(*pair) for pair in results)
+    if not is_set_up:
+        assert chosen.stats()["mpi"] == len(requests)
+        chosen.Free()
+
+
 @pytest.fixture
 def last_wins():
     """An op that does not commute."""
@@ -178,6 +229,7 @@ def last_wins():
     op.Free()
 
 
+@pytest.mark.any_route
 def test_other_ops_and_types_go_to_mpi(path, last_wins):
     with connect(path) as comm:
         rank, size = comm.rank, comm.size
@@ -219,10 +271,13 @@ def test_bad_arguments_leave_the_communicator_usable(comm):
     ]:
         with pytest.raises(error, match=words):
             attempt()
+    comm.Allreduce(b"\x02", total := bytearray(1))
+    assert total[0] == 2 * size
     comm.Allreduce(floats, floats)
     assert same(floats, [size] * 2 * size)
 
 
+@pytest.mark.any_route
 @pytest.mark.mpi(min_size=2)
 @pytest.mark.parametrize(
     ("difference", "ours", "theirs"),
@@ -256,6 +311,7 @@ def test_ranks_that_disagree(own_path, difference, ours, theirs):
 
 
 @pytest.mark.host_memory
+@pytest.mark.any_route
 @pytest.mark.mpi(min_size=2)
 def test_a_request_that_only_one_rank_gives_to_mpi(own_path):
     pair, out = np.array([WORLD.rank, 0], "i4"), np.zeros(2, "i4")

@@ -1,66 +1,40 @@
 """A NumPy model of the documented order of reductions, and inputs that show any other order."""
 
-from functools import reduce
+from functools import lru_cache
 
-import ml_dtypes
 import numpy as np
 from mpi4py import MPI
 
 import sdmacoll
 
-INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
-HALVES = [np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)]
-FLOATS = [*HALVES, np.dtype(np.float32), np.dtype(np.float64)]
-COMPLEX = [np.dtype(np.complex64), np.dtype(np.complex128)]
-BITS = [*INTEGERS, np.dtype(bool)]
+from . import folds
 
-
-def _product(a, b):
-    """NumPy may fuse the products of complex numbers with their sums."""
-    if a.dtype.kind != "c":
-        return a * b
-    result = np.empty_like(a)
-    result.real = a.real * b.real - a.imag * b.imag
-    result.imag = a.imag * b.real + a.real * b.imag
-    return result
-
-
-OPS = {  # the op, how it combines two values, and its types
-    "SUM": (MPI.SUM, np.add, INTEGERS + FLOATS + COMPLEX),
-    "PROD": (MPI.PROD, _product, INTEGERS + FLOATS + COMPLEX),
-    "MIN": (MPI.MIN, np.minimum, BITS + FLOATS),
-    "MAX": (MPI.MAX, np.maximum, BITS + FLOATS),
-    "LAND": (MPI.LAND, np.logical_and, BITS),
-    "LOR": (MPI.LOR, np.logical_or, BITS),
-    "LXOR": (MPI.LXOR, np.logical_xor, BITS),
-    "BAND": (MPI.BAND, np.bitwise_and, BITS),
-    "BOR": (MPI.BOR, np.bitwise_or, BITS),
-    "BXOR": (MPI.BXOR, np.bitwise_xor, BITS),
-    "AVG": (sdmacoll.AVG, np.add, FLOATS + COMPLEX),
+FLOATS = [dtype for dtype in folds.DTYPES if dtype.kind in "fV"]
+COMPLEX = [dtype for dtype in folds.DTYPES if dtype.kind == "c"]
+OPS = {  # by name: the op, and its types
+    name: (
+        getattr(MPI, name, sdmacoll.AVG),
+        [dtype for dtype in folds.DTYPES if folds.is_defined(name, dtype)],
+    )
+    for name in folds.OPS
 }
-
-
-def _tree(values, combine):
-    extra = len(values) - (1 << len(values).bit_length() - 1)
-    values = [combine(*values[at : at + 2]) for at in range(0, 2 * extra, 2)] + values[2 * extra :]
-    while len(values) > 1:
-        values = [combine(*values[at : at + 2]) for at in range(0, len(values), 2)]
-    return values[0]
 
 
 def reduced(name, inputs, machines=None):
     """`inputs` has each rank's array, and `machines` a label of each rank's machine."""
-    combine, dtype = OPS[name][1], inputs[0].dtype
-    working = np.float32 if dtype in HALVES else bool if name.startswith("L") else dtype
+
+    def partial(rows):
+        return folds.expected_fold(name, inputs[0].dtype, rows, to_partials=True)
+
     groups = {}
     for machine, values in zip(machines or [0] * len(inputs), inputs, strict=True):
-        groups.setdefault(machine, []).append(values.astype(working))
-    with np.errstate(all="ignore"):
-        result = _tree([reduce(combine, group) for group in groups.values()], combine)
-        if name == "AVG":
-            parts = result.view(result.real.dtype)
-            parts /= len(inputs)
-        return result.astype(dtype)
+        groups.setdefault(machine, []).append(values)
+    level = list(map(partial, groups.values()))
+    paired = 2 * (len(level) - (1 << len(level).bit_length() - 1))
+    level = [partial(level[at : at + 2]) for at in range(0, paired, 2)] + level[paired:]
+    while len(level) > 1:
+        level = [partial(level[at : at + 2]) for at in range(0, len(level), 2)]
+    return folds.expected_fold(name, inputs[0].dtype, level, ranks=len(inputs))
 
 
 def machines_of(comm):
@@ -72,12 +46,19 @@ def machines_of(comm):
     return labels
 
 
+@lru_cache(64)
 def operands(count, dtype, rank, turn=0):
-    """Floats span several binades, so that sums in different orders round differently."""
+    """Floats span several binades, so that sums in different orders round differently.
+
+    The array is shared with later callers, so it is read-only.
+    """
     generator, dtype = np.random.default_rng([rank, turn]), np.dtype(dtype)
-    if dtype in BITS:
-        bits = generator.integers(0, 1 << 64, count, np.uint64) * (generator.random(count) < 0.7)
-        return bits.astype(dtype)
-    parts = generator.standard_normal(count * (1 + (dtype in COMPLEX)))
-    parts *= 2.0 ** generator.integers(-3, 3, len(parts))
-    return (parts.view(complex) if dtype in COMPLEX else parts).astype(dtype)
+    if dtype.kind in "iub":
+        drawn = generator.integers(0, 1 << 64, count, np.uint64) * (generator.random(count) < 0.7)
+    else:
+        drawn = generator.standard_normal(count * (1 + (dtype in COMPLEX)))
+        drawn = np.ldexp(drawn, generator.integers(-3, 3, len(drawn), np.int32))
+        drawn = drawn.view(complex) if dtype in COMPLEX else drawn
+    result = drawn.astype(dtype)
+    result.flags.writeable = False
+    return result
