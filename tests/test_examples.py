@@ -1,3 +1,4 @@
+import re
 import sys
 
 import pytest
@@ -10,6 +11,24 @@ def test_example_passes_its_own_check_on_our_transport(example):
     output = succeeded(mpirun(3, "-m", "mpi4py", example))
     assert "'mpi': 0}" in output
     assert "'shm': 0" not in output
+
+
+FAILS_ON_ONE_RANK = """
+def test_lopsided(comm):
+    assert comm.rank == 0
+    comm.Barrier()
+"""
+
+
+def test_the_page_on_testing_passes_and_a_failure_on_one_rank_ends_its_run(tmp_path):
+    page = (ROOT / "docs" / "testing.md").read_text()
+    for name, code in re.findall(r"In `(\S+)`:\s+```python\n(.*?)```", page, re.S):
+        (tmp_path / name).write_text(code + FAILS_ON_ONE_RANK * name.startswith("test"))
+    arguments = re.search("mpirun -np 2 python (.*)", page)[1].split()
+    process = mpirun(2, *arguments, "--color=no", cwd=tmp_path, deadline=25)
+    assert process.returncode == 1
+    assert "1 failed, 1 passed" in process.stdout
+    assert "assert 1 == 0" in process.stdout
 
 
 COMPILE_AS_CUPY_DOES = """

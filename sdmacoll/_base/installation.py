@@ -41,6 +41,18 @@ def check_installation() -> None:
         ) from None
 
 
+def check_torch() -> None:
+    remedy = f'run `{sys.executable} -m pip install "torch>=2.13"`'
+    if importlib.util.find_spec("torch") is None:
+        raise ImportError(f"sdmacoll.torch needs PyTorch; {remedy}")
+    torch = importlib.import_module("torch")
+    if torch.__version__ < (2, 13) or not torch.distributed.is_available():
+        raise ImportError(
+            f"sdmacoll.torch needs PyTorch 2.13 or later with torch.distributed, but this is "
+            f"{torch.__version__}; {remedy}"
+        )
+
+
 def launcher_mismatch(world_size: int, vendor: str) -> str | None:
     """Say so if the launcher started several ranks, yet each runs as a job of its own."""
     for variable, launcher in _LAUNCHER_SIZES.items():

@@ -60,6 +60,15 @@ def measure(
     routes = {name: _route_of(comm, contenders[name]) for name in device.arrays}
 
     workloads = list(contenders.values())
+    first = workloads[0]
+    seconds = dict(zip(contenders, medians(comm, workloads, samples, touch), strict=True))
+    if floors := [seconds.pop(name) for name in contenders if name.startswith("floor")]:
+        seconds["floor"] = min(floors)
+    return Measurement(operation, nbytes, len(first.output), first.bus_share(), seconds, routes)
+
+
+def medians(comm: Comm, workloads: list[Workload], samples: int, touch: bool) -> list[float]:
+    """Collective: the seconds for a call of each, on the slowest rank. It closes them."""
     calls = [_calls_per_sample(comm, workload, touch) for workload in workloads]
     times = np.empty((len(workloads), samples))
     for sample in range(samples):
@@ -68,12 +77,7 @@ def measure(
     for workload in workloads:
         workload.close()
     MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, times, MPI.MAX)
-
-    first = workloads[0]
-    seconds = dict(zip(contenders, (np.median(times, axis=1) / first.legs).tolist(), strict=True))
-    if floors := [seconds.pop(name) for name in contenders if name.startswith("floor")]:
-        seconds["floor"] = min(floors)
-    return Measurement(operation, nbytes, len(first.output), first.bus_share(), seconds, routes)
+    return list(map(float, np.median(times, axis=1) / workloads[0].legs))
 
 
 def first_error(workload: Workload, rounds: int) -> str | None:

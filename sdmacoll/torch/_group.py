@@ -1,0 +1,228 @@
+"""The process group: the methods that torch calls, by torch's names."""
+
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from mpi4py import MPI
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from .._api.comm import Comm
+from .._base.errors import Error
+from . import _operations as operations
+from ._call import Call, deliver
+from ._couriers import Route
+from ._memory import empty
+from ._quirks import native_for_join, untraced
+from ._work import Pending, Work, finished, renamed
+
+NAME = "sdmacoll"
+DEVICES = ["cpu", "cuda"]
+
+Tensors = list[Tensor]
+Operation = Callable[..., None]
+
+_FINISHED = finished()
+_DEFAULTS = c10d.ReduceOptions()  # it has the fields of all other options: async, SUM and root 0
+
+
+@untraced
+class Group(dist.ProcessGroup):
+    """It owns `handle`. `opts` are torch's options for each call."""
+
+    def __init__(self, handle: MPI.Intracomm, timeout: timedelta) -> None:
+        super().__init__(handle.rank, handle.size)
+        self.handle = handle
+        self._comm = Comm(handle, timeout=timeout.total_seconds())
+        self._route = Route()
+        self._starting = threading.RLock()  # futures' callbacks start calls too
+        self._batch: list[Work] | None = None
+        self._name = self._description = ""
+
+    def stats(self) -> dict[str, int]:
+        """This rank's finished calls on the group, by their path, as in `Comm.stats`."""
+        return self._comm.stats()
+
+    def _run(self, operation: Operation, is_async: bool, result: Tensors, *arguments: Any) -> Work:
+        call, comm = Call(), self._comm
+        try:
+            if not self.handle:
+                raise Error("the process group has been destroyed")
+            operation(call, comm, *arguments)
+            if is_async:
+                return self._start(operation, call, result)
+            for method, values in call.steps:
+                if call.stream is None:
+                    getattr(comm, method)(*values)
+                else:
+                    getattr(comm, method)(*values, stream=call.stream)
+        except Exception as error:
+            raise renamed(error, operation.__name__) from None
+        if call.copies:
+            deliver(call.copies)
+        return _FINISHED
+
+    def _start(self, operation: Operation, call: Call, result: Tensors) -> Work:
+        is_message = operation in (operations.send, operations.recv)
+        owner = self._comm.p2p if is_message else self._comm
+        with self._starting:
+            requests = [getattr(owner, f"I{name.lower()}")(*values) for name, values in call.steps]
+        pending = Pending(operation.__name__, requests, call.ending())
+        work = Work(pending, result, None if is_message else self._route)
+        if self._batch is not None:
+            self._batch.append(work)
+        return work
+
+    def barrier(self, opts: Any = _DEFAULTS) -> Work:
+        has_limit = opts.timeout > timedelta(0) and not opts.asyncOp
+        work = self._run(operations.barrier, opts.asyncOp or has_limit, [])
+        if has_limit:
+            work.wait(opts.timeout)
+        return work
+
+    def broadcast(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
+        return self._run(operations.broadcast, opts.asyncOp, tensors, tensors, opts.rootRank)
+
+    def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> dist.Work:
+        work = self._run(operations.all_reduce, opts.asyncOp, tensors, tensors, opts.reduceOp)
+        return work if work is _FINISHED else native_for_join(work)
+
+    def reduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
+        arguments = tensors, opts.reduceOp, opts.rootRank
+        return self._run(operations.reduce, opts.asyncOp, tensors, *arguments)
+
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
+        return self._run(operations.all_gather, opts.asyncOp, _all(outputs), outputs, inputs)
+
+    def allgather_coalesced(
+        self, by_rank: list[Tensors], inputs: Tensors, opts: Any = _DEFAULTS
+    ) -> Work:
+        by_input = list(zip(*by_rank, strict=True))
+        return self._run(operations.all_gather, opts.asyncOp, _all(by_rank), by_input, inputs)
+
+    def all_gather_single(self, output: Tensor, source: Tensor, opts: Any = _DEFAULTS) -> Work:
+        return self.all_gather_single_coalesced([output], [source], opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS
+    ) -> Work:
+        return self._run(operations.all_gather_single, opts.asyncOp, outputs, outputs, inputs)
+
+    def reduce_scatter(
+        self, outputs: Tensors, inputs: list[Tensors], opts: Any = _DEFAULTS
+    ) -> Work:
+        arguments = outputs, inputs, opts.reduceOp
+        return self._run(operations.reduce_scatter, opts.asyncOp, outputs, *arguments)
+
+    def reduce_scatter_single(self, output: Tensor, source: Tensor, opts: Any = _DEFAULTS) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [source], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS
+    ) -> Work:
+        arguments = outputs, inputs, opts.reduceOp
+        return self._run(operations.reduce_scatter_single, opts.asyncOp, outputs, *arguments)
+
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
+        arguments = outputs, inputs, opts.rootRank
+        return self._run(operations.gather, opts.asyncOp, _all(outputs), *arguments)
+
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = _DEFAULTS) -> Work:
+        return self._run(operations.scatter, opts.asyncOp, outputs, outputs, inputs, opts.rootRank)
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        source: Tensor,
+        output_rows: Sequence[int],
+        input_rows: Sequence[int],
+        opts: Any = _DEFAULTS,
+    ) -> Work:
+        arguments = output, source, output_rows, input_rows
+        return self._run(operations.all_to_all_single, opts.asyncOp, [output], *arguments)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
+        return self._run(operations.all_to_all, opts.asyncOp, outputs, outputs, inputs)
+
+    def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
+        return self._run(operations.send, True, tensors, tensors, peer, tag)
+
+    def recv(self, tensors: Tensors, peer: int | None, tag: int) -> Work:
+        return self._run(operations.recv, True, tensors, tensors, peer, tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
+        return self.recv(tensors, None, tag)
+
+    allreduce_coalesced = allreduce
+    # Older names, which torch still offers.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._batch = []
+
+    def _end_coalescing(self, device: torch.device) -> Work:
+        batch, self._batch = self._batch or [], None
+
+        def wait_for_all() -> None:
+            for work in batch:
+                work.wait()
+
+        return Work(Pending("_coalescing_manager", [], wait_for_all), [], None)
+
+    def shutdown(self) -> None:
+        self._comm.Free()
+        if self.handle and not MPI.Is_finalized():
+            self.handle.Free()
+
+    def abort(self) -> None:
+        """Calls that wait, here or for this rank, raise."""
+        self._comm._connected().close("aborted the process group", orderly=False)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        raise NotImplementedError(
+            "a sdmacoll group's timeout cannot change; pass it to init_process_group or new_group"
+        )
+
+    # torch asks a group's backend for these. This group is its own.
+
+    supports_splitting = supports_coalescing = False
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device(name) for name in DEVICES]
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return True
+
+    def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return empty(size, dtype=dtype, device=device)
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+
+def _all(lists: list[Tensors]) -> Tensors:
+    return [tensor for tensors in lists for tensor in tensors]

@@ -1,0 +1,33 @@
+"""Where torch assumes that a backend is written in C++."""
+
+import inspect
+import itertools
+import traceback
+from typing import Any, TypeVar
+
+from torch._C import _distributed_c10d as c10d
+from torch._C._dynamo import eval_frame
+
+Class = TypeVar("Class", bound=type)
+
+_JOIN_DEPTH = 6  # frames, from here up to Join's
+
+
+def untraced(cls: Class) -> Class:
+    """Keeps torch.compile out of the methods. `torch.compiler.disable` would too, but it is slow
+    to import, and adds microseconds to each call."""
+    skip = eval_frame._FrameAction.SKIP
+    for method in filter(inspect.isfunction, vars(cls).values()):
+        eval_frame.set_code_exec_strategy(
+            method.__code__, eval_frame._FrameExecStrategy(skip, skip)
+        )
+        vars(method)["_torchdynamo_disable"] = True
+    return cls
+
+
+def native_for_join(work: Any) -> Any:
+    """DDP's `join` hands its Work to C++ and drops it, after which no Python method is found."""
+    callers = itertools.islice(traceback.walk_stack(inspect.currentframe()), _JOIN_DEPTH)
+    if any(frame.f_code.co_name == "notify_join_context" for frame, _ in callers):
+        return c10d._create_work_from_future(work.get_future())
+    return work

@@ -1,0 +1,40 @@
+"""The example and the comparison with Gloo, here so that torch is imported once."""
+
+import re
+import runpy
+import sys
+
+import pytest
+from mpi4py import MPI
+from support.launch import ROOT
+
+pytestmark = pytest.mark.mpi
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(path, arguments):
+        monkeypatch.setattr(sys, "argv", [path, *arguments.split()])
+        runpy.run_path(str(ROOT / path), run_name="__main__")
+        return MPI.COMM_WORLD.bcast(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp2"])
+def test_the_example_learns_alike_on_both_backends(run, parallel):
+    options = f"--parallel {parallel} --steps 10 --width 32 --depth 1 --backend"
+    ours, gloos = (
+        run("docs/examples/pytorch/transformer.py", f"{options} {backend}")
+        for backend in ("sdmacoll", "gloo")
+    )
+    losses = [list(map(float, re.findall(r"loss (\S+)", text))) for text in (ours, gloos)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-3)
+    assert losses[0][-1] < losses[0][0]
+    assert "step time" in ours
+    assert "'mpi': 0}" in ours
+
+
+def test_the_comparison_checks_and_times_both_backends(run):
+    output = run("scripts/compare_gloo.py", "--sizes 4k --samples 1")
+    assert re.findall(r"^(\w+) +4 KiB", output, re.M) == ["all_reduce", "all_gather_single"]

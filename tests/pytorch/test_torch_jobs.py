@@ -1,0 +1,42 @@
+"""Runs the suite in ranks/. Importing torch is slow, so there are few jobs."""
+
+import re
+import sys
+
+import pytest
+from support.launch import JOBS, mpirun, run, succeeded
+
+pytestmark = pytest.mark.full
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+UNDER_TORCHRUN = """
+import pytest, sdmacoll.torch, torch.distributed as dist
+advice = "rank 1 of 2 to torch, but rank 0 of 1 to MPI.* `mpirun -np 2 python"
+with pytest.raises(sdmacoll.Error, match=advice):
+    sdmacoll.torch.init_process_group()
+with pytest.raises(sdmacoll.Error, match=advice):
+    dist.init_process_group("sdmacoll", store=dist.HashStore(), rank=1, world_size=2)
+"""
+
+
+@pytest.mark.parametrize(
+    ("ranks", "mpi", "keywords"),
+    [(2, "openmpi", ""), (4, "mpich", "not (programs or gloo or compiled)")],
+)
+def test_suite(ranks, mpi, keywords):
+    arguments = ["-m", "mpi4py", "-m", "pytest", "tests/pytorch/ranks", "--with-mpi", "-xq"]
+    arguments += ["--color=no", "-p", "no:cacheprovider", "-k", keywords]
+    output = succeeded(mpirun(ranks, *arguments, mpi=mpi, env=LOOPBACK, deadline=300))
+    assert len(re.findall(r"\d+ passed", output)) == ranks
+    assert "skipped" not in output
+
+
+def test_a_rank_that_raises_ends_the_others_backward_pass():
+    process = mpirun(2, JOBS / "torch_endings.py", deadline=120)
+    assert process.returncode
+    assert re.search(r"PeerLostError.*all_reduce.*rank 1 .*a bad batch", process.stdout)
+
+
+def test_under_torchrun_the_error_says_how_to_launch():
+    env = {"TORCHELASTIC_RUN_ID": "none", "RANK": "1", "WORLD_SIZE": "2"}
+    succeeded(run([sys.executable, "-c", UNDER_TORCHRUN], env=env, deadline=120))
