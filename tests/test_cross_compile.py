@@ -41,6 +41,9 @@ def test_kernels_compile_as_hip_and_publish_in_order(tmp_path, source, target):
     text = assembly(tmp_path, source, "-x", "hip", f"--offload-arch={target}")
     assert f"amdhsa--{target}" in text.replace("unknown", "")
     assert re.findall(r"\.amdhsa_kernel (\w+)", text) == kernel_names(source.read_text())
+    if source.stem == "fold":  # its assembler statements are empty, and only keep products apart
+        assert ".amdhsa_private_segment_fixed_size 0" in text
+        return
     if source.stem not in PRODUCERS and "ASMSTART" not in text:
         return
     if target == "gfx90a":  # its stores carry no scope
@@ -69,13 +72,14 @@ def test_kernels_compile_with_nvcc_and_publish_in_order(tmp_path, source):
     succeeded(run([*command, "-Werror=all-warnings", "--ptx", source, "-o", tmp_path / "k.ptx"]))
     text = (tmp_path / "k.ptx").read_text()
     assert sorted(re.findall(r"\.entry (\w+)", text)) == sorted(kernel_names(source.read_text()))
+    assert "fma." not in text  # it would round unlike the CPU's reductions
     if source.stem in PRODUCERS:
         order = store_order(text, "fence.acq_rel.sys", {"S": "st.relaxed.sys", "c": "atom.*cas"})
         claims = order.count("c")
         assert len(re.findall(r"cS{4,}\|S\|S\|S", order)) == claims > 0
 
 
-@pytest.mark.parametrize("source", ["copy", "software_engine", "proxy_engine"])
+@pytest.mark.parametrize("source", ["copy", "reduce", "software_engine", "proxy_engine"])
 def test_host_code_compiles_for_arm(tmp_path, source):
     command = [*ZIG, "c++", "-target", "aarch64-linux-gnu", *FLAGS, "-c", f"csrc/host/{source}.cpp"]
     cache = {"ZIG_GLOBAL_CACHE_DIR": str(tmp_path), "ZIG_LOCAL_CACHE_DIR": str(tmp_path)}

@@ -16,6 +16,7 @@ JOBS = [  # ranks, MPI, and paths
     pytest.param(3, "openmpi", "shm mpi", marks=full),
 ]
 BRIEF = "(every_threshold and first) or (mpi4py and 1) or lands_before or replayed_with or computes"
+BRIEF += " or long_reductions"
 CORNERS = "gpu_streams or gpu_memory or each_route"
 THROUGH_HOST = "buffer_forms or windows or each_route or (mpi4pys_results and 0)"
 SIMULATED_JOBS = [  # ranks, engine, paths, and keywords for the tests

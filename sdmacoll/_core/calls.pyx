@@ -12,7 +12,7 @@ from .handoff cimport hand_to, messages_for_mpi
 from .lane cimport admit, drive_lightly, finish
 from .mover cimport attend
 from .planner cimport (
-    BARRIER, DEVICE_CALL, GATHER, MPI_REDUCTION, ON_GPU, ON_GPU_NONBLOCKING, ON_HOST)
+    BARRIER, DEVICE_CALL, MPI_REDUCTION, ON_GPU, ON_GPU_NONBLOCKING, ON_HOST)
 from .requests cimport detach, hand_over, open_request, step_back
 from .team cimport leave
 
@@ -22,10 +22,6 @@ from .._base.errors import Error
 from .fallback.collectives import MpiStarter
 from .gpu.order import Order
 from .planner import Route as Routes
-
-
-cdef inline bint has_gpu_plan(Operation operation) noexcept:
-    return operation < GATHER
 
 
 @cython.final
@@ -198,9 +194,9 @@ cdef class Calls:
             self.end()
 
     cdef bint stays_on_gpu(self, comm, Arguments arguments, Residence residence) except -1:
-        """A call is made where it receives. The first on the GPU sets that up, on all ranks."""
-        if not (arguments.recv.on_gpu and self.serves_gpus
-                and has_gpu_plan(arguments.call.operation)):
+        """A call is made where it receives, or where it sends if that is all it does. The first on
+        the GPU sets that up, on all ranks."""
+        if not (self.serves_gpus and (arguments.recv.on_gpu or main_buffer(arguments).on_gpu)):
             arguments.move_to_host()
             return False
         if self.gpu is None:
@@ -209,7 +205,7 @@ cdef class Calls:
             self.gather(DEVICE_CALL)
             self.gpu = comm._set_up_gpu()
             self.executor.watch = self.gpu.watch
-        if not arguments.call.in_place:
+        if arguments.send.owner is not None:
             arguments.send.move_to_gpu(READ)
         arguments.call.residence = residence
         return True

@@ -31,6 +31,7 @@ cdef class CollectiveExecutor(CollectiveLane):
     cdef inline void copy_inline_blocks(self) noexcept nogil
     cdef Outcome begin_body(self) noexcept nogil
     cdef Outcome begin_reduction(self) noexcept nogil
+    cdef bint counts_agree(self) noexcept nogil
     cdef Outcome begin_personal(self) noexcept nogil
     cdef inline Terms terms_of(self, int peer, Header* header) noexcept nogil
     cdef Outcome bind_blocks(self) noexcept nogil

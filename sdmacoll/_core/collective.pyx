@@ -108,6 +108,10 @@ cdef class CollectiveExecutor(CollectiveLane):
         else:  # the header only says which call it is
             self.offer, places = offer_of(self.program), Places(0, 0)
         self.unchecked = plan_opening(&self.opening, call, self.offer, self.unchecked)
+        if has_own_counts(call.operation):  # on the GPU, where only the counts are of use
+            header = next_header(self.board, call)
+            publish(self.board, header, self.offer, write_terms(call, 0, terms_after(header)))
+            return
         post(self.board, call, self.offer, self.layout, places, <char*>arguments.send.address,
              self.opening.steps[0].bytes)
         if self.offer & INLINE:
@@ -156,6 +160,8 @@ cdef class CollectiveExecutor(CollectiveLane):
             outcome = self.await_headers()
             if outcome != DONE:
                 return outcome
+            if has_own_counts(self.call.operation) and not self.counts_agree():
+                return DISAGREED
             if self.call.residence != ON_HOST:
                 return self.begin_program(most)
             if self.call.operation < GATHER:
@@ -260,10 +266,24 @@ cdef class CollectiveExecutor(CollectiveLane):
             self.team.transport.register(own.base[kRecv], result_bytes(call, call.rank))
         return self.check_grants()
 
+    cdef bint counts_agree(self) noexcept nogil:
+        cdef const Call* call = self.call
+        cdef u32 balance = header_of(self.board, call.rank).layout
+        cdef const Step* step
+        cdef Header* header
+        cdef Terms terms
+        for step in self.opening.steps[1:self.opening.count]:
+            header, self.culprit = header_of(self.board, step.peer), step.peer
+            terms = terms_after(header)[call.rank]
+            balance += header.layout
+            if (terms.sent_bytes != received_bytes(call, step.peer)
+                    or terms.received_bytes != sent_bytes(call, step.peer)):
+                return False
+        return balance == 0 or <int>self.opening.count != call.size
+
     cdef Outcome begin_personal(self) noexcept nogil:
         cdef const Call* call = self.call
         cdef bint has_terms = has_own_counts(call.operation)
-        cdef u32 balance = header_of(self.board, call.rank).layout if has_terms else 0
         cdef const Step* step
         cdef Header* header
         cdef Terms terms
@@ -271,19 +291,11 @@ cdef class CollectiveExecutor(CollectiveLane):
         for step in self.opening.steps[1:self.opening.count]:
             header = header_of(self.board, step.peer)
             self.offers[step.peer] = header.offer
-            terms = self.terms_of(step.peer, header)
-            if has_terms:
-                balance += header.layout
-                self.culprit = step.peer
-                if (terms.sent_bytes != received_bytes(call, step.peer)
-                        or terms.received_bytes != sent_bytes(call, step.peer)):
-                    return DISAGREED
             if header.offer & INLINE:
+                terms = self.terms_of(step.peer, header)
                 blocks = (<char*>(terms_after(header) + call.size) if has_terms
                           else inline_block(header, equal_blocks_out(call)))
                 self.team.links[step.peer].base[kSend] = <u64>blocks + terms.sent_offset
-        if balance and <int>self.opening.count == call.size:
-            return DISAGREED
         self.route = personal_route(call, &self.can, self.offers.data())
         if self.route == EAGER:
             self.copy_inline_blocks()

@@ -52,7 +52,8 @@ def describe(call: Fingerprint) -> str:
 
 
 def describe_numbered(call: Fingerprint) -> str:
-    return f"call {call['sequence']} ({describe(call)})"
+    number = f"call {call['sequence']}" if call["sequence"] else "a call"  # a GPU's have none
+    return f"{number} ({describe(call)})"
 
 
 def whereabouts(last_call: Fingerprint | None) -> str:
@@ -70,7 +71,10 @@ def mismatch(
         ours["operation"],
         theirs["operation"],
     ):
-        remedy += ", and all or none must receive into GPU memory"
+        remedy += (
+            ", and all or none must receive into GPU memory. A rank that only sends goes by its "
+            "sendbuf, so it needs a GPU array even for nothing"
+        )
     elif ours["operation"] == theirs["operation"] == Operation.ALLGATHERV and counts:
         listed = ", ".join(map(str, counts[:_MOST_LISTED])) + ", ..." * (len(counts) > _MOST_LISTED)
         remedy = (

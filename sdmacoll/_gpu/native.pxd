@@ -2,11 +2,11 @@
 
 from libcpp cimport bool
 
-from .._base.native cimport Cursor, Link, Queue, Step, u32, u64
+from .._base.native cimport Cursor, Link, Queue, Reduction, Step, u32, u64
 
 
 cdef extern from "sdmacoll/watch.h" namespace "sdmacoll" nogil:
-    const u64 kDisagreement, kNoSuchPeer, kNoSuchSignal, kOutOfRange
+    const u64 kDisagreement, kOtherCounts, kNoSuchPeer, kNoSuchSignal, kOutOfRange
     const u32 kStallPeerBits
 
     cdef struct Status:
@@ -40,7 +40,6 @@ cdef extern from "sdmacoll/exchange.h" namespace "sdmacoll" nogil:
         Neighbour* neighbours
         Status* status
         u64 call[4]
-        u64 source
         u64 own_target
         int rank
         u32 count
@@ -91,3 +90,21 @@ cdef extern from "sdmacoll/strided.h" namespace "sdmacoll" nogil:
         u32 unit
         u32 packs
         u32 blocks
+
+
+cdef extern from "sdmacoll/fold.h" namespace "sdmacoll" nogil:
+    const u32 kFoldBlock
+
+    cdef struct GpuFold:
+        u64 sources
+        u64 stride
+        u64 own
+        u64 target
+        u64 elements
+        u32 own_index
+        u32 source_count
+        u32 ranks
+        u32 blocks
+        Reduction reduction
+        bool from_partials
+        bool to_partials

@@ -196,13 +196,12 @@ void kernel_entry_point() {
                     neighbours,
                     &status,
                     {1, 2, 3, 4},
-                    rig.from(0),
                     0,
                     0,
                     4,
                     {{kPost, 0, 0, 1, kNoSignal, 0, 1, 0, rig.to(0), 0},
                      {kAwait, 0, 0, 1, kNoSignal, 0, 1, 0, 0, 0},
-                     {kPut, kSend, kRecv, 1, kData, 0, 1, 0, 0, 4096},
+                     {kPut, kSend, kRecv, 1, kData, 0, 1, rig.from(0), 0, 4096},
                      {kWait, 0, 0, 1, kData, 0, 1, 0, 0, 0}}};
   with_engine(rig, [&] {
     for (u32 replay = 1; replay <= 3; ++replay) {

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 from support import data
-from support.arrays import FILLER, Guarded, host, place, same, sized, values, xp, zeros
+from support.arrays import FILLER, ON_GPU, Guarded, host, place, same, sized, values, xp, zeros
 from support.paths import connect, effective, set_up_gpu, takes_route
 
 import sdmacoll
@@ -66,7 +66,8 @@ def exchange(comm, name, root, matrix, turn, shared, in_place=False, blocks=True
             image[offsets[peer] :][:count] = data.block(count, pair, turn)
         counted = has_many and name.endswith("v")
         message = [buffer.bytes, counts, offsets, MPI.BYTE] if counted else buffer.bytes
-        return buffer, image, offsets, message if has_many or any(counts) or turn % 2 else None
+        is_passed = has_many or any(counts) or turn % 2 or ON_GPU  # None does not say where
+        return buffer, image, offsets, message if is_passed else None
 
     send, sent_image, _, sendbuf = side(sent, sends_many, lambda _: rank, int, shared[0])
     recv, expected, offsets, recvbuf = side(received, receives_many, int, lambda _: rank, shared[1])

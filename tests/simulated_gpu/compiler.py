@@ -60,7 +60,7 @@ def build(folder, source, flags):
             partial = library.with_suffix(".partial")
             shared = ["-O2", "-fno-strict-aliasing", "-fno-gnu-unique", "-fPIC", "-shared"]
             shared.append("-Wl,-Bsymbolic")  # a kernel may be named like a function of libc
-            cxx(folder, *flags, *shared, source, "-o", partial)
+            cxx(folder, "-ffp-contract=off", *flags, *shared, source, "-o", partial)
             partial.rename(library)
     return library.read_bytes()
 

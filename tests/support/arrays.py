@@ -3,6 +3,7 @@
 Tests only index and assign these. They compute on `host()` copies, so the simulated CuPy serves.
 """
 
+import ctypes
 import os
 from contextlib import nullcontext
 
@@ -104,3 +105,14 @@ class Tensor:
 
     def __dlpack__(self, **options):
         return self.data.__dlpack__(**options)
+
+
+class Bfloat16Tensor(Tensor):
+    """Says that its 16-bit items are bfloat16, as torch does."""
+
+    def __dlpack__(self, stream=None, **options):
+        capsule = self.data.__dlpack__(stream=stream)
+        pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        tensor = pointer_in(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+        ctypes.c_uint8.from_address(tensor + 20).value = 4  # dtype.code = kDLBfloat
+        return capsule

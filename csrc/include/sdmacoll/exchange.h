@@ -20,7 +20,8 @@ struct Greeting {
   u64 round;  // stored last
   u64 grant;  // as the receiver's process addresses it
   u64 call[kCallWords];
-  u64 unused[2];
+  u64 sends;  // in the whole call, to the receiver; where only these two ranks know that
+  u64 expects;
 };
 
 struct Neighbour {
@@ -30,13 +31,14 @@ struct Neighbour {
 };
 
 // A kPost greets its peer, with the grant in `target_offset`. A kAwait takes the peer's greeting.
+// Both have `sends` in `source_offset` and `expects` in `bytes`. A kPut's `source_offset` is an
+// address.
 struct Exchange {
   Link* links;
   Neighbour* neighbours;
   Status* status;
   u64 call[kCallWords];
-  u64 source;      // this rank's block
-  u64 own_target;  // and where its own copy goes
+  u64 own_target;  // where a put to this rank itself goes
   int rank;
   u32 count;
   Step steps[kMostSteps];
@@ -49,11 +51,14 @@ SDMACOLL_FN void greet(const Exchange& exchange, const Step& step) {
   Greeting& greeting = neighbour.outgoing[++neighbour.round % 2];
   store_system(&greeting.grant, step.target_offset);
   for (u32 i = 0; i < kCallWords; ++i) store_system(greeting.call + i, exchange.call[i]);
+  store_system(&greeting.sends, step.source_offset);
+  store_system(&greeting.expects, step.bytes);
   release_system();  // the contents before the round
   store_system(&greeting.round, neighbour.round);
 }
 
-SDMACOLL_FN Reach take_greeting(const Exchange& exchange, int peer, Cursor& cursor) {
+SDMACOLL_FN Reach take_greeting(const Exchange& exchange, const Step& step, Cursor& cursor) {
+  const int peer = step.peer;
   const Neighbour& neighbour = exchange.neighbours[peer];
   const Greeting& greeting = neighbour.incoming[neighbour.round % 2];
   cursor.need = {&greeting.round, neighbour.round};
@@ -63,12 +68,15 @@ SDMACOLL_FN Reach take_greeting(const Exchange& exchange, int peer, Cursor& curs
   for (u32 i = 0; i + 1 < kCallWords; ++i) {
     difference |= load_system(greeting.call + i) ^ exchange.call[i];
   }
-  if (difference) {
+  const u64 counts[kCallWords] = {step.source_offset, step.bytes, load_system(&greeting.sends),
+                                  load_system(&greeting.expects)};
+  if (difference || counts[0] != counts[3] || counts[1] != counts[2]) {
     for (u32 i = 0; i < kCallWords; ++i) {
       store_system(exchange.status->detail + i, exchange.call[i]);
-      store_system(exchange.status->detail + kCallWords + i, load_system(greeting.call + i));
+      store_system(exchange.status->detail + kCallWords + i,
+                   difference ? load_system(greeting.call + i) : counts[i]);
     }
-    fail(exchange.status, kDisagreement, peer);
+    fail(exchange.status, difference ? kDisagreement : kOtherCounts, peer);
     return kFailedStep;
   }
   exchange.links[peer].base[kRecv] = load_system(&greeting.grant);
@@ -78,14 +86,13 @@ SDMACOLL_FN Reach take_greeting(const Exchange& exchange, int peer, Cursor& curs
 // Runs as far as it can without waiting. The cursor starts as zeros.
 SDMACOLL_FN Reach advance(const Exchange& exchange, Cursor& cursor) {
   const Plan plan{const_cast<Step*>(exchange.steps), exchange.count, 1, 1, kWhole, 0, {}};
-  exchange.links[exchange.rank].base[kSend] = exchange.source;
   exchange.links[exchange.rank].base[kRecv] = exchange.own_target;
   for (; cursor.index != exchange.count; ++cursor.index, cursor.partial = 0) {
     const Step& step = exchange.steps[cursor.index];
     if (step.kind == kPost) {
       greet(exchange, step);
     } else if (step.kind == kAwait) {
-      const Reach reach = take_greeting(exchange, step.peer, cursor);
+      const Reach reach = take_greeting(exchange, step, cursor);
       if (reach != kAllSteps) return reach;
     } else if (!try_step(plan, exchange.links, exchange.rank, cursor)) {
       return kBlockedStep;

@@ -14,6 +14,7 @@ enum Failure : u64 {
   kNoSuchPeer,
   kNoSuchSignal,  // detail: the signal
   kOutOfRange,    // detail: the offset, the bytes, and the bytes in the peer's window
+  kOtherCounts,   // detail: our call's four words; the bytes we send and expect; the peer's
 };
 
 // In pinned host memory. Once `abort` or `failure` is set, it stays set.

@@ -12,7 +12,7 @@ from ..._api.comm import Comm
 from ..._base import settings
 from ..._base.sizes import format_bytes
 from ..._gpu.hardware import HardwareEngine
-from .. import gpu_bytes, workloads
+from .. import gpu_bytes, personal, sums, workloads
 from ..devices import crew_of
 from ..timing import first_error
 from ..workloads import Allocator, Workload
@@ -20,7 +20,15 @@ from .bed import Bed, agree
 from .runner import Failed
 
 _KINDS: dict[str, Allocator] = {"ordinary": gpu_bytes.ordinary, "uncached": gpu_bytes.shared}
-_COLLECTIVES = (workloads.Allgather, workloads.Allgatherv, workloads.Bcast, workloads.Barrier)
+# One for each kind of round. The other collectives are made of the same.
+_COLLECTIVES = (
+    workloads.Allgather,
+    workloads.Allgatherv,
+    workloads.Bcast,
+    workloads.Barrier,
+    personal.Alltoallv,
+    sums.Allreduce,
+)
 _SIZES = (13, 300_000)
 _ROUNDS = 2
 _TIMED_BYTES = 16 << 20

@@ -9,7 +9,8 @@ cimport cython
 from ..._base.native cimport holds, kOwnEngine, u32
 from ..._gpu.copies cimport enqueue_copy
 from ..._gpu.device cimport Visit
-from ..._gpu.native cimport Reach, advance_exchange, is_stopped, kAllSteps, kBlockedStep
+from ..._gpu.native cimport (
+    Reach, advance_exchange, is_stopped, kAllSteps, kBlockedStep, kFoldBlock)
 from ..._gpu.runtime cimport kNotReady
 from ..._transport.contract cimport BLOCKED, FAULTED, FINISHED
 
@@ -45,13 +46,16 @@ cdef class Program:
         if spinner is None or spinner.team.refusal is not None:
             spinner, self.may_spin = self.watch, True
 
-    cdef void add(self, Kind kind) noexcept:
-        self.instructions.push_back(
-            Instruction(kind, self.copies.size() if kind == COPY else self.exchanges.size()))
+    cdef void add(self, Kind kind, size_t index=0) noexcept:
+        self.instructions.push_back(Instruction(kind, index))
 
     cdef void add_copy(self, Copy copy) noexcept:
-        self.add(COPY)
+        self.add(COPY, self.copies.size())
         self.copies.push_back(copy)
+
+    cdef void add_fold(self, GpuFold fold) noexcept:
+        self.add(FOLD, self.folds.size())
+        self.folds.push_back(fold)
 
     cdef void add_fence(self) noexcept:
         """The host waits here for what is on the stream."""
@@ -59,7 +63,7 @@ cdef class Program:
         self.add(AWAIT)
 
     cdef Exchange* add_exchange(self, const Exchange* model) noexcept:
-        self.add(EXCHANGE)
+        self.add(EXCHANGE, self.exchanges.size())
         self.exchanges.push_back(model[0])
         return &self.exchanges.back()
 
@@ -84,6 +88,10 @@ cdef class Program:
         cdef u64 partial = self.cursor.partial
         if instruction.kind == COPY:
             code = enqueue_copy(self.device, &self.copies[instruction.index], self.stream)
+        elif instruction.kind == FOLD:
+            code = self.device.runtime.native.launch(
+                self.fold_kernel, self.folds[instruction.index].blocks, kFoldBlock, self.stream,
+                &self.folds[instruction.index], sizeof(GpuFold))
         elif instruction.kind == RECORD:
             code = self.device.runtime.native.event_record(self.event, self.stream)
         elif instruction.kind == FOLLOW:

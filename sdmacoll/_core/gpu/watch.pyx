@@ -17,7 +17,8 @@ from libc.math cimport INFINITY
 
 from ..._base.native cimport kOwnEngine, load_system, store_system
 from ..._gpu.device cimport Device
-from ..._gpu.native cimport kDisagreement, kNoSuchPeer, kNoSuchSignal, kStallPeerBits
+from ..._gpu.native cimport (
+    kDisagreement, kNoSuchPeer, kNoSuchSignal, kOtherCounts, kStallPeerBits)
 from ..wait cimport now
 
 from ..._base.errors import Error, MismatchError, TimeoutError
@@ -126,6 +127,10 @@ cdef class Watch:
         if failure == kDisagreement:
             ours, theirs = fingerprint(detail), fingerprint(detail + 4)
             return MismatchError(explain.mismatch(rank, ours, peer, theirs, []))
+        if failure == kOtherCounts:
+            sides = ((rank, detail[4], peer, detail[7]) if detail[4] != detail[7]
+                     else (peer, detail[6], rank, detail[5]))
+            return MismatchError(explain.count_mismatch(fingerprint(detail), *sides))
         if failure == kNoSuchPeer:
             what = f"named rank {peer}, but the window has ranks 0 to {self.team.size - 1}"
         elif failure == kNoSuchSignal:
@@ -167,9 +172,11 @@ cdef class Watch:
 
 
 cdef dict fingerprint(const u64* words):
-    """From the words of a greeting."""
-    return {"sequence": 0, "operation": words[0] >> 32, "root": words[0] & 0xFFFFFFFFu,
-            "residence": 1, "total": words[1], "counts_digest": words[2], "own_bytes": words[3]}
+    """From the words of a greeting. The first is the board's `kind_of`."""
+    cdef u64 kind = words[0]
+    return {"sequence": 0, "op": kind >> 56, "residence": kind >> 48 & 255,
+            "type": kind >> 40 & 255, "operation": kind >> 32 & 255, "root": kind & 0xFFFFFFFFu,
+            "total": words[1], "counts_digest": words[2], "own_bytes": words[3]}
 
 
 def _is_unused(have_all_left, proxy):

@@ -1,0 +1,152 @@
+"""The rounds of each collective on one machine's GPUs.
+
+They depend only on what both ends of a range know. So whether to receive directly or through the
+staging is each rank's own choice.
+"""
+
+from ..._base.native cimport u64
+from ..._base.reduction cimport element_bytes
+from ..._gpu.copies cimport plain_copy
+from ..._gpu.native cimport GpuFold
+from ..planner cimport (
+    REDUCE_SCATTER, block_bytes, block_offset, is_personal, is_reduction, received_bytes,
+    received_offset, result_bytes, sent_bytes, sent_offset)
+from .rounds cimport PIECE_ALIGNMENT
+
+
+cdef enum:
+    # Up to this size, a second exchange is taken to cost more than the traffic that it saves.
+    WHOLE_FOLD_BYTES = 64 << 10
+
+
+cdef struct Range:
+    u64 offset
+    u64 nbytes
+
+
+cdef inline Range piece_of(Range whole, u64 done, u64 piece) noexcept:
+    return Range(whole.offset + done, min(max(whole.nbytes, done) - done, piece))
+
+
+cdef inline u64 aligned_down(u64 nbytes) noexcept:
+    return nbytes // PIECE_ALIGNMENT * PIECE_ALIGNMENT
+
+
+cdef inline bint splits_the_folding(const Call* call) noexcept:
+    return call.operation != REDUCE_SCATTER and call.size > 2 and call.total > WHOLE_FOLD_BYTES
+
+
+cdef bint fills_buffer_by_puts(const Call* call) noexcept:
+    return not is_reduction(call.operation) or splits_the_folding(call)
+
+
+cdef void write_call(Rounds rounds) noexcept:
+    if not is_reduction(rounds.call.operation):
+        write_moves(rounds)
+    elif splits_the_folding(rounds.call):
+        write_split_folds(rounds)
+    else:
+        write_own_folds(rounds)
+
+
+cdef Range outgoing(const Call* call, int peer) noexcept:
+    if is_personal(call.operation):
+        return Range(sent_offset(call, peer), sent_bytes(call, peer))
+    return Range(0, block_bytes(call, call.rank))
+
+
+cdef Range incoming(const Call* call, int peer) noexcept:
+    if is_personal(call.operation):
+        return Range(received_offset(call, peer), received_bytes(call, peer))
+    return Range(block_offset(call, peer), block_bytes(call, peer))
+
+
+cdef void write_moves(Rounds rounds) noexcept:
+    """Each round moves a piece of every block."""
+    cdef const Call* call = rounds.call
+    cdef u64 senders = 0, done = 0
+    cdef Range part
+    cdef int peer
+    for peer in range(call.size):  # of a personal call, no rank knows how many its peers have
+        senders += is_personal(call.operation) or block_bytes(call, peer) != 0
+    cdef u64 piece = aligned_down(rounds.staging_bytes // max(senders, <u64>1))
+    while done == 0 or done < call.largest:
+        for peer in range(call.size):
+            if peer != call.rank or (rounds.recv_place and not call.in_place):
+                part = piece_of(outgoing(call, peer), done, piece)
+                rounds.put(peer, rounds.send + part.offset, part.nbytes)
+                part = piece_of(incoming(call, peer), done, piece)
+                rounds.receive(peer, part.offset, part.nbytes)
+        rounds.exchange()
+        done += piece
+    if not (rounds.recv_place or call.in_place):
+        part = outgoing(call, call.rank)
+        rounds.copy(plain_copy(rounds.recv + incoming(call, call.rank).offset,
+                               rounds.send + part.offset, part.nbytes))
+
+
+cdef void fold_staged(Rounds rounds, u64 slot, u64 own, u64 target, u64 nbytes) noexcept:
+    """Peers' operands are in the staging, in slots by rank."""
+    cdef const Call* call = rounds.call
+    rounds.fold(GpuFold(
+        sources=rounds.staging, stride=slot, own=own, target=target,
+        elements=nbytes // element_bytes(call.reduction), own_index=call.rank,
+        source_count=call.size, ranks=call.size, blocks=0, reduction=call.reduction,
+        from_partials=False, to_partials=False))
+
+
+cdef Range result_of(const Call* call, int rank) noexcept:
+    return Range(call.offsets[rank] if call.operation == REDUCE_SCATTER else 0,
+                 result_bytes(call, rank))
+
+
+cdef void write_own_folds(Rounds rounds) noexcept:
+    """Each rank gets the operands of its own result, and folds them."""
+    cdef const Call* call = rounds.call
+    cdef u64 slot = aligned_down(rounds.staging_bytes // call.size), done = 0, source
+    cdef Range own, part
+    cdef int peer
+    while done == 0 or done < call.largest:
+        own = piece_of(result_of(call, call.rank), done, slot)
+        for peer in range(call.size):
+            if peer != call.rank:
+                part = piece_of(result_of(call, peer), done, slot)
+                rounds.put(peer, rounds.send + part.offset, part.nbytes)
+                rounds.stage(peer, peer * slot, own.nbytes)
+        rounds.exchange()
+        # In place, a result goes over input that has been sent by now, or over this very piece.
+        source = rounds.send + own.offset
+        if call.in_place and done < own.offset < done + own.nbytes:
+            rounds.copy(plain_copy(rounds.staging + call.rank * slot, source, own.nbytes))
+            source = rounds.staging + call.rank * slot
+        fold_staged(rounds, slot, source, rounds.recv + done, own.nbytes)
+        done += slot
+
+
+cdef void write_split_folds(Rounds rounds) noexcept:
+    """Each rank folds one share of each chunk, and then puts that to those who get the result."""
+    cdef const Call* call = rounds.call
+    cdef u64 slot = aligned_down(rounds.staging_bytes // call.size), done = 0, share, folded
+    cdef bint receives = result_bytes(call, call.rank) != 0
+    cdef Range chunk, own, part
+    cdef int peer
+    while done < call.total:
+        chunk = piece_of(Range(0, call.total), done, slot * call.size)
+        share = aligned_down((chunk.nbytes - 1) // call.size) + PIECE_ALIGNMENT
+        own = piece_of(chunk, call.rank * share, share)
+        for peer in range(call.size):
+            if peer != call.rank:
+                part = piece_of(chunk, peer * share, share)
+                rounds.put(peer, rounds.send + part.offset, part.nbytes)
+                rounds.stage(peer, peer * slot, own.nbytes)
+        rounds.exchange()
+        folded = rounds.recv + own.offset if receives else rounds.staging + call.rank * slot
+        fold_staged(rounds, slot, rounds.send + own.offset, folded, own.nbytes)
+        for peer in range(call.size):
+            if peer != call.rank and result_bytes(call, peer):
+                rounds.put(peer, folded, own.nbytes)
+            if peer != call.rank and receives:
+                part = piece_of(chunk, peer * share, share)
+                rounds.receive(peer, part.offset, part.nbytes)
+        rounds.exchange()
+        done += chunk.nbytes
