@@ -61,7 +61,16 @@ with connect(path) as comm:
         assert holds(buffer[:HUGE], 0, 4)
         assert status.Get_elements(MPI.BYTE) == HUGE
 
-    assert comm.stats() == only(path, 5)
+    # Both buffers hold that message, so it arrives shifted.
+    comm.Gatherv(buffer[:HUGE] if comm.rank else MPI.IN_PLACE, [buffer, [7, HUGE]])
+    assert comm.rank or holds(buffer[7:][:HUGE], 0, 4)
+
+    comm.Allreduce(MPI.IN_PLACE, fill(buffer[:HUGE], comm.rank, 5))
+    other = block(PERIOD, 1, 5)
+    for piece, pattern in pieces(buffer[:HUGE], 0, 5):
+        assert np.array_equal(piece, pattern + other[: len(piece)])
+
+    assert comm.stats() == only(path, 7)
     # Mapped peers' pages count as ours; nothing else of this size may have been allocated.
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     assert peak < HUGE * (2 if arrays else 1) + (400 << 20), peak
