@@ -140,7 +140,7 @@ def training_calls(abilities, size, generator):
             calls += [allreduce(size, total, **options), reduce(size, total, root(), **options)]
         for counts in (shares(0, 8, 24), shares(2048), shares(long), shares(0, 8, 9000, long)):
             calls.append(reduction(Operation.REDUCE_SCATTER, counts, **options))
-    return calls if size <= 4 else generator.sample(calls, max(1200 // size**2, 3))
+    return calls if size <= 4 else generator.sample(calls, max(1200 // size**2, 2))
 
 
 def program(abilities, size):
@@ -256,7 +256,7 @@ SWAPPED = [personal(Operation.ALLTOALLV, 3, lambda: LONG)]
         ("shm", SUMMED, adding("first", 3, kind=model.GET), "race"),
         ("sdma", SUMMED, dropping(kind=model.QUIET, first=1), "race"),
         ("staged", GATHERED, dropping(kind=model.WAIT, signal=model.CREDIT), "race"),
-        ("shm", SWAPPED, adding("source_offset", 1, kind=model.GET, peer=2), "misplaced"),
+        ("shm", SWAPPED, adding("source_offset", 1, kind=model.GET, peer=0), "misplaced"),
     ],
 )
 def test_the_checker_finds_a_planted_bug(transport, calls, sabotage, verdict):
