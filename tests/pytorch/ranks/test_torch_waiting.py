@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from mpi4py import MPI
+from support.paths import configured, only
 
 import sdmacoll
 
@@ -48,6 +49,18 @@ def test_a_callback_can_wait_for_a_later_future(group):
 
     future = reduce(ramp(50_000)).then(lambda first: reduce(first.value()[0]).wait()[0])
     assert torch.equal(future.wait(), SIZE * total(50_000))
+
+
+@pytest.mark.parametrize("path", ["shm", "mpi"])
+def test_a_blocking_call_meets_a_peers_async_one(world, path):
+    with configured(path):
+        group = dist.new_group(timeout=timedelta(seconds=30))
+    for count in (3, 50_000):
+        if work := dist.all_reduce(tensor := ramp(count), group=group, async_op=RANK == 0):
+            work.get_future().wait()
+        assert torch.equal(tensor, total(count))
+    assert group.stats() == only(path, 2)
+    dist.destroy_process_group(group)
 
 
 def test_a_dropped_work_still_delivers(group):
