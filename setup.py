@@ -29,6 +29,7 @@ CPP_SOURCES = {
 EXTRA_FLAGS = {"sdmacoll._transport.shm.reduce": ["-ffp-contract=off"]}
 # It overrides Python's own level, but not the user's.
 LEVEL = [] if "-O" in os.environ.get("CXXFLAGS", "") else ["-O2"]
+FLAGS = ["-std=c++17", *LEVEL, "-g0", "-fno-plt", "-pthread", "-Wno-unused"]
 
 
 def extension(source: Path) -> Extension:
@@ -40,8 +41,7 @@ def extension(source: Path) -> Extension:
         include_dirs=["csrc/include", "csrc/host", numpy.get_include()],
         depends=sorted(map(str, Path("csrc").rglob("*.h"))),
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
-        extra_compile_args=["-std=c++17", *LEVEL, "-g0", "-fno-plt", "-pthread", "-Wno-unused"]
-        + EXTRA_FLAGS.get(name, []),
+        extra_compile_args=[*FLAGS, *EXTRA_FLAGS.get(name, [])],
         extra_link_args=["-pthread", "-ldl"],
     )
 

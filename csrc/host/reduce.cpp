@@ -85,7 +85,11 @@ struct Rests {
   Rests() {
     for (u8 op = 0; op < kReduceOps; ++op)
       for (u8 type = 0; type < kElementTypes; ++type)
-        for (int i = 0; i < 4; ++i) dispatch({op, type}, i / 2, i % 2, of[op][type][i / 2][i % 2]);
+        for (int i = 0; i < 4; ++i) fill({op, type}, i / 2, i % 2);
+  }
+
+  __attribute__((noinline)) void fill(Reduction reduction, bool from, bool to) {
+    dispatch(reduction, from, to, of[reduction.op][reduction.type][from][to]);
   }
 };
 

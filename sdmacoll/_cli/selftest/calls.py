@@ -6,10 +6,12 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from mpi4py import MPI
 
 from ..._api.comm import Comm
 from ..._base import settings
+from ..._base.average import AVG
 from ..._base.sizes import format_bytes
 from ..._gpu.hardware import HardwareEngine
 from .. import gpu_bytes, personal, sums, workloads
@@ -31,6 +33,13 @@ _COLLECTIVES = (
 )
 _SIZES = (13, 300_000)
 _ROUNDS = 2
+_ARITHMETIC: tuple[tuple[Any, str, str], ...] = (
+    (AVG, "AVG", "e"),
+    (AVG, "AVG", "f"),
+    (MPI.MAX, "MAX", "d"),
+    (MPI.PROD, "PROD", "F"),
+)
+_RANDOM_BYTES = 32 << 10
 _TIMED_BYTES = 16 << 20
 _TIMED_CALLS = 4
 
@@ -54,6 +63,7 @@ def collectives(bed: Bed) -> str:
     for form, caller in forms.items():
         for make in _COLLECTIVES:
             _check(f"{form} {make.__name__}", partial(make, caller))
+    _compare_arithmetic(comm)
     names = ", ".join(make.__name__ for make in _COLLECTIVES)
     return f"{names} ({', '.join(forms)}); {crew.describe()}"
 
@@ -94,6 +104,23 @@ def _has_queues(bed: Bed) -> bool:
     except MPI.Exception:
         proven = False
     return all(MPI.COMM_WORLD.allgather(proven))
+
+
+def _compare_arithmetic(comm: Comm) -> None:
+    """Random bits hold NaNs and subnormal numbers, and show fused or inexact operations."""
+    data = np.random.default_rng(comm.rank).integers(0, 256, _RANDOM_BYTES, np.uint8)
+    on_gpu = gpu_bytes.ordinary(_RANDOM_BYTES)
+    for op, name, code in _ARITHMETIC:
+        dtype, expected = np.dtype(code), data.copy()
+        interface = on_gpu.__cuda_array_interface__ | {
+            "typestr": dtype.str,
+            "shape": (_RANDOM_BYTES // dtype.itemsize,),
+        }
+        on_gpu.set(data)
+        comm.Allreduce(MPI.IN_PLACE, SimpleNamespace(__cuda_array_interface__=interface), op)
+        comm.Allreduce(MPI.IN_PLACE, expected.view(dtype), op)
+        is_same = np.array_equal(on_gpu.get(), expected)
+        agree(None if is_same else f"{name} of {dtype} gives other bits on the GPU than on the CPU")
 
 
 def _check(what: str, make: Callable[[int, Allocator], Workload]) -> None:
