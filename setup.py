@@ -14,6 +14,7 @@ from setuptools.command.build_py import build_py
 
 CPP_SOURCES = {
     "sdmacoll._gpu.proxy_thread": ["csrc/host/decoder.cpp", "csrc/host/proxy_engine.cpp"],
+    "sdmacoll._transport.ucx.transport": ["csrc/host/wire.cpp", "csrc/host/zone.cpp"],
     "sdmacoll._transport.shm.copy": ["csrc/host/copy.cpp"],
     "sdmacoll._transport.shm.reduce": [
         "csrc/host/reduce.cpp",

@@ -22,7 +22,10 @@ using Status = int8_t;
   X(UCS_ERR_MESSAGE_TRUNCATED, -9) X(UCS_ERR_BUSY, -15) X(UCS_ERR_CANCELED, -16) \
   X(UCS_ERR_LAST, -100) X(UCS_THREAD_MODE_SERIALIZED, 1) X(UCS_CONFIG_PRINT_CONFIG, 1) \
   X(UCP_FEATURE_TAG, 1) X(UCP_FEATURE_RMA, 2) X(UCP_FEATURE_AMO32, 4) X(UCP_FEATURE_AMO64, 8) \
-  X(UCP_FEATURE_WAKEUP, 16) X(UCP_FEATURE_STREAM, 32) \
+  X(UCP_FEATURE_WAKEUP, 16) X(UCP_FEATURE_STREAM, 32) X(UCP_FEATURE_AM, 64) \
+  X(UCP_AM_HANDLER_PARAM_FIELD_ID, 1) X(UCP_AM_HANDLER_PARAM_FIELD_FLAGS, 2) \
+  X(UCP_AM_HANDLER_PARAM_FIELD_CB, 4) X(UCP_AM_HANDLER_PARAM_FIELD_ARG, 8) \
+  X(UCP_AM_FLAG_WHOLE_MSG, 1) X(UCP_AM_SEND_FLAG_EAGER, 2) \
   X(UCP_PARAM_FIELD_FEATURES, 1) X(UCP_PARAM_FIELD_MT_WORKERS_SHARED, 32) \
   X(UCP_ATTR_FIELD_MEMORY_TYPES, 4) X(UCP_WORKER_PARAM_FIELD_THREAD_MODE, 1) \
   X(UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, 1) X(UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE, 2) \
@@ -125,6 +128,14 @@ struct RequestParams {
   uint64_t unused[8];
 };
 
+struct HandlerParams {
+  uint64_t field_mask;
+  unsigned id;
+  uint32_t flags;
+  Status (*cb)(void* arg, const void* header, size_t, void* data, size_t, const void* params);
+  void* arg;
+};
+
 struct TagInfo {
   uint64_t sender_tag;
   size_t length;
@@ -176,6 +187,9 @@ struct TagInfo {
   X(ucp_tag_msg_recv_nbx, void*, void*, void*, size_t, void*, const RequestParams*) \
   X(ucp_stream_send_nbx, void*, void*, const void*, size_t, const RequestParams*) \
   X(ucp_stream_recv_nbx, void*, void*, void*, size_t, size_t*, const RequestParams*) \
+  X(ucp_worker_set_am_recv_handler, Status, void*, const HandlerParams*) \
+  X(ucp_am_send_nbx, void*, void*, unsigned, const void*, size_t, const void*, size_t, \
+    const RequestParams*) \
   X(ucp_request_check_status, Status, void*) \
   X(ucp_request_free, void, void*)
 // clang-format on

@@ -67,7 +67,7 @@ class Comm(Collectives, MPI.Intracomm):
 
     Making one is collective, and every rank must then make those calls through it. It shares the
     handle of `comm`. `timeout` bounds each wait for a peer, in seconds. `transport` is "auto",
-    "shm" or "sdma".
+    "shm", "sdma" or "ucx".
     """
 
     __module__ = "sdmacoll"

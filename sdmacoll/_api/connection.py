@@ -11,21 +11,15 @@ from .._base import settings
 from .._base.bootstrap import Bootstrap
 from .._base.errors import Error, MismatchError, SetupError
 from .._core.calls import Calls
-from .._core.collective import CollectiveExecutor
 from .._core.fallback.collectives import MpiCollectives
+from .._core.fallback.folds import Machines, machines_of
 from .._core.fallback.messages import MpiMessages
 from .._core.gpu.crew import Crew
 from .._core.p2p.calls import PointToPoint
-from .._core.p2p.channels import Channels
-from .._core.p2p.messenger import Messenger
 from .._core.team import watch_finalize
-from .._memory.processes import Machine, meet_processes
-from .._memory.segment import create_segment
-from .._transport.sdma import connect as sdma
-from .._transport.shm import connect as shm
+from .lanes import Lanes, join_machine, join_network
 
-TRANSPORTS = {"auto": shm.connect, "shm": shm.connect, "sdma": sdma.connect}
-NO_UCX = "this version of sdmacoll has no UCX transport"
+TRANSPORTS = ("auto", "shm", "sdma", "ucx")
 
 _LOCAL_SIZES = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
 _MASK_BITS = 2048
@@ -39,8 +33,6 @@ class Options:
 
     @classmethod
     def checked(cls, timeout: float | None, transport: str) -> "Options":
-        if transport == "ucx":
-            raise Error(f"{NO_UCX}; use transport='auto', which uses MPI between machines")
         if transport not in TRANSPORTS:
             raise ValueError(f"transport must be one of {list(TRANSPORTS)}, not {transport!r}")
         for setting in settings.ALL:  # a bad one should not first show in the middle of set-up
@@ -49,15 +41,6 @@ class Options:
         if timeout == 0:
             raise ValueError("with a timeout of 0 no call could finish; None waits for ever")
         return cls(timeout, transport)
-
-
-@dataclass(frozen=True)
-class Lanes:
-    """What carries a communicator's calls on one machine."""
-
-    machine: Machine
-    collectives: CollectiveExecutor
-    messages: Messenger
 
 
 class Connection:
@@ -77,23 +60,27 @@ class Connection:
                     f"ranks disagree on the transport: rank 0 asked for {transports[0]!r} and "
                     f"rank {rank} for {transport!r}. Pass the same one on every rank."
                 )
-        on_one_machine = is_on_one_machine(boot.comm)  # it blocks, but all ranks are here by now
+        self.machines = machines_of(boot.comm)  # it blocks, but all ranks are here by now
+        here = next(ranks for ranks in self.machines if boot.rank in ranks)
+        crowded = _is_crowded(tuple(cpus[rank] for rank in here))
+        if options.transport == "ucx":
+            self.machines = [[rank] for rank in range(boot.size)]
         try:
-            if not on_one_machine:
-                raise SetupError("the communicator spans machines")
-            self.lanes = _join_machine(boot, options, _is_crowded(cpus))
+            self.lanes = _join(boot, options, self.machines, crowded)
         except SetupError as error:
             if options.transport != "auto":
                 raise Error(
                     f"transport {options.transport!r} is unusable: {error}. With "
-                    "transport='auto', such a communicator uses MPI."
+                    "transport='auto', a communicator uses the best that works."
                 ) from None
-            if on_one_machine and boot.rank == 0:
+            if is_on_one_machine(self.machines) and boot.rank == 0:
                 warnings.warn(f"sdmacoll is using MPI: {error}", RuntimeWarning, stacklevel=4)
-            self.fallback = MpiCollectives(boot.comm.Dup(), options.timeout, any(timed), str(error))
+            self.fallback = MpiCollectives(
+                boot.comm.Dup(), options.timeout, self.machines, any(timed), str(error)
+            )
         no_requests = _why_no_requests(thread_levels)
         collectives = self.lanes.collectives if self.lanes else None
-        self.serves_gpus = self.lanes is not None and options.transport != "shm"
+        self.serves_gpus = self.path in ("shm", "sdma") and options.transport != "shm"
         self.calls = Calls(
             boot.rank,
             boot.size,
@@ -103,6 +90,7 @@ class Connection:
             not no_requests,
             self.serves_gpus,
         )
+        self.calls.machines = self.machines
         p2p._connect(
             boot.size,
             self.lanes.messages if self.lanes else None,
@@ -148,22 +136,16 @@ class Connection:
                 self.fallback.close(reason)
 
 
-def is_on_one_machine(comm: MPI.Intracomm) -> bool:
-    machine = comm.Split_type(MPI.COMM_TYPE_SHARED)
-    size = machine.size
-    machine.Free()
-    return size == comm.size
+def is_on_one_machine(machines: Machines) -> bool:
+    return len(machines) == 1
 
 
-def _join_machine(boot: Bootstrap, options: Options, crowded: bool) -> Lanes:
-    machine = Machine(boot.rank, meet_processes(boot), crowded, options.timeout)
-    transport = TRANSPORTS[options.transport](boot, machine.processes)
-    first, second = (
-        user.part_bytes(transport, boot.size) for user in (CollectiveExecutor, Channels)
-    )
-    front, back = create_segment(boot, [first + second] * boot.size).split(first)
-    messages = Messenger(Channels(machine, transport.sibling(), back))
-    return Lanes(machine, CollectiveExecutor(machine, transport, front), messages)
+def _join(boot: Bootstrap, options: Options, machines: Machines, crowded: bool) -> Lanes:
+    if options.transport != "ucx" and is_on_one_machine(machines):
+        return join_machine(boot, options.transport, crowded, options.timeout)
+    if options.transport in ("shm", "sdma"):
+        raise SetupError("the communicator spans machines")
+    return join_network(boot, machines, crowded, options.timeout)
 
 
 def _why_no_requests(thread_levels: tuple[int, ...]) -> str | None:

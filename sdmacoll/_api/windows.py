@@ -15,10 +15,12 @@ from .._core.planner import Operation
 from .._core.team import Team, part_bytes
 from .._core.window import Tally, Window
 from .._memory.memfile import require_memory
-from .._memory.segment import create_segment
+from .._transport.ucx.connect import share_window
+from .._transport.ucx.transport import UcxTransport
 from . import cupy_arrays
 from .arrays import ArraySpec
-from .connection import Connection, Lanes
+from .connection import Connection
+from .lanes import Lanes, machine_segment
 from .rendezvous import rendezvous
 
 MOST_SIGNALS = 1 << 16
@@ -76,7 +78,11 @@ def _agree(boot: Bootstrap, spec: ArraySpec, signals: int) -> list[int]:
 
 
 def _share_memory(boot: Bootstrap, lanes: Lanes, sizes: list[int], signals: int) -> WindowExecutor:
-    parts = [part_bytes(boot.size, signals, nbytes) for nbytes in sizes]
-    segment = create_segment(boot, parts, user_visible=True)
+    near = len(lanes.machine.near_ranks())
+    parts = [part_bytes(near, signals, nbytes) for nbytes in sizes]
+    segment = machine_segment(boot, lanes.machine, parts, user_visible=True)
     transport = lanes.collectives.team.transport.sibling()
-    return WindowExecutor(Team("window", lanes.machine, transport, segment, signals))
+    team = Team("window", lanes.machine, transport, segment, signals, exposed=sizes[boot.rank])
+    if isinstance(transport, UcxTransport):
+        share_window(boot, transport)
+    return WindowExecutor(team)

@@ -1,7 +1,8 @@
 """Set-up messages between the ranks of a communicator, sent through MPI."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from mpi4py import MPI
@@ -39,6 +40,23 @@ class Bootstrap:
             json.loads(records[start : start + _RECORD_BYTES])
             for start in range(0, len(records), _RECORD_BYTES)
         ]
+
+    def share_bytes(self, data: bytes) -> list[bytes]:
+        """Likewise for bytes of any length."""
+        lengths = self.share(len(data))
+        room = max(lengths)
+        records = bytearray(self.size * room)
+        self._wait(self.comm.Iallgather(data.ljust(room), records))
+        return [bytes(records[rank * room : rank * room + n]) for rank, n in enumerate(lengths)]
+
+    @contextmanager
+    def within(self, group: int) -> Iterator["Bootstrap"]:
+        """Exchanges among the ranks that name the same group."""
+        part = self.comm.Split(group, self.rank)  # it blocks, but all ranks are here by now
+        try:
+            yield Bootstrap(part, self._wait)
+        finally:
+            part.Free()
 
     def attempt(self, what: str, action: Callable[[], T]) -> list[T]:
         """Run `action` on every rank and share its results. If one fails, all raise."""

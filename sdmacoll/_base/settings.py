@@ -42,6 +42,12 @@ def _seconds(text: str) -> float | None:
     return None if text.lower() == "none" else check_timeout(float(text))
 
 
+def _limit(text: str) -> float:
+    if (seconds := _seconds(text)) == 0:
+        raise ValueError("expected more than 0 seconds, or none")
+    return seconds or math.inf
+
+
 def _switch(text: str) -> bool:
     if text not in ("0", "1"):
         raise ValueError("expected 0 or 1")
@@ -64,6 +70,9 @@ def _engine(text: str) -> str:
 TIMEOUT = Setting(
     "SDMACOLL_TIMEOUT", "none", _seconds, "seconds that a wait may last when Comm has no timeout"
 )
+SILENCE = Setting(
+    "SDMACOLL_SILENCE", "60", _limit, "seconds without an answer after which a far rank is lost"
+)
 CMA = Setting("SDMACOLL_CMA", "1", _switch, "0 stages ordinary arrays without process_vm_readv")
 POOL = Setting("SDMACOLL_POOL", "256M", parse_size, "bytes of freed shared arrays kept for reuse")
 CACHE = Setting("SDMACOLL_CACHE", "auto", _cache_folder, "folder for compiled GPU kernels, or none")
@@ -77,4 +86,4 @@ GPU_STAGING = Setting(
     "SDMACOLL_GPU_STAGING", "128M", parse_size, "bytes of GPU staging for each communicator"
 )
 
-ALL = (TIMEOUT, CMA, POOL, CACHE, ENGINE, GPU_STAGING, MAX_MESSAGE)
+ALL = (TIMEOUT, SILENCE, CMA, POOL, CACHE, ENGINE, GPU_STAGING, MAX_MESSAGE)

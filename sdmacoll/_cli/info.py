@@ -12,7 +12,6 @@ from mpi4py import MPI
 
 from .. import __version__
 from .._api.comm import Comm
-from .._api.connection import NO_UCX
 from .._api.rendezvous import check_launcher
 from .._base import settings
 from .._base.errors import Error
@@ -53,9 +52,7 @@ def main(options: Namespace) -> int:
         auto = connection.path if connection.lanes else f"MPI, as {connection.describe()}"
     shm, sdma = _try("shm"), _try("sdma")
     say("\ntransports")
-    say_facts(
-        {"  auto": f"uses {auto}", "  shm": shm, "  sdma": sdma, "  ucx": f"not usable: {NO_UCX}"}
-    )
+    say_facts({"  auto": f"uses {auto}", "  shm": shm, "  sdma": sdma, "  ucx": ""})
     no_gpu = why_no_gpu()
     say("\nGPUs")
     if no_gpu:

@@ -91,6 +91,18 @@ cdef inline u64 kind_of(const Call* call) noexcept nogil:
             | <u64>call.reduction.type << 40 | <u64>call.operation << 32 | <u32>call.root)
 
 
+cdef inline Fingerprint fingerprint_of(const Call* call, u64 sequence) noexcept nogil:
+    return Fingerprint(
+        sequence=sequence, operation=call.operation, root=call.root, residence=call.residence,
+        op=call.reduction.op, type=call.reduction.type, total=call.total,
+        counts_digest=digest_counts(call), own_bytes=block_bytes(call, call.rank))
+
+
+cdef inline u64 digest_after(u64 digest, const Call* call,
+                             const Fingerprint* fingerprint) noexcept nogil:
+    return mix(mix(digest, call.total ^ fingerprint.counts_digest), kind_of(call))
+
+
 cdef inline Header* header_of(Board board, int rank) noexcept nogil:
     """Where a rank's header for the current call is, or will be."""
     return <Header*>(board.slots[rank] + board.position)
@@ -103,14 +115,12 @@ cdef inline Fingerprint* log_entry(Board board, int rank, u64 sequence) noexcept
 
 cdef inline Header* next_header(Board board, const Call* call) noexcept nogil:
     """Begin a call. Peers may be polling the header's line, so write that last and all at once."""
-    cdef u64 counts_digest = digest_counts(call), sequence = board.sequence + 1
+    cdef u64 sequence = board.sequence + 1
+    cdef Fingerprint fingerprint = fingerprint_of(call, sequence)
     board.sequence = sequence
     board.position = sequence % HEADER_SLOTS * board.slot_bytes
-    board.digest = mix(mix(board.digest, call.total ^ counts_digest), kind_of(call))
-    log_entry(board, call.rank, sequence)[0] = Fingerprint(
-        sequence=sequence, operation=call.operation, root=call.root, residence=call.residence,
-        op=call.reduction.op, type=call.reduction.type, total=call.total,
-        counts_digest=counts_digest, own_bytes=block_bytes(call, call.rank))
+    board.digest = digest_after(board.digest, call, &fingerprint)
+    log_entry(board, call.rank, sequence)[0] = fingerprint
     return header_of(board, call.rank)
 
 

@@ -80,7 +80,6 @@ cdef class Calls:
     def __init__(self, int rank, int size, timeout, CollectiveLane executor=None,
                  fallback=None, bint may_overlap=False, bint serves_gpus=False):
         self.executor, self.fallback, self.timeout = executor, fallback, timeout
-        self.machines = None if fallback is None else fallback.machines
         self.may_overlap = may_overlap and executor is not None
         self.serves_gpus = serves_gpus and executor is not None
         self.arguments = new_arguments(rank, size, Order(timeout))

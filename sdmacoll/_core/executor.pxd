@@ -16,6 +16,7 @@ cdef class TeamStall(Stall):
     cdef str doing(self)
     cdef list lacking(self)
     cdef str whereabouts(self, int peer)
+    cdef str waiting_for(self, list peers)
     cdef object trouble(self)
 
 
@@ -42,5 +43,5 @@ cdef inline Progress advance_plan(Executor executor) noexcept nogil:
         if executor.cursor.needed_from == kOwnEngine:
             executor.bell = executor.team.transport.engine_bell
         else:
-            executor.bell = &executor.team.presences[executor.cursor.needed_from].bell
+            executor.bell = executor.team.bell_of(executor.cursor.needed_from)
     return progress

@@ -10,6 +10,9 @@ from .._base.errors import Error
 cdef class TeamStall(Stall):
     """A wait for members of a team."""
 
+    cdef bint help_out(self, bint stays_awake) noexcept nogil:
+        return self.team.help_out(stays_awake)
+
     cdef str doing(self):
         raise NotImplementedError
 
@@ -39,7 +42,10 @@ cdef class TeamStall(Stall):
         return 0
 
     cdef str explain(self):
-        missing = [self.team.name(peer) + self.whereabouts(peer) for peer in self.lacking()]
+        return self.waiting_for(self.lacking())
+
+    cdef str waiting_for(self, list peers):
+        missing = [self.team.name(peer) + self.whereabouts(peer) for peer in peers]
         return f"{self.doing()} is waiting for {'; '.join(missing) or 'its own copy engine'}"
 
 

@@ -78,6 +78,9 @@ cdef class Task(Stall):
             return OVER
         return MOVING if more else STILL
 
+    cdef bint help_out(self, bint stays_awake) noexcept nogil:
+        return self.lane.team.help_out(stays_awake)
+
     cdef bint has_moved(self) noexcept:
         cdef u64 before = self.own_moves
         self.own_moves = self.progress()

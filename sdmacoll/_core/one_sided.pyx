@@ -1,14 +1,16 @@
-"""Carries out a window's operations on one machine. Each is a plan of a step or so."""
+"""Carries out a window's operations. Each is a plan of a step or so."""
 
 cimport cython
 
 from .._base.native cimport (
     Condition, Link, Step, holds, kNoSignal, kPut, kQuiet, kRecv, kSend, kSignal, kWindow,
     load_system, u32)
+from .._transport.ucx.native cimport kBroken, kInWindow
+from .._ucx.abi cimport UCP_ATOMIC_OP_CSWAP
 from .atomics cimport update_word
 from .executor cimport TeamStall
 from .steps cimport add, add_copy, begin
-from .team cimport Team
+from .team cimport Team, is_far
 from .wait cimport wait
 
 import numpy as np
@@ -30,12 +32,45 @@ cdef class SignalStall(TeamStall):
 
 
 @cython.final
+cdef class FarStall(TeamStall):
+    """A wait for an operation on a far rank's memory, which outlasts that rank's part in the window."""
+
+    cdef int peer
+
+    cdef str doing(self):
+        return f"a window operation on rank {self.team.rank}"
+
+    cdef list lacking(self):
+        return [self.peer]
+
+    cdef object trouble(self):
+        if self.team.refusal is not None:
+            return TeamStall.trouble(self)
+        if self.team.network.inquire(self.peer) < kBroken or holds(self.need):
+            return None
+        return self.team.loss_of(self.peer, self.doing(), True)
+
+
+cdef int await_far(Team team, int peer, Condition need) except -1:
+    if holds(need):
+        return 0
+    cdef FarStall stall = FarStall.__new__(FarStall)
+    stall.team, stall.need, stall.peer, stall.bell = team, need, peer, team.bell_of(peer)
+    try:
+        return wait(stall, team.timeout, 0)
+    except BaseException as error:
+        team.fail(error)  # the operation may yet take effect
+        raise
+
+
+@cython.final
 cdef class WindowExecutor(Executor):
     def __init__(self, Team team):
-        self.team = team
+        self.team, self.unquiet = team, set()
         self.reserve(team.size)
         for peer in range(team.size):
-            team.links[peer].base[kWindow] = team.payload_of(peer)
+            team.links[peer].base[kWindow] = (
+                kInWindow if is_far(team, peer) else team.payload_of(peer))
 
     def local_bytes(self, u64 nbytes):
         """This rank's memory, which stays mapped for as long as the array lives."""
@@ -56,6 +91,8 @@ cdef class WindowExecutor(Executor):
         else:
             step = add_copy(&self.plan, kind, peer, kWindow, offset, kRecv, 0, nbytes)
         step.signal = signal
+        if is_far(self.team, peer):
+            self.unquiet.add(peer)
         self.team.transport.register(address, nbytes)
         return self.execute()
 
@@ -63,6 +100,11 @@ cdef class WindowExecutor(Executor):
                     bint fetch) except? 0xfeed:
         """`op` is a UCP_ATOMIC_OP. The result is the old value if `fetch` asks for that."""
         cdef u64 word = self.team.payload_of(peer) + offset
+        cdef bint swaps = op == UCP_ATOMIC_OP_CSWAP
+        if is_far(self.team, peer):
+            await_far(self.team, peer, self.team.network.atomic(
+                peer, op, offset, width, compare if swaps else operand, operand if swaps else 0))
+            return self.team.network.atomic_reply(peer) & (~0ULL >> 64 - 8 * width)
         if width == 4:
             return update_word(<u32*>word, op, operand, compare)
         return update_word(<u64*>word, op, operand, compare)
@@ -70,11 +112,23 @@ cdef class WindowExecutor(Executor):
     cdef int quiet(self) except -1:
         if not self.team.transport.abilities.queued:
             return 0
+        if self.team.network is not None:
+            return self.quiet_far()
         begin(&self.plan, 0)
         for peer in range(self.team.size):
             add(&self.plan, kQuiet, peer, kNoSignal)
         self.execute()
         self.team.transport.unregister()
+        return 0
+
+    cdef int quiet_far(self) except -1:
+        """Steps with near ranks were complete at once."""
+        cdef int peer
+        for peer in self.unquiet:  # start them all first
+            self.team.network.quiet(peer)
+        for peer in self.unquiet:
+            await_far(self.team, peer, self.team.network.quiet(peer))
+        self.unquiet.clear()
         return 0
 
     cdef int wait_signal(self, int peer, u64 count, int signal, double timeout) except -1:
@@ -84,7 +138,7 @@ cdef class WindowExecutor(Executor):
             return 0
         cdef SignalStall stall = SignalStall.__new__(SignalStall)
         stall.team, stall.need, stall.peer, stall.signal = self.team, need, peer, signal
-        stall.bell = &self.team.presences[peer].bell
+        stall.bell = self.team.bell_of(peer)
         return wait(stall, timeout, self.team.spins)
 
     cdef str doing(self):

@@ -2,6 +2,7 @@ from libcpp.vector cimport vector
 
 from .._base.native cimport Bell, Link, u64
 from .._transport.contract cimport Part, Transport
+from .._transport.ucx.transport cimport UcxTransport
 
 
 cdef enum State:
@@ -15,7 +16,8 @@ cdef enum:
     REASON_BYTES = 1024
 
 
-# The head of a rank's part of the segment. Only that rank writes it, but for the bell.
+# The head of a rank's part of the segment. Only that rank writes it, but for the bell. A notice of
+# the team's user may follow. Of a rank on another machine we have a mirror of both, from `state` on.
 cdef struct Presence:
     Bell bell
     char bell_line[124]
@@ -30,16 +32,20 @@ cdef class Team:
     cdef readonly int rank
     cdef readonly int size
     cdef readonly Transport transport
+    cdef UcxTransport network  # the same, if it can reach other machines, or None
     cdef readonly object segment
     cdef readonly list processes
     cdef str noun
     cdef double timeout
     cdef int spins
+    cdef int seated         # ranks on this machine
+    cdef vector[int] seats  # each rank's place among those, or -1
     cdef u64 payload_offset
+    cdef u64 box_bytes, box_payload_offset
     cdef vector[Presence*] presences
     cdef vector[Link] links
     cdef vector[Part] parts
-    cdef vector[void*] heaps  # the Arenas of each of the processes
+    cdef vector[void*] heaps  # the Arenas of each of the processes, or NULL for a far one
     cdef tuple refusal  # the exception type and message for any further use
     cdef u64 stopped    # there is a refusal, for code without the GIL
     cdef u64* abort     # a word that ends the team's kernels, or NULL
@@ -49,8 +55,13 @@ cdef class Team:
     cdef object __weakref__
 
     cdef u64 payload_of(self, int rank) noexcept nogil
+    cdef u64 place_with(self, int peer) noexcept nogil
+    cdef Bell* bell_of(self, int peer) noexcept nogil
+    cdef bint help_out(self, bint stays_awake) noexcept nogil
     cdef u64 reach(self, int peer, u64 offset) noexcept nogil
     cdef object departures(self)
+    cdef bint is_running(self, int peer) noexcept nogil
+    cdef bint has_answered(self, int peer) noexcept
     cdef bint is_gone(self, int peer) noexcept nogil
     cdef bint is_anyone_gone(self) noexcept nogil
     cdef void stop(self, kind, str message) noexcept
@@ -63,7 +74,11 @@ cdef class Team:
     cdef str name(self, int peer)
 
 
-cpdef u64 part_bytes(int size, int signals, u64 payload_bytes) noexcept
+cpdef u64 part_bytes(int size, int signals, u64 payload_bytes, u64 notice_bytes=*) noexcept
+
+
+cdef inline bint is_far(Team team, int peer) noexcept nogil:
+    return team.seats[peer] < 0
 
 
 cdef inline int enter(Team team) except -1:

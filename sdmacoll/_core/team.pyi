@@ -6,7 +6,7 @@ from .._transport.contract import Transport
 
 finalize_hooks: list[Callable[[], None]]
 
-def part_bytes(size: int, signals: int, payload_bytes: int) -> int: ...
+def part_bytes(size: int, signals: int, payload_bytes: int, notice_bytes: int = 0) -> int: ...
 
 class Team:
     def __init__(
@@ -17,6 +17,9 @@ class Team:
         segment: Segment,
         signals: int,
         rings_receiver: bool = False,
+        notice_bytes: int = 0,
+        box_payload: int = 0,
+        exposed: int = 0,
     ) -> None: ...
     @property
     def transport(self) -> Transport: ...

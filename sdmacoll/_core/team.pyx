@@ -1,4 +1,4 @@
-"""The ranks of one communicator or window on a machine, and how they learn that one is gone."""
+"""The ranks of one communicator or window, and how they learn that one is gone."""
 
 import atexit
 import os
@@ -11,11 +11,11 @@ from libc.string cimport memcpy
 
 from .._base.native cimport load_system, ring_bell, store_system
 from .._memory.arenas cimport Arenas
+from .._transport.ucx.native cimport Span, kAnswering
 
 from mpi4py import MPI
 
 from .._base.errors import Error, MismatchError, PeerLostError
-from .._memory.processes import HOST
 
 
 cdef enum:
@@ -33,10 +33,10 @@ cdef inline u64 whole_lines(u64 nbytes) noexcept:
     return (nbytes + LINE_PAIR - 1) // LINE_PAIR * LINE_PAIR
 
 
-cpdef u64 part_bytes(int size, int signals, u64 payload_bytes) noexcept:
-    """Each rank's part of a team's segment holds its Presence, a row of counters for each rank to
-    write, and a payload that belongs to the team's user."""
-    return (whole_lines(sizeof(Presence)) + size * whole_lines(signals * sizeof(u64))
+cpdef u64 part_bytes(int size, int signals, u64 payload_bytes, u64 notice_bytes=0) noexcept:
+    """Each rank's part of a team's segment holds its Presence, a row of counters for each rank
+    of its machine to write, and a payload that belongs to the team's user."""
+    return (whole_lines(sizeof(Presence) + notice_bytes) + size * whole_lines(signals * sizeof(u64))
             + whole_lines(payload_bytes))
 
 
@@ -58,12 +58,16 @@ cdef class Departures:
 @cython.final
 cdef class Team:
     """A signal rings its sender's bell, since a waiter knows whom it lacks. With `rings_receiver`
-    it rings the receiver's, who can then wait for anyone."""
+    it rings the receiver's, who can then wait for anyone.
+
+    A rank on another machine has a mailbox here in place of a row: the mirror of its Presence, its
+    counters, and `box_payload` bytes. It can also reach the first `exposed` bytes of the payload.
+    """
 
     def __init__(self, str noun, machine, Transport transport, segment, int signals,
-                 bint rings_receiver=False):
-        cdef u64 rows = whole_lines(sizeof(Presence)), row = whole_lines(signals * sizeof(u64))
-        cdef u64 ours, theirs
+                 bint rings_receiver=False, u64 notice_bytes=0, u64 box_payload=0, u64 exposed=0):
+        cdef u64 rows = whole_lines(sizeof(Presence) + notice_bytes)
+        cdef u64 row = whole_lines(signals * sizeof(u64)), ours, theirs, boxes, state
         cdef int peer
         self.closed = True  # until there is something to close
         self.noun, self.rank, self.size = noun, machine.rank, len(machine.processes)
@@ -71,10 +75,29 @@ cdef class Team:
         self.timeout = INFINITY if machine.timeout is None else machine.timeout
         # Spinning only delays a peer, or an engine thread, that needs this CPU.
         self.spins = 0 if machine.crowded or transport.abilities.queued else SPINS
-        self.payload_offset = part_bytes(self.size, signals, 0)
+        for process in self.processes:
+            self.seats.push_back(-1 if process.heap is None else self.seated)
+            self.seated += process.heap is not None
+        self.payload_offset = part_bytes(self.seated, signals, 0, notice_bytes)
         self.links.resize(self.size)
         ours = segment.address(self.rank)
+        if isinstance(transport, UcxTransport):
+            self.network, state = transport, <u64>&(<Presence*>ours).state
+            self.box_payload_offset = rows + row
+            self.box_bytes = rows + row + whole_lines(box_payload)
+            self.network.kept.append(segment)
+            boxes = self.network.open(
+                self.box_bytes, state - ours, Span(state, ours + rows - state),
+                Span(ours + self.payload_offset, exposed), &(<Presence*>ours).bell)
         for peer in range(self.size):
+            if is_far(self, peer):
+                theirs = boxes + peer * self.box_bytes
+                self.heaps.push_back(NULL)
+                self.presences.push_back(<Presence*>theirs)
+                self.parts.push_back(Part(0, 0, NULL))
+                self.links[peer].inbox = <u64*>(theirs + rows)
+                self.links[peer].outbox = <u64*>(self.rank * self.box_bytes + rows)
+                continue
             theirs = segment.address(peer)
             heap = <Arenas?>self.processes[peer].heap
             self.heaps.push_back(<void*>heap)
@@ -82,8 +105,8 @@ cdef class Team:
             self.parts.push_back(Part(
                 theirs, segment.sizes[peer],
                 &(<Presence*>(theirs if rings_receiver else ours)).bell))
-            self.links[peer].inbox = <u64*>(ours + rows + peer * row)
-            self.links[peer].outbox = <u64*>(theirs + rows + self.rank * row)
+            self.links[peer].inbox = <u64*>(ours + rows + self.seats[peer] * row)
+            self.links[peer].outbox = <u64*>(theirs + rows + self.seats[self.rank] * row)
         transport.attach(self.links.data(), self.parts.data())
         self.closed = False
         teams.add(self)
@@ -116,7 +139,23 @@ cdef class Team:
         self.segment = None
 
     cdef u64 payload_of(self, int rank) noexcept nogil:
-        return <u64>self.presences[rank] + self.payload_offset
+        """That of a far rank is the one in its mailbox here."""
+        return <u64>self.presences[rank] + (
+            self.box_payload_offset if is_far(self, rank) else self.payload_offset)
+
+    cdef u64 place_with(self, int peer) noexcept nogil:
+        """Of the payload in our mailbox with a far rank."""
+        return self.rank * self.box_bytes + self.box_payload_offset
+
+    cdef Bell* bell_of(self, int peer) noexcept nogil:
+        """What to sleep on for a peer's signal."""
+        return &self.presences[self.rank if is_far(self, peer) else peer].bell
+
+    cdef bint help_out(self, bint stays_awake) noexcept nogil:
+        if stays_awake:
+            return self.transport.attend()
+        self.transport.stop_attending()
+        return False
 
     cdef u64 reach(self, int peer, u64 offset) noexcept nogil:
         """The address of an offset in the peer's heap, or 0: see mapping_error."""
@@ -131,14 +170,24 @@ cdef class Team:
         departures.segment, departures.presences = self.segment, self.presences
         return departures
 
+    cdef bint is_running(self, int peer) noexcept nogil:
+        """Of a far rank, this and its Presence are as of an earlier time of asking."""
+        if is_far(self, peer):
+            return self.network.inquire(peer) == kAnswering
+        return (<Arenas>self.heaps[peer]).has_owner()
+
+    cdef bint has_answered(self, int peer) noexcept:
+        return not is_far(self, peer) or self.network.has_answered(peer)
+
     cdef bint is_gone(self, int peer) noexcept nogil:
-        return (load_system(&self.presences[peer].state) != PRESENT
-                or not (<Arenas>self.heaps[peer]).has_owner())
+        return load_system(&self.presences[peer].state) != PRESENT or not self.is_running(peer)
 
     cdef bint is_anyone_gone(self) noexcept nogil:
+        """Or may be: far ranks are asked only by a task that lacks them."""
         cdef int peer
         for peer in range(self.size):
-            if self.is_gone(peer) or load_system(&self.presences[peer].has_sent_all):
+            if is_far(self, peer) or self.is_gone(peer) or load_system(
+                    &self.presences[peer].has_sent_all):
                 return True
         return False
 
@@ -171,17 +220,19 @@ cdef class Team:
     cdef object loss_of(self, int peer, str doing, bint is_gone=False):
         """The exception to raise if `peer` will do no more in this team, or else None."""
         cdef Presence* presence = self.presences[peer]
-        running = not is_gone and (<Arenas>self.heaps[peer]).has_owner()
+        running = not is_gone and self.is_running(peer)
         cdef u64 state = load_system(&presence.state)
         if running and state == PRESENT:
             return None
-        reason = presence.reason.decode(errors="replace") or "was killed or crashed"
+        reason = presence.reason.decode(errors="replace") or (
+            self.network.loss(peer, self.network.inquire(peer)) if is_far(self, peer)
+            else "was killed or crashed")
         if state == MISMATCHED:
             return MismatchError(f"{doing} cannot finish, because rank {peer} found that {reason}")
         return PeerLostError(f"{doing} needs {self.name(peer)}, which {reason}")
 
     cdef str name(self, int peer):
-        return f"rank {peer} (pid {self.processes[peer].pid} on {HOST})"
+        return f"rank {peer} (pid {self.processes[peer].pid} on {self.processes[peer].host})"
 
 
 def _note_exit():

@@ -10,6 +10,7 @@ cdef enum Phase:
     IDLE
     OPENING
     BODY
+    RELAYING    # this and the next count their own moves
     ON_THE_GPU
 
 

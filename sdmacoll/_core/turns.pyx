@@ -75,7 +75,7 @@ cdef class CollectiveLane(Lane):
                 self.open(<Arguments>queued.arguments)
             elif self.need.word != NULL and not holds(self.need):
                 return False
-            store_system(&self.moves, self.moves + (self.phase != ON_THE_GPU))
+            store_system(&self.moves, self.moves + (self.phase < RELAYING))
             self.need.word = NULL
             outcome = self.step(most)
             self.polls = outcome == WAITING and self.phase == ON_THE_GPU

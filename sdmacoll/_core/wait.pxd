@@ -18,6 +18,7 @@ cdef class Stall:
     cdef bint warned   # since it began
 
     cdef Sign look(self) noexcept nogil
+    cdef bint help_out(self, bint stays_awake) noexcept nogil
     cdef bint is_over(self) except -1
     cdef bint has_moved(self) noexcept
     cdef int check(self) except -1

@@ -33,6 +33,10 @@ cdef class Stall:
     cdef Sign look(self) noexcept nogil:
         return OVER if self.need.word != NULL and holds(self.need) else STILL
 
+    cdef bint help_out(self, bint stays_awake) noexcept nogil:
+        """Do a background thread's work, or hand it back. Returns whether anything moved."""
+        return False
+
     cdef bint is_over(self) except -1:
         """For a wait that has no counter to watch."""
         return False
@@ -73,12 +77,16 @@ cdef bint rest(Stall stall, double* moved_at, double until) noexcept nogil:
         if sign == MOVING or time < moved_at[0] + stall.spin_seconds:
             pause_cpu()
         elif time < moved_at[0] + YIELD_SECONDS:
-            back_off()
+            if stall.help_out(True):
+                moved_at[0] = time
+            else:
+                back_off()
         elif stall.bell == NULL:
             length.tv_sec, length.tv_nsec = 0, <long>(BLIND_REST * 1e9)
             nanosleep(&length, NULL)
         elif armed != stall.bell:
             armed = stall.bell
+            stall.help_out(False)
             arm_bell(armed)
         else:
             sleep_on(armed, min(until - time, BLIND_REST) if stall.polls else until - time)

@@ -65,6 +65,8 @@ cdef class Window:
         self.model = local if gpu is None else gpu.adopt(local, self.order)
         self.buffer = new_buffer("src", self.order)
         self.pending = []
+        if executor is not None and executor.team.network is not None:
+            executor.team.network.kept.append(self.pending)
 
     def __del__(self):
         if self.executor is not None and self.pending and not self.executor.team.closed:
@@ -161,10 +163,16 @@ cdef class Window:
         try:
             if self.gpu is not None and not self.closed:
                 self.gpu.finish(self.order)
+            elif self.has_far_work():
+                self.quiet()
         except BaseException as error:
             self.shut(f"gave up closing the window with {error!r}", False)
             raise
         self.shut("closed the window", True)
+
+    cdef bint has_far_work(self) except -1:
+        return (self.executor is not None and not self.closed and not self.busy
+                and self.executor.team.refusal is None and len(self.executor.unquiet))
 
     cdef inline object order_for(self, stream):
         if stream is None:
@@ -180,7 +188,8 @@ cdef class Window:
             return 0
         if self.executor is not None:
             self.executor.team.close(reason, orderly)
-            self.deliver()
+            if not self.executor.unquiet:  # or else UCX may still be using the buffers
+                self.deliver()
         elif not MPI.Is_finalized():
             self.quiet()
             self.closed = True  # even if the wait for peers times out

@@ -17,17 +17,21 @@ HOST = socket.gethostname()
 class Process:
     name: str
     pid: int  # in our namespace, or 0 if it has none there
-    heap: Arenas
+    heap: Arenas | None  # None if it shares no memory with us
+    host: str = HOST
 
 
 @dataclass(frozen=True)
 class Machine:
-    """The ranks of a communicator that share memory, and how this one waits for them."""
+    """The ranks of a communicator as this machine sees them, and how this one waits for them."""
 
     rank: int
     processes: list[Process]
     crowded: bool  # they outnumber their CPUs
     timeout: float | None
+
+    def near_ranks(self) -> list[int]:
+        return [rank for rank, process in enumerate(self.processes) if process.heap]
 
 
 _known: dict[str, Process] = {}

@@ -21,6 +21,13 @@ class Segment:
     def address(self, rank: int) -> int:
         return self.mapping.address + self.offsets[rank]
 
+    def among(self, ranks: list[int], size: int) -> "Segment":
+        """The same parts, as those of `ranks` in a communicator of `size`."""
+        offsets, sizes = [0] * size, [0] * size
+        for rank, offset, nbytes in zip(ranks, self.offsets, self.sizes, strict=True):
+            offsets[rank], sizes[rank] = offset, nbytes
+        return Segment(self.mapping, offsets, sizes)
+
     def split(self, nbytes: int) -> tuple["Segment", "Segment"]:
         """The first `nbytes` of every part, and the rest."""
         front = Segment(self.mapping, self.offsets, [nbytes] * len(self.sizes))

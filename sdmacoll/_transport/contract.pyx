@@ -26,6 +26,13 @@ cdef class Transport:
     cdef void detach(self) noexcept nogil:
         """Settle, and let go of the segment."""
 
+    cdef bint attend(self) noexcept nogil:
+        """Lend a waiting thread to the transport's background work. Returns whether any moved."""
+        return False
+
+    cdef void stop_attending(self) noexcept nogil:
+        """That thread is going to sleep."""
+
     cdef str fault(self):
         """Why the transport cannot go on, or None."""
         return None

@@ -72,6 +72,12 @@ FIELD(RequestParams, ucp_request_param_t, op_attr_mask)
 FIELD(RequestParams, ucp_request_param_t, flags)
 FIELD(RequestParams, ucp_request_param_t, datatype)
 FIELD(RequestParams, ucp_request_param_t, reply_buffer)
+STRUCTURE(HandlerParams, ucp_am_handler_param_t)
+FIELD(HandlerParams, ucp_am_handler_param_t, field_mask)
+FIELD(HandlerParams, ucp_am_handler_param_t, id)
+FIELD(HandlerParams, ucp_am_handler_param_t, flags)
+FIELD(HandlerParams, ucp_am_handler_param_t, cb)
+FIELD(HandlerParams, ucp_am_handler_param_t, arg)
 STRUCTURE(TagInfo, ucp_tag_recv_info_t)
 FIELD(TagInfo, ucp_tag_recv_info_t, sender_tag)
 FIELD(TagInfo, ucp_tag_recv_info_t, length)
@@ -99,6 +105,7 @@ constexpr bool same_signature(A (*)(As...), B (*)(Bs...)) {
 #define SAME_SIGNATURE(name, ...) \
   static_assert(same_signature(decltype(ours::Calls::name){}, decltype(&::name){}), #name);
 SDMACOLL_UCX_CALLS(SAME_SIGNATURE)
+static_assert(same_signature(decltype(ours::HandlerParams::cb){}, ucp_am_recv_callback_t{}));
 static_assert(same_signature(decltype(ours::ErrorHandler::cb){}, ucp_err_handler_cb_t{}));
 static_assert(same_signature(decltype(ours::ConnectionHandler::cb){},
                              ucp_listener_conn_callback_t{}));

@@ -1,7 +1,7 @@
 """The configurations that the multi-rank suite runs over, and checks of the path taken."""
 
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import simulated_gpu
@@ -10,10 +10,13 @@ from mpi4py import MPI
 import sdmacoll
 from sdmacoll._api import connection
 from sdmacoll._transport.sdma.transport import packets_executed
+from sdmacoll._transport.ucx import connect as ucx
+from sdmacoll._ucx.library import NoUcxError
 
 from .arrays import ON_GPU, empty
 
-# "staged" is shm without process_vm_readv. "mpi" is what a communicator across machines uses.
+# "staged" is shm without process_vm_readv. "mpi" is what machines without UCX use.
+# "ucx" uses UCX between all ranks. "hosts" is `auto`, in a job that spans machines.
 # "gpu" keeps GPU arrays there. On the other paths they pass through host memory.
 PATHS = os.environ.get("SUITE_PATHS", "gpu" if ON_GPU else "shm staged sdma mpi").split()
 OWN_PATHS = [path for path in PATHS if path != "mpi"]
@@ -21,13 +24,22 @@ ENGINE = os.environ.get("SUITE_ENGINE")  # what a simulated job must end up with
 
 
 @contextmanager
+def without_ucx():
+    with (
+        mock.patch.object(connection, "is_on_one_machine", return_value=False),
+        mock.patch.object(ucx, "network", side_effect=NoUcxError("UCX was not found")),
+    ):
+        yield
+
+
+@contextmanager
 def configured(path):
     """Communicators made inside take `path`, given the transport that this yields."""
     with (
         mock.patch.dict(os.environ, SDMACOLL_CMA="0" if path == "staged" else "1"),
-        mock.patch.object(connection, "is_on_one_machine", return_value=path != "mpi"),
+        without_ucx() if path == "mpi" else nullcontext(),
     ):
-        yield {"staged": "shm", "mpi": "auto", "gpu": "auto"}.get(path, path)
+        yield {"staged": "shm", "mpi": "auto", "gpu": "auto", "hosts": "auto"}.get(path, path)
 
 
 def connect(path, timeout=None):
@@ -36,7 +48,7 @@ def connect(path, timeout=None):
 
 
 def counter_of(path):
-    return {"staged": "shm", "gpu": "sdma"}.get(path, path)
+    return {"staged": "shm", "gpu": "sdma", "hosts": "ucx"}.get(path, path)
 
 
 def only(path, calls, barriers=0):
@@ -75,7 +87,10 @@ def takes_route(comm, route, sends=False):
     counted = simulated_gpu.counters() if ENGINE else {}
     yield
     taken = [name for name, count in calls.routes().items() if count != before[name]]
-    assert taken == ([route] if route else [])
+    if comm._connected().path == "ucx":  # its messages go whole, or are pushed
+        assert taken in (["eager"], ["push"])
+    else:
+        assert taken == ([route] if route else [])
     used_engine = packets_executed()["atomic"] > packets
     assert used_engine == (comm._connected().path == "sdma" and route != "eager")
     assert calls.by_gpu - by_gpu == (ON_GPU and comm._connected().serves_gpus)

@@ -12,7 +12,7 @@ from mpi4py import MPI
 from ..._base.errors import Error
 from ..datatypes import LARGEST_COUNT, Bytes, byte_message, run_of_bytes
 from ..wait import wait_request
-from .folds import Folder, Machines, machines_of
+from .folds import Folder, Machines
 from .requests import Copies, MpiRequest, adopt, copy_out_at_completion
 
 Result = TypeVar("Result")
@@ -150,9 +150,14 @@ class MpiCollectives(_Collectives[None]):
     """
 
     def __init__(
-        self, comm: MPI.Intracomm, timeout: float | None, nonblocking: bool, reason: str
+        self,
+        comm: MPI.Intracomm,
+        timeout: float | None,
+        machines: Machines,
+        nonblocking: bool,
+        reason: str,
     ) -> None:
-        super().__init__(comm, timeout, machines_of(comm))
+        super().__init__(comm, timeout, machines)
         self.reason = reason
         self._nonblocking = nonblocking
         self._refusal: str | None = None

@@ -1,14 +1,15 @@
 cimport cython
 from libcpp.vector cimport vector
 
-from ..._base.native cimport Plan, Step, load_system, u8, u64
+from ..._base.native cimport Plan, Step, load_system, u8, u32, u64
 from ..._gpu.device cimport Device
+from ..._transport.contract cimport Transport
 from ..team cimport Team
 
 
 cdef enum:
     SLOTS = 256
-    SHORT_BYTES = 40
+    SHORT_BYTES = 32
 
 
 cdef enum Kind:
@@ -43,8 +44,10 @@ cdef struct Envelope:
     u64 stamp  # a signal: how often the slot has been filled
     u8 kind
     u8 flags
+    unsigned short key_bytes  # of a grant to a far rank, whose payload is UCX's key to the place
     int tag
     u64 nbytes
+    u32 note
     Content content
 
 
@@ -64,6 +67,10 @@ cdef struct Channel:
     const u64* credits
     u64 used[3]   # by us as a sender, ever
     u64 freed[3]  # by us as a receiver, ever
+    u64 limit[3]
+    u64 quantum[3]
+    u64 largest_payload
+    bint is_far
 
 
 @cython.final
@@ -74,22 +81,24 @@ cdef class Channels:
     cdef bint faulted
     cdef Device device  # once a message has been in GPU memory
     cdef int gpu_error
-    cdef u64 largest_payload
-    cdef u64 limit[3]
-    cdef u64 quantum[3]
+    cdef u64 largest_payload  # of a near rank
     cdef Plan plan
     cdef Step steps[2]
 
     cdef bint has_room(self, int peer, Resource resource, u64 amount) noexcept nogil
     cdef bint send(self, int peer, Envelope* envelope, const char* payload) noexcept nogil
     cdef void put_from_image(self, int peer, u64 slot, u64 position, u64 nbytes) noexcept nogil
+    cdef void put_far(self, int peer, u64 slot, u64 position, const Envelope* envelope,
+                      const char* payload) noexcept nogil
     cdef const char* payload_of(self, int peer, const Envelope* envelope) noexcept nogil
     cdef void consume(self, int peer, const Envelope* envelope) noexcept nogil
     cdef void give_back(self, int peer, Resource resource, u64 amount) noexcept nogil
     cdef bint copy(self, u8 kind, int peer, u64 ours, u64 theirs, bint mapped, u64 nbytes,
                    u64 footprint) noexcept nogil
     cdef bint run_plan(self) noexcept nogil
-    cdef inline u64 ring_cost(self, u64 position, u64 nbytes) noexcept nogil
+
+
+cdef u64 channels_bytes(Transport transport, int near_ranks, u64 notice_bytes) noexcept
 
 
 cdef inline const Envelope* next_arrival(const Channel* channel) noexcept nogil:

@@ -11,7 +11,7 @@ from ..._base.native cimport (
     Cursor, Link, kNoSignal, kPut, kQuiet, kRecv, kSend, kSignal, kWindow, ring_bell, store_system)
 from ..._transport.contract cimport BLOCKED, FINISHED, Progress, Transport
 from ..steps cimport add, add_copy, begin
-from ..team cimport part_bytes
+from ..team cimport is_far, part_bytes
 
 
 cdef enum:
@@ -22,11 +22,13 @@ cdef enum:
     SMALLEST_RING = 16 << 10
     LARGEST_RING = 128 << 10
     ALL_RINGS = 1 << 20  # for each rank, while rings are above the smallest size
+    # A grant costs more across a network, and a far rank's ring takes no memory until it is used.
+    FAR_FACTOR = 8
 
 
-cdef u64 ring_size(int size) noexcept:
-    cdef u64 nbytes = LARGEST_RING
-    while nbytes > SMALLEST_RING and nbytes * size > ALL_RINGS:
+cdef u64 ring_size(int size, int factor=1) noexcept:
+    cdef u64 nbytes = LARGEST_RING * factor
+    while nbytes > SMALLEST_RING and nbytes * size > ALL_RINGS * factor * factor:
         nbytes //= 2
     return nbytes
 
@@ -39,73 +41,99 @@ cdef inline u64 carried(const Envelope* envelope) noexcept nogil:
     """The bytes that go through the ring."""
     if envelope.kind == FRAGMENT or (envelope.kind == WHOLE and envelope.nbytes > SHORT_BYTES):
         return envelope.nbytes
-    return 0
+    return envelope.key_bytes if envelope.kind == GRANT else 0
 
 
 cdef inline u64 whole_lines(u64 nbytes) noexcept nogil:
     return (nbytes + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE
 
 
+cdef inline u64 ring_cost(const Channel* channel, u64 position, u64 nbytes) noexcept nogil:
+    """A payload that would cross the end of the ring starts at its beginning instead."""
+    cdef u64 left = channel.limit[<int>RING] - (position & (channel.limit[<int>RING] - 1))
+    return whole_lines(nbytes) + (left if nbytes > left else 0)
+
+
+cdef inline bint needs_images(Transport transport) noexcept:
+    """UCX's transport is queued too, but it copies what it sends."""
+    return transport.abilities.queued and not transport.abilities.pull
+
+
+cdef u64 channels_bytes(Transport transport, int near_ranks, u64 notice_bytes) noexcept:
+    cdef u64 images = image_size(near_ranks) if needs_images(transport) else 0
+    return part_bytes(
+        near_ranks, SIGNALS, near_ranks * (ring_size(near_ranks) + images), notice_bytes)
+
+
 @cython.final
 cdef class Channels:
-    """A rank's payload has a ring for each sender, and then any images for each receiver."""
+    """A rank's payload has a ring for each near sender, and then any images for each receiver.
+    A far sender's ring is in its mailbox."""
 
     @staticmethod
-    def part_bytes(Transport transport, int size):
-        cdef u64 images = image_size(size) if transport.abilities.queued else 0
-        return part_bytes(size, SIGNALS, size * (ring_size(size) + images))
+    def part_bytes(Transport transport, int near_ranks):
+        return channels_bytes(transport, near_ranks, 0)
 
-    def __init__(self, machine, Transport transport, segment):
-        self.team = Team("p2p side of the communicator", machine, transport, segment, SIGNALS,
-                         rings_receiver=True)
-        cdef int rank = self.team.rank, size = self.team.size, peer
-        cdef u64 ring = ring_size(size), own = self.team.payload_of(rank)
+    def __init__(self, machine, Transport transport, segment,
+                 str noun="p2p side of the communicator", u64 notice_bytes=0):
+        cdef u64 far_ring = ring_size(transport.size, FAR_FACTOR)
+        self.team = Team(noun, machine, transport, segment, SIGNALS, rings_receiver=True,
+                         notice_bytes=notice_bytes, box_payload=far_ring)
+        cdef int size = self.team.seated, peer
+        cdef u64 ring, own = self.team.payload_of(self.team.rank)
         cdef Channel* channel
         cdef Link* link
-        self.queued = transport.abilities.queued
-        # A payload, the space skipped before it and a quantum not yet signalled must all fit.
-        self.largest_payload = ring // 4
-        self.limit = [SLOTS, ring, 8 * ring]
-        self.quantum = [SLOTS // 8, ring // 8, ring]
+        self.queued = needs_images(transport)
+        self.largest_payload = ring_size(size) // 4
         self.plan.steps = self.steps
-        self.ends.resize(size)
-        for peer in range(size):
+        self.ends.resize(self.team.size)
+        for peer in range(self.team.size):
             channel, link = &self.ends[peer], &self.team.links[peer]
+            channel.is_far = is_far(self.team, peer)
+            ring = far_ring if channel.is_far else ring_size(size)
+            # A payload, the space skipped before it and a quantum not yet signalled must all fit.
+            channel.largest_payload = ring // 4
+            channel.limit = [SLOTS, ring, 8 * ring]
+            channel.quantum = [SLOTS // 8, ring // (2 if channel.is_far else 8), ring]
             channel.credits = link.inbox
             channel.incoming = <const Envelope*>(link.inbox + CREDIT_WORDS)
-            channel.incoming_ring = <const char*>(own + peer * ring)
+            if channel.is_far:
+                channel.incoming_ring = <const char*>self.team.payload_of(peer)
+                continue
+            channel.incoming_ring = <const char*>(own + self.team.seats[peer] * ring)
             if self.queued:
                 channel.outgoing = <Envelope*>(own + size * ring + peer * image_size(size))
                 channel.outgoing_ring = <char*>(channel.outgoing + SLOTS)
             else:
                 channel.outgoing = <Envelope*>(link.outbox + CREDIT_WORDS)
-                channel.outgoing_ring = <char*>(self.team.payload_of(peer) + rank * ring)
+                channel.outgoing_ring = <char*>(
+                    self.team.payload_of(peer) + self.team.seats[self.team.rank] * ring)
 
     cdef bint has_room(self, int peer, Resource resource, u64 amount) noexcept nogil:
         cdef const Channel* channel = &self.ends[peer]
         cdef int index = resource
-        return (channel.used[index] + amount
-                <= self.limit[index] + load_system(channel.credits + index) * self.quantum[index])
-
-    cdef inline u64 ring_cost(self, u64 position, u64 nbytes) noexcept nogil:
-        """A payload that would cross the end of the ring starts at its beginning instead."""
-        cdef u64 left = self.limit[<int>RING] - (position & (self.limit[<int>RING] - 1))
-        return whole_lines(nbytes) + (left if nbytes > left else 0)
+        return channel.used[index] + amount <= (
+            channel.limit[index] + load_system(channel.credits + index) * channel.quantum[index])
 
     cdef bint send(self, int peer, Envelope* envelope, const char* payload) noexcept nogil:
-        """Returns False if there is no room. `payload` is for a WHOLE or a FRAGMENT."""
+        """Returns False if there is no room. `payload` is for a WHOLE, a FRAGMENT or a key."""
         cdef Channel* channel = &self.ends[peer]
         cdef u64 count = channel.used[<int>ENVELOPES], nbytes = carried(envelope)
-        cdef u64 cost = self.ring_cost(channel.used[<int>RING], nbytes), position = 0
+        cdef u64 cost = ring_cost(channel, channel.used[<int>RING], nbytes), position = 0
         if not self.has_room(peer, ENVELOPES, 1) or (cost and not self.has_room(peer, RING, cost)):
             return False
         channel.used[<int>ENVELOPES] += 1
         if nbytes:
             channel.used[<int>RING] += cost
-            position = (channel.used[<int>RING] - whole_lines(nbytes)) & (self.limit[<int>RING] - 1)
-            memcpy(channel.outgoing_ring + position, payload, nbytes)
+            position = (channel.used[<int>RING] - whole_lines(nbytes)) & (
+                channel.limit[<int>RING] - 1)
         elif envelope.kind == WHOLE and envelope.nbytes:
             memcpy(envelope.content.bytes, payload, envelope.nbytes)
+        if channel.is_far:
+            self.put_far(peer, count % SLOTS, position, envelope, payload)
+            return True
+        if nbytes:
+            memcpy(channel.outgoing_ring + position, payload, nbytes)
         # The peer may be polling the slot's line, so it is written last and all at once.
         cdef Envelope* slot = channel.outgoing + count % SLOTS
         memcpy(&slot.kind, &envelope.kind, sizeof(Envelope) - sizeof(u64))
@@ -120,7 +148,7 @@ cdef class Channels:
         """An image is not rewritten before the peer's credit, so nothing waits for these puts."""
         cdef Channel* channel = &self.ends[peer]
         cdef Link* link = &self.team.links[peer]
-        cdef u64 ring = self.team.payload_of(peer) + self.team.rank * self.limit[<int>RING]
+        cdef u64 ring = self.team.payload_of(peer) + self.team.rank * channel.limit[<int>RING]
         cdef u64 body = slot * sizeof(Envelope) + sizeof(u64)
         self.team.links[self.team.rank].base[kSend] = <u64>channel.outgoing
         link.base[kWindow], link.base[kRecv] = <u64>(link.outbox + CREDIT_WORDS), ring
@@ -132,24 +160,41 @@ cdef class Channels:
                  sizeof(Envelope) - sizeof(u64)).signal = CREDIT_WORDS + slot * SLOT_WORDS
         self.run_plan()
 
+    cdef void put_far(self, int peer, u64 slot, u64 position, const Envelope* envelope,
+                      const char* payload) noexcept nogil:
+        cdef Link* link = &self.team.links[peer]
+        cdef Link* own = &self.team.links[self.team.rank]
+        cdef u64 nbytes = carried(envelope)
+        own.base[kSend], own.base[kRecv] = <u64>payload, <u64>&envelope.kind
+        link.base[kWindow] = <u64>(link.outbox + CREDIT_WORDS)
+        link.base[kRecv] = self.team.place_with(peer)
+        begin(&self.plan, nbytes)
+        if nbytes:
+            add_copy(&self.plan, kPut, peer, kSend, 0, kRecv, position, nbytes)
+        add_copy(&self.plan, kPut, peer, kRecv, 0, kWindow, slot * sizeof(Envelope) + sizeof(u64),
+                 sizeof(Envelope) - sizeof(u64)).signal = CREDIT_WORDS + slot * SLOT_WORDS
+        self.run_plan()
+
     cdef const char* payload_of(self, int peer, const Envelope* envelope) noexcept nogil:
         cdef const Channel* channel = &self.ends[peer]
         cdef u64 nbytes = carried(envelope), end = channel.freed[<int>RING]
         if nbytes == 0:
             return envelope.content.bytes
-        end += self.ring_cost(end, nbytes)
-        return channel.incoming_ring + ((end - whole_lines(nbytes)) & (self.limit[<int>RING] - 1))
+        end += ring_cost(channel, end, nbytes)
+        return channel.incoming_ring + (
+            (end - whole_lines(nbytes)) & (channel.limit[<int>RING] - 1))
 
     cdef void consume(self, int peer, const Envelope* envelope) noexcept nogil:
         """The envelope and its payload may be overwritten from now on."""
         cdef u64 nbytes = carried(envelope)
+        cdef const Channel* channel = &self.ends[peer]
         if nbytes:
-            self.give_back(peer, RING, self.ring_cost(self.ends[peer].freed[<int>RING], nbytes))
+            self.give_back(peer, RING, ring_cost(channel, channel.freed[<int>RING], nbytes))
         self.give_back(peer, ENVELOPES, 1)
 
     cdef void give_back(self, int peer, Resource resource, u64 amount) noexcept nogil:
         cdef u64* freed = &self.ends[peer].freed[<int>resource]
-        cdef u64 quantum = self.quantum[<int>resource]  # a power of two
+        cdef u64 quantum = self.ends[peer].quantum[<int>resource]  # a power of two
         amount += freed[0] & (quantum - 1)
         freed[0] = (freed[0] & ~(quantum - 1)) + amount
         while amount >= quantum:

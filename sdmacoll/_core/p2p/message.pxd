@@ -1,4 +1,5 @@
-from ..._base.native cimport u64
+from ..._base.native cimport Condition, u32, u64
+from ..._transport.ucx.native cimport Loan
 from ..lane cimport Job
 from ..planner cimport Route
 
@@ -27,6 +28,8 @@ cdef struct Message:
     bint helps       # a send whose thread waits for nothing else
     bint committed   # it has been matched or offered, and cannot be taken back
     Route route
+    u32 note         # goes from the sender to the receiver
+    bint is_exact    # a receive refuses another length, or a layout that conflicts with its note
 
     u64 id
     u64 place        # the other side's buffer, or 0 if the bytes go as fragments
@@ -38,6 +41,11 @@ cdef struct Message:
     bint owes_grant
     bint owes_word   # TAKEN or PUSHED
     bint awaits_peer
+
+    # With a rank on another machine.
+    Loan loan          # of a receive's buffer
+    void* key          # a send's copy of the key to that
+    Condition landing  # holds once its put has landed
 
     # Of a buffer in GPU memory, where `address` is 0 or that of `temporary`.
     u64 gpu_address

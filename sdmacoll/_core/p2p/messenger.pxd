@@ -28,12 +28,13 @@ cdef class Messenger(Lane):
     cdef vector[Traffic] traffic
     cdef Node receives   # not matched yet, in order
     cdef Node probes
-    cdef Node unready    # receives that wait for the GPU work before them
+    cdef Node unready    # they wait for the GPU work before them, or for their put to land
     cdef Node arrivals   # in order
     cdef int unfinished
     cdef bint is_closing
     cdef int first_peer  # whom to serve first, in turns
     cdef u64 last_id
+    cdef const Message* refused
     cdef int unmappable  # the peer, after such a fault, or -1
 
     cdef bint submit(self, Message* message) noexcept nogil

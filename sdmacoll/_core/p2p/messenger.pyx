@@ -8,7 +8,8 @@ cimport cython
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memmove
 
-from ..._base.native cimport kWhole, load_system, store_system
+from ..._base.native cimport holds, kWhole, load_system, store_system
+from ..buffers cimport layouts_conflict
 from ..chain cimport append, clear, is_empty, remove
 from ..lane cimport finish, hold, release
 from ..planner cimport EAGER
@@ -116,6 +117,8 @@ cdef class Messenger(Lane):
 
     cdef void end(self, Message* message) noexcept nogil:
         self.unfinished -= 1
+        if message.loan.memory != NULL and not message.awaits_peer:
+            self.team.network.take_back(&message.loan)
         finish(&message.job)
 
     cdef inline bint announce(self, Message* message) noexcept nogil:
@@ -123,10 +126,10 @@ cdef class Messenger(Lane):
         cdef Envelope envelope
         cdef Channel* channel = &self.channels.ends[message.peer]
         cdef u64 cost = backlog_cost(message.nbytes)
-        if (message.nbytes <= self.channels.largest_payload
+        if (message.nbytes <= channel.largest_payload
                 and (message.address or not message.gpu_address)
                 and self.channels.has_room(message.peer, BACKLOG, cost)):
-            envelope.kind, envelope.flags = WHOLE, 0
+            envelope.kind, envelope.flags, envelope.note = WHOLE, 0, message.note
             envelope.tag, envelope.nbytes = message.tag, message.nbytes
             if not self.channels.send(message.peer, &envelope, <char*>message.address):
                 return False
@@ -183,7 +186,7 @@ cdef class Messenger(Lane):
         cdef const Envelope* envelope
         cdef const char* payload
         cdef const Channel* channel = &self.channels.ends[peer]
-        cdef u64 ring_end = channel.freed[<int>RING] + self.channels.limit[<int>RING]
+        cdef u64 ring_end = channel.freed[<int>RING] + channel.limit[<int>RING]
         for _ in range(<int>SLOTS):
             envelope = next_arrival(channel)
             if envelope == NULL or not self.unfinished:
@@ -223,6 +226,13 @@ cdef class Messenger(Lane):
                     const char* payload) noexcept nogil:
         message.peer, message.tag, message.length = source, envelope.tag, envelope.nbytes
         message.committed = True
+        if message.is_exact:
+            if envelope.nbytes != message.nbytes or layouts_conflict(envelope.note, message.note):
+                self.refused = message
+            message.note = envelope.note
+            if self.refused == message:
+                remove(&message.job.node)
+                return
         if message.role == RECEIVING and envelope.kind == OFFER:
             if accept(self.channels, message, envelope):
                 self.file(message)
@@ -277,7 +287,7 @@ cdef class Messenger(Lane):
             if result == NOT_READY:
                 remove(&message.job.node)
                 append(&self.unready, &message.job.node)
-                self.polls = True
+                self.polls |= message.landing.word == NULL
                 continue
             if result == UNMAPPABLE:
                 self.unmappable = peer
@@ -297,8 +307,8 @@ cdef class Messenger(Lane):
         if not gpus.is_ready(self.channels, message):
             self.polls = True
             return False
-        if message.address or (
-                message.nbytes > self.channels.largest_payload and message.peer != self.team.rank):
+        if message.address or (message.peer != self.team.rank and
+                               message.nbytes > self.channels.ends[message.peer].largest_payload):
             return True
         if not gpus.send_from_host(self.channels, message):
             store_system(&self.halted, True)
@@ -306,11 +316,16 @@ cdef class Messenger(Lane):
 
     cdef void check_unready(self) noexcept nogil:
         cdef Node* node = self.unready.after
+        cdef Message* message
         while node != &self.unready:
-            node = node.after
-            if gpus.is_ready(self.channels, <Message*>node.before):
-                self.file(<Message*>node.before)
-        self.polls = not is_empty(&self.unready)
+            message, node = <Message*>node, node.after
+            if message.landing.word != NULL:
+                if holds(message.landing):
+                    self.file(message)
+            elif gpus.is_ready(self.channels, message):
+                self.file(message)
+            else:
+                self.polls = True
 
     cdef void file(self, Message* message) noexcept nogil:
         """Put a matched message in the list that its state calls for, or end it."""

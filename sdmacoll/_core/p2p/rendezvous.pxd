@@ -8,7 +8,7 @@ cdef enum Work:
     LONG_COPY   # is next
     WORKED      # and there is more
     RESTING     # this side has done all it can
-    NOT_READY   # the GPU work before the call has not ended
+    NOT_READY   # the GPU work before the call has not ended, or a put has not landed
     UNMAPPABLE
     FAILED      # in the GPU's runtime, or for want of memory
 

@@ -1,8 +1,9 @@
 """Moves a message that was offered rather than sent whole. The receiver chooses the route."""
 
+from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
-from ..._base.native cimport kGet, kPut, kWhole, load_system
+from ..._base.native cimport holds, kGet, kPut, kWhole, load_system
 from ..._memory.arenas cimport Arenas
 from ..._transport.contract cimport Abilities
 from ..planner cimport PULL, PUSH, SPLIT, STAGED
@@ -16,6 +17,7 @@ cdef enum:
     CACHE_LINE = 64
     SLICE = 1 << 20  # the most that is copied under one hold of the lane's lock
     SMALLEST_SPLIT = 32 << 10
+    LONGEST_KEY = 4 << 10  # it fits the smallest ring
 
 
 cdef inline u64 heap_offset(Channels channels, const Message* message) noexcept nogil:
@@ -34,7 +36,7 @@ cdef bint offer(Channels channels, Message* message) noexcept nogil:
     """Returns False if the channel has no room."""
     cdef Envelope envelope
     envelope.kind, envelope.tag, envelope.nbytes = OFFER, message.tag, message.nbytes
-    envelope.content.terms.id = message.id
+    envelope.note, envelope.content.terms.id = message.note, message.id
     name_buffer(channels, message, &envelope)
     if message.helps:
         envelope.flags |= HELPS
@@ -44,12 +46,21 @@ cdef bint offer(Channels channels, Message* message) noexcept nogil:
     return channels.send(message.peer, &envelope, NULL)
 
 
+cdef bint lend(Channels channels, Message* message) noexcept nogil:
+    if not channels.team.network.lend(message.address, message.wanted, &message.loan):
+        return False
+    if message.loan.key_bytes > LONGEST_KEY:
+        channels.team.network.take_back(&message.loan)
+    return message.loan.memory != NULL
+
+
 cdef bint accept(Channels channels, Message* message, const Envelope* offer) noexcept nogil:
     """Returns False if there is no memory for it."""
     message.wanted = min(message.length, message.nbytes)
     message.id = offer.content.terms.id
+    cdef bint is_far = channels.ends[message.peer].is_far
     if message.gpu_address and message.wanted:
-        if offer.flags & IN_GPU and gpus.accept(channels, message):
+        if offer.flags & IN_GPU and not is_far and gpus.accept(channels, message):
             return True
         if not gpus.receive_on_host(message):
             return False
@@ -62,6 +73,8 @@ cdef bint accept(Channels channels, Message* message, const Envelope* offer) noe
         can_pull = can_push = False
     if message.wanted == 0:
         message.route = PULL
+    elif is_far:  # over TCP, UCX's gets are several times slower than its puts
+        message.route = PUSH if lend(channels, message) else STAGED
     elif can_pull and can_push and offer.flags & HELPS and message.wanted >= SMALLEST_SPLIT:
         message.route, message.end = SPLIT, message.wanted // 2 // CACHE_LINE * CACHE_LINE
     elif can_pull and (send_mapped or not recv_mapped):
@@ -84,6 +97,10 @@ cdef void hear(Message* message, const Envelope* envelope, const char* payload) 
         message.route = SPLIT if message.next else PUSH if message.place else STAGED
         message.owes_word = message.route != STAGED
         message.awaits_peer = message.route == SPLIT
+        if envelope.key_bytes:
+            message.key = malloc(envelope.key_bytes)
+            if message.key != NULL:
+                memcpy(message.key, payload, envelope.key_bytes)
     elif envelope.kind == FRAGMENT:
         memcpy(<char*>message.address + message.delivered, payload, envelope.nbytes)
         message.delivered += envelope.nbytes
@@ -95,7 +112,7 @@ cdef void hear(Message* message, const Envelope* envelope, const char* payload) 
 cdef Work work(Channels channels, Message* message, u64 most) noexcept nogil:
     """Take this side's next step."""
     cdef Envelope envelope
-    envelope.flags = envelope.tag = envelope.nbytes = 0
+    envelope.flags = envelope.key_bytes = envelope.tag = envelope.nbytes = 0
     envelope.content.terms.id = message.id
     if message.owes_grant and message.between_gpus:
         if not gpus.is_ready(channels, message):
@@ -105,9 +122,12 @@ cdef Work work(Channels channels, Message* message, u64 most) noexcept nogil:
     elif message.owes_grant:
         envelope.kind, envelope.nbytes = GRANT, message.wanted
         envelope.content.terms.start, envelope.content.terms.place = message.end, 0
-        if message.route != STAGED:
+        if message.loan.memory != NULL:
+            envelope.content.terms.place = message.address
+            envelope.key_bytes = message.loan.key_bytes
+        elif message.route != STAGED:
             name_buffer(channels, message, &envelope)
-        if not channels.send(message.peer, &envelope, NULL):
+        if not channels.send(message.peer, &envelope, <char*>message.loan.key):
             return NO_ROOM
         message.owes_grant = False
     elif message.next < message.end:
@@ -120,14 +140,19 @@ cdef Work work(Channels channels, Message* message, u64 most) noexcept nogil:
                 return WORKED if gpus.push(channels, message) else FAILED
             if not gpus.send_from_host(channels, message):
                 return FAILED
+        if message.route != STAGED and channels.ends[message.peer].is_far:
+            return put_far(channels, message)
         if message.route != STAGED:
             return copy_slice(channels, message)
         envelope.kind = FRAGMENT
-        envelope.nbytes = min(message.end - message.next, channels.largest_payload)
+        envelope.nbytes = min(message.end - message.next,
+                              channels.ends[message.peer].largest_payload)
         if not channels.send(message.peer, &envelope, <char*>message.address + message.next):
             return NO_ROOM
         message.next += envelope.nbytes
     elif message.owes_word:
+        if message.landing.word != NULL and not holds(message.landing):
+            return NOT_READY
         envelope.kind = PUSHED if message.role == SENDING else TAKEN
         if not channels.send(message.peer, &envelope, NULL):
             return NO_ROOM
@@ -140,6 +165,16 @@ cdef Work work(Channels channels, Message* message, u64 most) noexcept nogil:
         if not gpus.unload(channels, message):
             return FAILED
     return WORKED if has_work(message) else RESTING
+
+
+cdef Work put_far(Channels channels, Message* message) noexcept nogil:
+    if message.key == NULL:
+        return FAILED
+    message.landing = channels.team.network.push(
+        message.peer, message.address, message.place, message.end, message.key)
+    free(message.key)
+    message.key, message.next = NULL, message.end
+    return WORKED
 
 
 cdef Work copy_slice(Channels channels, Message* message) noexcept nogil:

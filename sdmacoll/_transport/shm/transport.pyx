@@ -85,6 +85,10 @@ cdef class ShmTransport(Transport):
     def sibling(self):
         return ShmTransport(self.rank, self.pids, self.no_cross_memory)
 
+    def among(self, int rank, pids):
+        """The same, for a larger communicator whose other ranks it is never asked to reach."""
+        return ShmTransport(rank, pids, self.no_cross_memory)
+
     def describe(self):
         ordinary = "in one copy (process_vm_readv)"
         if self.no_cross_memory is not None:

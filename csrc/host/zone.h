@@ -1,0 +1,134 @@
+// The memory of one team that ranks on other machines reach, and the operations on theirs.
+//
+// A short put-signal is one parcel, which the target's progress applies. As a UCX put it would need
+// a flush before its signal, and so three trips instead of one. Longer transfers are UCX puts and
+// gets, and a parcel that follows them waits for their flush.
+#pragma once
+
+#include <deque>
+
+#include "wire.h"
+
+namespace sdmacoll {
+
+// A place is an offset in the target's mailboxes, or with this bit in its window.
+constexpr u64 kInWindow = 1ull << 62;
+constexpr u64 kNoCounter = ~0ull;
+constexpr u64 kLongestParcel = 512 << 10;
+
+struct Span {
+  u64 address, bytes;
+};
+
+struct Cargo {
+  u64 source, place, bytes;
+};
+
+enum Standing { kAnswering, kExited, kBroken, kSilent };
+
+struct Layout {
+  Span mailboxes;  // a box for each rank, which starts with the mirror of its status
+  u64 box_bytes;
+  u64 mirror_offset;
+  Span status;  // ours. Its words are read forwards and mirrored backwards.
+  Span window;
+  Bell* bell;  // rung whenever anything arrives or completes
+};
+
+// A receive buffer that is registered for one sender's put.
+struct Loan {
+  void* memory;
+  void* key;
+  size_t key_bytes;
+};
+
+class Zone {
+ public:
+  // All the public methods but the last two take the wire's lock.
+  Zone(Wire* wire, u64 id, int rank, const std::vector<Peer*>& peers, const Layout& layout);
+  ~Zone();
+  void learn_window(int rank, u64 address, const std::string& key);
+
+  // Copies the pieces now. They land together, and then the counter moves.
+  void put_signal(int rank, const Cargo* pieces, int count, u64 counter);
+  // With the rank's window. `local` is in use until a quiet.
+  void transfer(int rank, bool is_put, u64 local, u64 place, u64 bytes);
+  // Each of these returns what holds once the operation is complete. It never does if that failed.
+  Condition quiet(int rank);
+  Condition atomic(int rank, int operation, u64 place, u64 width, u64 operand, u64 reply);
+  Condition push(int rank, u64 source, u64 address, u64 bytes, const void* key);
+  u64 atomic_reply(int rank);
+
+  bool lend(u64 address, u64 bytes, Loan* loan);
+  void take_back(Loan* loan);
+
+  // Asks for a fresh mirror of the rank's status, now and then, and says what is known so far.
+  Standing inquire(int rank, double longest_silence);
+  bool has_answered(int rank);  // lately
+  ucx::Status failure(int rank);
+
+  // UCX checks no bounds, so the memory must outlive all ranks' use. They count their departures
+  // up a tree, and its root sends the release down.
+  void leave();
+  bool is_released();
+
+  void receive(const Parcel& parcel, const char* body);
+  bool work(bool& moved);  // returns whether any is left
+
+ private:
+  enum Kind : u32 { kWrite, kConfirm, kConfirmed, kAsk, kStatus, kBusy, kLeft, kRelease };
+
+  struct Operation {
+    enum { kPut, kGet, kAtomic, kSend, kFinish } kind;
+    u64 local, remote, bytes;  // a kAtomic's `local` is its operation, and a kFinish's its ticket
+    void* key;                 // which a kFinish destroys
+    Bytes parcel;
+  };
+
+  struct Stream {
+    std::deque<Operation> queue;
+    std::vector<void*> outcomes;
+    bool unflushed;
+    u64 issued, completed;
+    bool is_idle() const { return queue.empty() && outcomes.empty(); }
+  };
+
+  struct Contact {
+    Peer* peer;
+    u64 window;
+    std::string packed_key;
+    void* keys[kTracks];
+    Stream ordered;
+    Stream pushes;  // apart, so that no parcel waits for them
+    u64 last_parcel, last_quiet;
+    u64 operand, reply;
+    double asked_at, answered_at;
+    bool is_asking, has_exited, is_listed;
+  };
+
+  Contact& contact(int rank);
+  void* key_of(Contact& to, Track track);
+  Bytes pack(Kind kind, u64 word = 0) const;
+  void enqueue(Contact& to, Stream& stream, Operation operation);
+  bool pump(Contact& to, Stream& stream);
+  bool start(Contact& to, Stream& stream, Operation& operation);
+  void complete(Contact& to, Stream& stream, u64 ticket);
+  char* locate(u64 place, u64 bytes) const;
+  void write(const Parcel& parcel, const char* body);
+  void answer(const Parcel& parcel);
+  void mirror(const Parcel& parcel, const char* body);
+  std::vector<int> children() const;
+
+  Wire& wire_;
+  const u64 id_;
+  const int rank_;
+  const std::vector<Peer*> peers_;
+  const Layout layout_;
+  std::unordered_map<int, Contact> contacts_;
+  std::vector<Contact*> working_;
+  std::vector<Parcel> questions_;  // answered outside UCX's callback, as that may need an endpoint
+  size_t children_gone_ = 0;
+  bool is_leaving_ = false, is_released_ = false;
+};
+
+}  // namespace sdmacoll

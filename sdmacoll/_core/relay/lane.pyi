@@ -1,0 +1,11 @@
+from ..._memory.processes import Machine
+from ..._memory.segment import Segment
+from ..._transport.contract import Transport
+from ..turns import CollectiveLane
+
+class RelayLane(CollectiveLane):
+    @staticmethod
+    def part_bytes(transport: Transport, near_ranks: int) -> int: ...
+    def __init__(
+        self, machine: Machine, transport: Transport, segment: Segment, machine_of: list[int]
+    ) -> None: ...

@@ -1,0 +1,292 @@
+"""Carries out collective calls across machines, as rounds of messages in channels of their own."""
+
+cimport cython
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy, memset
+from libcpp.vector cimport vector
+
+from ..._base.native cimport kWhole, load_system, store_system, u32, u64
+from ..._base.reduction cimport Fold
+from ..._transport.contract cimport Transport
+from ..._transport.shm.reduce cimport reduce
+from ..arguments cimport Arguments
+from ..board cimport mix
+from ..buffers cimport FORTRAN_ORDER
+from ..executor cimport GIL_FREE_BYTES
+from ..gpu.program cimport Program, offer_of
+from ..lane cimport hold, release
+from ..p2p.channels cimport Channels, channels_bytes, next_arrival
+from ..p2p.message cimport RECEIVING, SENDING, Message
+from ..p2p.messenger cimport Messenger
+from ..planner cimport BARRIER, BCAST, EAGER, ON_HOST, PUSH, Call, block_bytes, has_common_counts
+from ..turns cimport (
+    DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, RELAYING, WAITING, CollectiveLane, Outcome)
+from ..wait cimport MOVING, OVER, STILL, Sign, now, wait_patiently
+from .ledger cimport MOST_UNCHECKED, Ledger, Log
+from .schedule cimport (
+    COPY, FOLD, INPUT, KEPT, OPERAND, OUTPUT, SEND, WORK, WORK_BYTES, Move, Schedule)
+
+from ..._base.errors import MismatchError
+from .. import explain as words
+
+
+cdef enum:
+    MOST_ASKED = 64  # up to this many ranks, a stalled one finds out where all of them are
+
+cdef double LONG_STALL = 1.0
+
+
+@cython.final
+cdef class RelayLane(CollectiveLane):
+    cdef Messenger messenger
+    cdef Ledger ledger
+    cdef Schedule schedule
+    cdef Call barrier
+    cdef u32 unchecked  # calls since the last in which every rank heard of every other
+
+    # The current call.
+    cdef char* areas[4]
+    cdef int tag
+    cdef u32 layout
+    cdef u32 note  # goes with each message: Bcast's layout, or what all ranks so far offer
+    cdef u64 round
+    cdef vector[Message] messages
+    cdef size_t message_count
+    cdef vector[const char*] operands
+    cdef Outcome outcome  # of a blocking call's last step
+
+    @staticmethod
+    def part_bytes(Transport transport, int near_ranks):
+        return channels_bytes(transport, near_ranks, sizeof(Log))
+
+    def __init__(self, machine, Transport transport, segment, machine_of):
+        self.areas[<int>WORK] = <char*>malloc(WORK_BYTES)  # its pages come as calls need them
+        if self.areas[<int>WORK] == NULL:
+            raise MemoryError(f"cannot allocate {WORK_BYTES} bytes; raise `ulimit -v` if it is set")
+        channels = Channels(machine, transport, segment, "communicator", sizeof(Log))
+        self.messenger, self.schedule = Messenger(channels), Schedule(machine_of)
+        self.team = self.messenger.team
+        self.ledger = Ledger(self.team)
+        self.barrier.operation, self.barrier.in_place = BARRIER, True
+        self.barrier.rank, self.barrier.size = self.team.rank, self.team.size
+
+    def __dealloc__(self):
+        if self.phase == IDLE:  # or else peers may yet write there
+            free(self.areas[<int>WORK])
+
+    cdef int run(self, Arguments arguments) except -1:
+        self.open(arguments)
+        self.outcome = self.step(GIL_FREE_BYTES)
+        if self.outcome == WAITING or self.outcome == LONG_COPY:
+            self.began, self.bell = 0, self.team.bell_of(self.team.rank)
+            wait_patiently(self, self.team.timeout)
+        if self.outcome != DONE:
+            self.failure = self.outcome
+            raise self.failure_error()
+        return self.route
+
+    cdef Sign look(self) noexcept nogil:
+        cdef u64 before = self.moves
+        self.outcome = self.step(kWhole)
+        if self.outcome == WAITING:
+            return STILL if self.moves == before else MOVING
+        return MOVING if self.outcome == LONG_COPY else OVER
+
+    cdef bint has_moved(self) noexcept:
+        cdef u64 before = self.moves_seen
+        self.moves_seen = self.moves
+        return self.moves != before
+
+    cdef void open(self, Arguments arguments) noexcept nogil:
+        cdef const Call* call = &arguments.call
+        cdef bint on_host = call.residence == ON_HOST
+        self.ledger.enter(call)
+        self.call, self.phase, self.route = call, RELAYING, EAGER
+        self.tag = mix(self.ledger.digest, self.ledger.sequence) >> 33
+        self.areas[<int>INPUT] = <char*>arguments.send.address
+        self.areas[<int>OUTPUT] = <char*>arguments.recv.address
+        self.layout = arguments.recv.layout if on_host and call.operation == BCAST else 0
+        self.note = self.layout if on_host else offer_of(self.program)
+        self.begin(call if on_host else &self.barrier)
+
+    cdef void begin(self, const Call* call) noexcept nogil:
+        self.schedule.begin(call)
+        self.round = self.message_count = 0
+        self.unchecked = 0 if self.schedule.hears_all else self.unchecked + 1
+
+    cdef Outcome step(self, u64 most) noexcept nogil:
+        cdef u64 before
+        cdef bint more
+        if self.phase == ON_THE_GPU:
+            return self.run_program(most)
+        if max(self.schedule.call.total, self.schedule.call.largest) >= most:
+            return LONG_COPY
+        while True:
+            if self.messenger.unfinished:
+                before = self.messenger.moves
+                more = self.messenger.advance(most)
+                store_system(&self.moves, self.moves + self.messenger.moves - before)
+            if self.messenger.halted:
+                return FAULT
+            if self.messenger.refused != NULL:
+                self.culprit = self.messenger.refused.peer
+                return DISAGREED
+            if self.messenger.unfinished:
+                self.bell = self.messenger.bell
+                return LONG_COPY if more else WAITING
+            self.end_round()
+            if self.round < self.schedule.rounds:
+                if not self.start_round():
+                    return FAULT
+            elif self.unchecked >= MOST_UNCHECKED:
+                self.layout = self.note = 0
+                self.begin(&self.barrier)
+            elif self.call.residence == ON_HOST:
+                return self.complete()
+            else:
+                self.common = self.note
+                return self.begin_program(most)
+
+    cdef bint start_round(self) noexcept nogil:
+        """Returns False if there is no memory for it."""
+        cdef const Move* move
+        cdef char* address
+        cdef size_t index
+        if self.round == 0 and self.schedule.kept_bytes:
+            self.areas[<int>KEPT] = <char*>malloc(self.schedule.kept_bytes)
+            if self.areas[<int>KEPT] == NULL:
+                return False
+        self.schedule.plan_round(self.round)
+        self.round += 1
+        store_system(&self.moves, self.moves + 1)
+        if self.messages.size() < self.schedule.moves.size():
+            self.messages.resize(self.schedule.moves.size())
+        for index in range(self.schedule.moves.size()):
+            move = &self.schedule.moves[index]
+            address = self.areas[<int>move.spot.area] + move.spot.offset
+            if move.act == OPERAND:
+                self.operands.push_back(address)
+            elif move.act == COPY or move.act == FOLD:
+                self.hasten()
+                self.compute(move, address)
+            else:
+                self.submit(move, address)
+        return True
+
+    cdef inline void hasten(self) noexcept nogil:
+        """Answer any offers first, so that peers need not wait for a long computation here."""
+        if self.messenger.unfinished and self.schedule.call.largest >= GIL_FREE_BYTES:
+            self.team.transport.attend()
+            self.messenger.advance(kWhole)
+
+    cdef inline void compute(self, const Move* move, char* target) noexcept nogil:
+        cdef Fold fold
+        if move.act == COPY:
+            memcpy(target, self.operands[0], move.nbytes)
+        else:
+            fold = Fold(sources=self.operands.data(), targets=&target, elements=move.nbytes,
+                        source_count=self.operands.size(), target_count=1, streamed=0,
+                        ranks=self.team.size, from_partials=move.from_partials,
+                        to_partials=move.to_partials)
+            reduce(self.call.reduction, &fold)
+        self.operands.clear()
+
+    cdef inline void submit(self, const Move* move, char* address) noexcept nogil:
+        cdef Message* message = &self.messages[self.message_count]
+        self.message_count += 1
+        memset(message, 0, sizeof(Message))
+        message.role = SENDING if move.act == SEND else RECEIVING
+        message.peer, message.tag, message.is_exact = move.peer, self.tag, True
+        message.address, message.nbytes = <u64>address, move.nbytes
+        message.note = self.note if move.act == SEND else self.layout
+        self.messenger.submit(message)
+
+    cdef inline void end_round(self) noexcept nogil:
+        cdef const Message* message
+        cdef size_t index
+        for index in range(self.message_count):
+            message = &self.messages[index]
+            if message.route != EAGER:
+                self.route = PUSH
+            if message.role == RECEIVING:
+                self.note = message.note & (
+                    ~0u if self.schedule.call.operation == BCAST else self.note)
+        self.message_count = 0
+
+    cdef Outcome complete(self) noexcept nogil:
+        free(self.areas[<int>KEPT])
+        self.areas[<int>KEPT] = NULL
+        self.phase, self.team.finished = IDLE, self.ledger.sequence
+        return DONE
+
+    cdef list lacking(self):
+        cdef vector[int] ranks
+        cdef size_t index
+        hold(self)
+        if self.phase == RELAYING:
+            for index in range(self.message_count):
+                if not self.messages[index].job.done and not self.has_news(&self.messages[index]):
+                    ranks.push_back(self.messages[index].peer)
+        elif self.phase == ON_THE_GPU and not self.team.stopped and self.program != NULL:
+            (<Program>self.program).find_lacking(ranks)
+        release(self)
+        return sorted(set(<list>ranks))
+
+    cdef inline bint has_news(self, const Message* message) noexcept nogil:
+        return next_arrival(&self.messenger.channels.ends[message.peer]) != NULL
+
+    cdef bint has_stalled(self) noexcept:
+        """For long enough to be worth connecting to more ranks."""
+        cdef double since = self.still_since if self.requests else self.began
+        return 0 < since <= now() - min(LONG_STALL, self.team.timeout / 2)
+
+    cdef list suspects(self):
+        """The ranks that it waits for may themselves be waiting for others."""
+        if self.phase == RELAYING and self.team.size <= MOST_ASKED:
+            return [peer for peer in range(self.team.size) if peer != self.team.rank]
+        return self.lacking()
+
+    cdef object trouble(self):
+        if self.team.refusal is None and self.phase == RELAYING:
+            for peer in self.lacking():
+                if self.ledger.first_difference(peer) is not None:
+                    return self.mismatch_error(peer)
+            if self.has_stalled():
+                for peer in self.suspects():
+                    self.team.is_gone(peer)  # which asks for its log
+        return CollectiveLane.trouble(self)
+
+    cdef str explain(self):
+        late = [peer for peer in self.suspects()
+                if self.ledger.sequence_of(peer) < self.ledger.sequence]
+        if self.phase != RELAYING or not late:
+            return CollectiveLane.explain(self)
+        return self.waiting_for(sorted({*late, *self.lacking()}))
+
+    cdef object mismatch_error(self, int peer):
+        cdef const Message* message = self.messenger.refused
+        cdef int rank = self.team.rank, root = self.call.root
+        if message == NULL:
+            ours, theirs = self.ledger.first_difference(peer)
+            counts = [block_bytes(self.call, other) for other in range(self.team.size)
+                      if has_common_counts(self.call.operation)]
+            return MismatchError(words.mismatch(rank, ours, peer, theirs, counts))
+        call = self.ledger.last_fingerprint_of(rank)
+        if message.length != message.nbytes:
+            return MismatchError(
+                words.count_mismatch(call, peer, message.length, rank, message.nbytes))
+        if message.note & FORTRAN_ORDER:
+            return MismatchError(words.layout_mismatch(call, root, rank))
+        return MismatchError(words.layout_mismatch(call, rank, root))
+
+    cdef object fault_error(self):
+        return self.messenger.halt_error(self.doing())
+
+    cdef str doing(self):
+        call = self.ledger.last_fingerprint_of(self.team.rank)
+        return f"{words.describe_numbered(call) if call else 'a call'} on rank {self.team.rank}"
+
+    cdef str whereabouts(self, int peer):
+        if not self.team.has_answered(peer):
+            return ", which does not answer"
+        return words.whereabouts(self.ledger.last_fingerprint_of(peer))

@@ -1,0 +1,1 @@
+"""UCX between machines, beside shared memory within each."""

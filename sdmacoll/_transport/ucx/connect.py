@@ -1,0 +1,67 @@
+"""Sets up the ucx transport. MPI carries the workers' addresses and the windows' keys."""
+
+import itertools
+import os
+import secrets
+import threading
+
+from ..._base.bootstrap import Bootstrap
+from ..._ucx.context import Context
+from ..contract import Transport
+from .transport import Network, UcxTransport, release_memory
+
+# The user's UCX_* and SDMACOLL_UCX_* variables win over these.
+_DEFAULTS = {
+    "MM_ERROR_HANDLING": "y",  # or endpoints that detect failure cannot use shared memory
+    "KEEPALIVE_INTERVAL": "500ms",
+}
+# A network card's atomics are not atomic with those of the target machine's CPUs.
+_REQUIRED = {"ATOMIC_MODE": "cpu"}
+
+_starting = threading.Lock()
+_networks: dict[int, Network] = {}  # by pid, so that a forked child never takes its parent's
+_known: dict[int, int] = {}
+
+
+def network() -> Network:
+    """Starts UCX, the first time."""
+    with _starting:
+        if os.getpid() not in _networks:
+            unset = {
+                name: value
+                for name, value in _DEFAULTS.items()
+                if not {f"UCX_{name}", f"SDMACOLL_UCX_{name}"} & os.environ.keys()
+            }
+            context = Context(["rma", "atomics", "messages", "wakeup"], unset | _REQUIRED)
+            _networks[os.getpid()] = Network(context)
+        return _networks[os.getpid()]
+
+
+def meet_peers(boot: Bootstrap) -> list[int]:
+    """Collective: a handle for each rank's process. All raise SetupError if one has no UCX."""
+    names = boot.attempt("start UCX", lambda: network().name)
+    if any(boot.share(not _known.keys() >= set(names))):
+        watched, atomics = map(boot.share_bytes, network().addresses)
+        _known.update(zip(names, map(network().meet, names, watched, atomics), strict=True))
+    release_memory()
+    return [_known[name] for name in names]
+
+
+def connect(boot: Bootstrap, near: Transport, peers: list[int], is_far: list[bool]) -> UcxTransport:
+    first_id = boot.share(secrets.randbits(62))[0]
+    return UcxTransport(network(), near, peers, is_far, itertools.count(first_id))
+
+
+def share_window(boot: Bootstrap, transport: UcxTransport) -> None:
+    """Collective."""
+    keys = []
+
+    def expose() -> int:
+        address, key = transport.expose_window()
+        keys.append(key)
+        return address
+
+    release_memory()
+    addresses = boot.attempt("register the window with UCX", expose)
+    for peer, key in enumerate(boot.share_bytes(keys[0])):
+        transport.learn_window(peer, addresses[peer], key)
