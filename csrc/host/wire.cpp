@@ -31,8 +31,8 @@ double seconds_now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-Wire::Wire(Calls* ucp, void* context, void* watched_worker, void* atomics_worker, u64 name)
-    : ucp(ucp), context(context), workers_{watched_worker, atomics_worker}, name_(name) {}
+Wire::Wire(Calls* ucp, void* context, void* watched_worker, void* rma_worker, u64 name)
+    : ucp(ucp), context(context), workers_{watched_worker, rma_worker}, name_(name) {}
 
 Status Wire::start() {
   const HandlerParams params{UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
@@ -53,9 +53,9 @@ void Wire::stop() {
   lock.lock();  // for good: UCX's libraries are about to be finalised
 }
 
-Peer* Wire::meet(u64 name, const std::string& watched_address, const std::string& atomics_address) {
+Peer* Wire::meet(u64 name, const std::string& watched_address, const std::string& rma_address) {
   const std::lock_guard guard(lock);
-  return &peers_.try_emplace(name, Peer{{watched_address, atomics_address}}).first->second;
+  return &peers_.try_emplace(name, Peer{{watched_address, rma_address}}).first->second;
 }
 
 bool Wire::attend() {
@@ -64,7 +64,7 @@ bool Wire::attend() {
     rouse();
   }
   const std::unique_lock guard(lock, std::try_to_lock);
-  return guard && progress();
+  return guard && progress(rma_users || !working_.empty());
 }
 
 void Wire::stop_attending() {
@@ -184,9 +184,9 @@ void Wire::deliver(const char* data) {
   if (found != zones_.end()) found->second->receive(parcel, data + sizeof parcel);
 }
 
-bool Wire::progress() {
+bool Wire::progress(bool with_rma) {
   bool moved = ucp->ucp_worker_progress(workers_[kWatched]);
-  if (atomic_zones) moved |= ucp->ucp_worker_progress(workers_[kAtomics]) != 0;
+  if (with_rma) moved |= ucp->ucp_worker_progress(workers_[kRma]) != 0;
   for (size_t i = sending_.size(); i--;) {
     if (!settle(*sending_[i].peer, sending_[i].outcome)) continue;
     std::swap(sending_[i], sending_.back());
@@ -214,9 +214,8 @@ void Wire::run() {
       continue;
     }
     std::unique_lock guard(lock);
-    const int tracks = atomic_zones ? kTracks : 1;
-    bool is_busy = progress();
-    for (int track = 0; track < tracks && !is_busy; ++track) {
+    bool is_busy = progress(true);
+    for (int track = 0; track < kTracks && !is_busy; ++track) {
       is_busy = ucp->ucp_worker_arm(workers_[track]) != UCS_OK;
     }
     const int milliseconds =
@@ -227,8 +226,8 @@ void Wire::run() {
       back_off();  // the lock is not fair, and a caller may be waiting for it
       continue;
     }
-    pollfd ready[] = {{descriptors_[kWatched], POLLIN, 0}, {descriptors_[kAtomics], POLLIN, 0}};
-    poll(ready, tracks, milliseconds);
+    pollfd ready[] = {{descriptors_[kWatched], POLLIN, 0}, {descriptors_[kRma], POLLIN, 0}};
+    poll(ready, kTracks, milliseconds);
     asleep_ = false;
   }
 }

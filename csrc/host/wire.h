@@ -18,9 +18,10 @@ namespace sdmacoll {
 
 class Zone;
 
-// UCX has no atomics on an endpoint that detects failure, and cannot tell two kinds of endpoint
-// between the same workers apart. So each kind has a worker.
-enum Track { kWatched, kAtomics, kTracks };
+// Parcels go through endpoints that detect failure. On those UCX has no atomics, and its puts over
+// TCP are five times slower, so RMA has plain ones. Each kind has a worker, since UCX cannot tell
+// two kinds of endpoint between the same workers apart.
+enum Track { kWatched, kRma, kTracks };
 
 // One UCX active message is this, followed by the bytes of its pieces.
 struct Parcel {
@@ -56,12 +57,12 @@ double seconds_now();
 // the lock never waits for the GIL or for a peer.
 class Wire {
  public:
-  Wire(ucx::Calls* ucp, void* context, void* watched_worker, void* atomics_worker, u64 name);
+  Wire(ucx::Calls* ucp, void* context, void* watched_worker, void* rma_worker, u64 name);
 
   // These take the lock themselves.
   ucx::Status start();
   void stop();
-  Peer* meet(u64 name, const std::string& watched_address, const std::string& atomics_address);
+  Peer* meet(u64 name, const std::string& watched_address, const std::string& rma_address);
   // A waiting thread calls `attend` in its loop, which returns whether anything moved. Our thread
   // then stands back, since waking it for each packet would cost more than the packet.
   bool attend();
@@ -83,7 +84,7 @@ class Wire {
   void* const context;
   std::mutex lock;
   std::atomic<bool> exiting{false};
-  int atomic_zones = 0;
+  std::atomic<int> rma_users{0};  // windows and loans, which peers may be writing
 
  private:
   struct Sending {
@@ -96,7 +97,7 @@ class Wire {
                                 const void*);
   void deliver(const char* data);
   void recycle(Bytes bytes);
-  bool progress();
+  bool progress(bool with_rma);
   void rouse();
   void run();
 

@@ -27,18 +27,15 @@ Zone::Zone(Wire* wire, u64 id, int rank, const std::vector<Peer*>& peers, const 
     : wire_(*wire), id_(id), rank_(rank), peers_(peers), layout_(layout) {
   const Guard guard(wire_.lock);
   wire_.add(this, id);
-  wire_.atomic_zones += layout.window.bytes != 0;
-  wire_.note_work(this);  // so that the thread starts to watch for atomics
+  wire_.rma_users += layout.window.bytes != 0;
 }
 
 Zone::~Zone() {
   const Guard guard(wire_.lock);
   wire_.remove(id_);
-  wire_.atomic_zones -= layout_.window.bytes != 0;
+  wire_.rma_users -= layout_.window.bytes != 0;
   for (auto& [rank, to] : contacts_) {
-    for (void* key : to.keys) {
-      if (key) wire_.ucp->ucp_rkey_destroy(key);
-    }
+    if (to.key) wire_.ucp->ucp_rkey_destroy(to.key);
   }
 }
 
@@ -54,13 +51,17 @@ void Zone::learn_window(int rank, u64 address, const std::string& key) {
   contact(rank).packed_key = key;
 }
 
-void* Zone::key_of(Contact& to, Track track) {
-  void* const endpoint = wire_.endpoint(*to.peer, track);
-  if (endpoint && !to.keys[track]) {
-    to.peer->failure =
-        wire_.ucp->ucp_ep_rkey_unpack(endpoint, to.packed_key.data(), to.keys + track);
+void* Zone::unpack(Contact& to, const void* packed_key) {
+  void* key = nullptr;
+  if (void* const endpoint = wire_.endpoint(*to.peer, kRma)) {
+    to.peer->failure = wire_.ucp->ucp_ep_rkey_unpack(endpoint, packed_key, &key);
   }
-  return to.keys[track];
+  return key;
+}
+
+void* Zone::window_key(Contact& to) {
+  if (!to.key) to.key = unpack(to, to.packed_key.data());
+  return to.key;
 }
 
 Bytes Zone::pack(Kind kind, u64 word) const { return wire_.pack({0, 0, id_, kind, rank_, word}); }
@@ -87,7 +88,7 @@ void Zone::transfer(int rank, bool is_put, u64 local, u64 place, u64 bytes) {
   ++to.ordered.issued;
   enqueue(to, to.ordered,
           {is_put ? Operation::kPut : Operation::kGet, local, to.window + (place & ~kInWindow),
-           bytes, key_of(to, kWatched)});
+           bytes, window_key(to)});
 }
 
 Condition Zone::quiet(int rank) {
@@ -112,7 +113,7 @@ Condition Zone::atomic(int rank, int operation, u64 place, u64 width, u64 operan
   to.reply = reply;
   enqueue(to, to.pushes,
           {Operation::kAtomic, static_cast<u64>(operation), to.window + (place & ~kInWindow), width,
-           key_of(to, kAtomics)});
+           window_key(to)});
   enqueue(to, to.pushes, {Operation::kFinish, ++to.pushes.issued});
   return {&to.pushes.completed, to.pushes.issued};
 }
@@ -125,10 +126,7 @@ u64 Zone::atomic_reply(int rank) {
 Condition Zone::push(int rank, u64 source, u64 address, u64 bytes, const void* packed) {
   const Guard guard(wire_.lock);
   Contact& to = contact(rank);
-  void* key = nullptr;
-  if (void* const endpoint = wire_.endpoint(*to.peer, kWatched)) {
-    to.peer->failure = wire_.ucp->ucp_ep_rkey_unpack(endpoint, packed, &key);
-  }
+  void* const key = unpack(to, packed);
   enqueue(to, to.pushes, {Operation::kPut, source, address, bytes, key});
   enqueue(to, to.pushes, {Operation::kFinish, ++to.pushes.issued, 0, 0, key});
   return {&to.pushes.completed, to.pushes.issued};
@@ -139,8 +137,10 @@ bool Zone::lend(u64 address, u64 bytes, Loan* loan) {
                             at<void>(address), bytes, 0};
   *loan = {};
   if (wire_.ucp->ucp_mem_map(wire_.context, &params, &loan->memory) != UCS_OK) {
-    loan->memory = nullptr;
-  } else if (wire_.ucp->ucp_rkey_pack(wire_.context, loan->memory, &loan->key, &loan->key_bytes)) {
+    return loan->memory = nullptr;
+  }
+  ++wire_.rma_users;
+  if (wire_.ucp->ucp_rkey_pack(wire_.context, loan->memory, &loan->key, &loan->key_bytes)) {
     loan->key = nullptr;
     take_back(loan);
   }
@@ -149,7 +149,8 @@ bool Zone::lend(u64 address, u64 bytes, Loan* loan) {
 
 void Zone::take_back(Loan* loan) {
   if (loan->key) wire_.ucp->ucp_rkey_buffer_release(loan->key);
-  if (loan->memory) wire_.ucp->ucp_mem_unmap(wire_.context, loan->memory);
+  wire_.ucp->ucp_mem_unmap(wire_.context, loan->memory);
+  --wire_.rma_users;
   *loan = {};
 }
 
@@ -180,10 +181,10 @@ bool Zone::pump(Contact& to, Stream& stream) {
 // Takes the first operation a step further, if it can.
 bool Zone::start(Contact& to, Stream& stream, Operation& operation) {
   Calls& ucp = *wire_.ucp;
-  const Track track = operation.kind == Operation::kAtomic ? kAtomics : kWatched;
   const bool is_barrier =
       operation.kind == Operation::kSend || operation.kind == Operation::kFinish;
-  void* const endpoint = wire_.endpoint(*to.peer, track);
+  void* const endpoint = 
+      is_barrier && !stream.unflushed ? nullptr : wire_.endpoint(*to.peer, kRma);
   if (is_barrier && stream.unflushed) {
     stream.unflushed = false;
     if (endpoint) stream.outcomes.push_back(ucp.ucp_ep_flush_nbx(endpoint, &kPlain));

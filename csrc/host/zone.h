@@ -97,7 +97,7 @@ class Zone {
     Peer* peer;
     u64 window;
     std::string packed_key;
-    void* keys[kTracks];
+    void* key;
     Stream ordered;
     Stream pushes;  // apart, so that no parcel waits for them
     u64 last_parcel, last_quiet;
@@ -107,7 +107,8 @@ class Zone {
   };
 
   Contact& contact(int rank);
-  void* key_of(Contact& to, Track track);
+  void* unpack(Contact& to, const void* packed_key);
+  void* window_key(Contact& to);
   Bytes pack(Kind kind, u64 word = 0) const;
   void enqueue(Contact& to, Stream& stream, Operation operation);
   bool pump(Contact& to, Stream& stream);

@@ -14,6 +14,8 @@ from .transport import Network, UcxTransport, release_memory
 _DEFAULTS = {
     "MM_ERROR_HANDLING": "y",  # or endpoints that detect failure cannot use shared memory
     "KEEPALIVE_INTERVAL": "500ms",
+    "TLS": "^cma",  # with which a put to a process that has died aborts this one
+    "TCP_RX_SEG_SIZE": "264K",  # so that the longest parcel takes one system call
 }
 # A network card's atomics are not atomic with those of the target machine's CPUs.
 _REQUIRED = {"ATOMIC_MODE": "cpu"}
@@ -41,8 +43,8 @@ def meet_peers(boot: Bootstrap) -> list[int]:
     """Collective: a handle for each rank's process. All raise SetupError if one has no UCX."""
     names = boot.attempt("start UCX", lambda: network().name)
     if any(boot.share(not _known.keys() >= set(names))):
-        watched, atomics = map(boot.share_bytes, network().addresses)
-        _known.update(zip(names, map(network().meet, names, watched, atomics), strict=True))
+        watched, rma = map(boot.share_bytes, network().addresses)
+        _known.update(zip(names, map(network().meet, names, watched, rma), strict=True))
     release_memory()
     return [_known[name] for name in names]
 

@@ -60,19 +60,19 @@ cdef class Network:
 
     def __init__(self, Context context):
         global running
-        cdef Worker watched = Worker(context), atomics = Worker(context)
-        self.name, self.context, self.workers = secrets.randbits(63), context, (watched, atomics)
-        self.addresses = watched.address(), atomics.address()
-        self.wire = new Wire(context.ucp, context.handle, watched.handle, atomics.handle, self.name)
+        cdef Worker watched = Worker(context), rma = Worker(context)
+        self.name, self.context, self.workers = secrets.randbits(63), context, (watched, rma)
+        self.addresses = watched.address(), rma.address()
+        self.wire = new Wire(context.ucp, context.handle, watched.handle, rma.handle, self.name)
         check(self.wire.start(), "start its progress thread")
         Py_INCREF(self)
         running = self.wire
         Py_AtExit(note_exit)
         atexit(stop)
 
-    def meet(self, u64 name, bytes watched_address, bytes atomics_address):
+    def meet(self, u64 name, bytes watched_address, bytes rma_address):
         """Returns a handle for that process. It makes no connection."""
-        return <size_t>self.wire.meet(name, watched_address, atomics_address)
+        return <size_t>self.wire.meet(name, watched_address, rma_address)
 
     def connections(self):
         return self.wire.connections()
