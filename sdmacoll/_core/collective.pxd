@@ -6,6 +6,7 @@ from .._transport.contract cimport Abilities
 from .arguments cimport Arguments
 from .board cimport Board, Header, Places
 from .planner cimport Terms
+from .trials cimport Trials
 from .turns cimport CollectiveLane, Outcome
 
 
@@ -14,12 +15,15 @@ cdef class CollectiveExecutor(CollectiveLane):
     cdef Board board
     cdef Abilities can
     cdef u32 unchecked
+    cdef Trials trials[3][64]  # by reduction and size
 
     # The current call.
     cdef u32 layout
     cdef Plan opening  # a kPost, then kAwaits
     cdef vector[Step] opening_steps
     cdef u32 awaited
+    cdef Trials* trial  # if this rank is timing the body
+    cdef double trial_began
     cdef vector[u32] offers  # of a personal call: ours, and those of the awaited ranks
 
     cdef inline Places places_of(self, Arguments arguments, bint wanted) noexcept nogil

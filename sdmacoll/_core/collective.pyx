@@ -18,17 +18,18 @@ from .personal_plans cimport (
     equal_blocks_out, implied_terms, outgoing_bytes, personal_offer, personal_route,
     plan_eager_personal, plan_personal, plan_personal_opening, route_from, route_to, write_terms)
 from .planner cimport (
-    BCAST, EAGER, GATHER, INLINE, ON_HOST, PULL, PUSH, RECV_MAPPED, REDUCE_SCATTER, SEND_MAPPED,
-    SPLIT, Call, block_bytes, block_offset, choose_route, has_own_counts, is_reduction, make_offer,
-    most_steps, plan_body, plan_opening, received_bytes, received_offset, result_bytes, sent_bytes,
-    sent_offset, staging_bytes)
+    BCAST, EAGER, GATHER, INLINE, ON_HOST, PULL, PUSH, RECV_MAPPED, REDUCE, REDUCE_SCATTER,
+    SEND_MAPPED, SPLIT, STAGED, Call, block_bytes, block_offset, choose_route, has_own_counts,
+    is_reduction, make_offer, most_steps, plan_body, plan_opening, received_bytes, received_offset,
+    result_bytes, sent_bytes, sent_offset, staging_bytes)
 from .reduction_plans cimport (
-    plan_reduction, plan_reduction_opening, reduction_offer, reduction_route)
+    REACHABLE, plan_reduction, plan_reduction_opening, reduction_offer, reduction_route)
 from .team cimport FAILED, Presence, Team, part_bytes
+from .trials cimport record, size_class, takes_second
 from .turns cimport (
     BODY, DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, OPENING, TAKEN_BACK, UNMAPPABLE,
     WAITING)
-from .wait cimport wait
+from .wait cimport now, wait
 
 from .._base.errors import MismatchError
 from . import explain as words
@@ -121,6 +122,12 @@ cdef class CollectiveExecutor(CollectiveLane):
         cdef const Call* call = self.call
         cdef Places places = self.places_of(arguments, call.total >= self.can.direct_bytes)
         self.offer = reduction_offer(call, &self.can, places.send != 0, places.recv != 0)
+        if not self.offer & SEND_MAPPED:
+            places = Places(arguments.send.address, arguments.recv.address)
+            if self.offer & REACHABLE and call.rank == call.root:  # one rank chooses for all
+                self.trial = &self.trials[<int>call.operation - <int>REDUCE][size_class(call.total)]
+                if not takes_second(self.trial):
+                    self.offer &= ~REACHABLE
         self.unchecked = plan_reduction_opening(&self.opening, call, self.offer, self.unchecked)
         post(self.board, call, self.offer, 0, places, <char*>arguments.send.address,
              self.opening.steps[0].bytes)
@@ -255,8 +262,10 @@ cdef class CollectiveExecutor(CollectiveLane):
                 self.team.transport.advance(&self.plan, &self.cursor)
             return self.complete()
         self.phase = BODY
+        if self.trial != NULL:
+            self.trial_began = now()
         plan_reduction(&self.plan, call, &self.can, self.route)
-        for peer in range(call.size if self.route == PULL else 0):
+        for peer in range(call.size if self.route != STAGED else 0):
             if peer != call.rank and not (self.bind_region(peer, kSend) and (
                     call.operation == REDUCE_SCATTER or not result_bytes(call, peer)
                     or self.bind_region(peer, kRecv))):
@@ -345,6 +354,9 @@ cdef class CollectiveExecutor(CollectiveLane):
             return TAKEN_BACK
         if self.can.queued:
             self.team.transport.unregister()
+        if self.trial != NULL:
+            record(self.trial, self.route == SPLIT, (now() - self.trial_began) / self.call.total)
+            self.trial = NULL
         return self.complete()
 
     cdef Outcome complete(self) noexcept nogil:

@@ -1,8 +1,13 @@
-from .._base.native cimport Plan, u32
+from .._base.native cimport Plan, u32, u64
 from .._transport.contract cimport Abilities
 from .planner cimport (
-    EAGER, INLINE, PULL, RECV_MAPPED, REDUCE, REDUCE_SCATTER, SEND_MAPPED, STAGED, Call, Route,
-    result_bytes)
+    EAGER, INLINE, PULL, RECV_MAPPED, REDUCE, REDUCE_SCATTER, SEND_MAPPED, SPLIT, STAGED, Call,
+    Route, result_bytes)
+
+
+cpdef enum:
+    REACHABLE = 32  # an offer: peers may copy from and to its buffers, mapped or not
+    SHORTEST_REACHED = 32 << 10  # a slice that is worth the system calls
 
 
 cdef inline bint shifts_in_place(const Call* call) noexcept nogil:
@@ -19,11 +24,15 @@ cdef inline u32 reduction_offer(
         # The senders of a Reduce decide before they have seen any header, so it goes by size alone.
         if call.operation == REDUCE or call.total < can.direct_bytes or not direct:
             return INLINE
-    return SEND_MAPPED | RECV_MAPPED if direct else 0
+    cdef bint reachable = can.any_memory and not shifts_in_place(call) and (
+        call.total >= call.size * <u64>SHORTEST_REACHED)
+    return (SEND_MAPPED | RECV_MAPPED if direct else 0) | (REACHABLE if reachable else 0)
 
 
 cdef inline Route reduction_route(u32 common) noexcept nogil:
-    return EAGER if common & INLINE else PULL if common & SEND_MAPPED else STAGED
+    if common & INLINE:
+        return EAGER
+    return PULL if common & SEND_MAPPED else SPLIT if common & REACHABLE else STAGED
 
 
 cdef u32 plan_reduction_opening(

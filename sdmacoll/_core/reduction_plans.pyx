@@ -61,6 +61,8 @@ cdef void plan_reduction(
     plan.reduction = call.reduction
     if route == STAGED:
         plan_staged(plan, call, can)
+    elif route == SPLIT:
+        plan_split(plan, call, can)
     else:
         plan_direct(plan, call, route)
 
@@ -82,13 +84,45 @@ cdef inline void plan_direct(Plan* plan, const Call* call, Route route) noexcept
             rank = neighbour(call, distance)
             if gets_slice(call, rank, call.rank):
                 store(plan, rank, kRecv, result_offset(call, own), own.nbytes)
-    if route == EAGER:
-        return
-    for distance in range(1, call.size if own.nbytes else 0):
-        add(plan, kSignal, neighbour(call, distance), kData)
+    if route != EAGER:
+        await_owners(plan, call, route)
+
+
+cdef inline void await_owners(Plan* plan, const Call* call, Route route) noexcept nogil:
+    """Each says when it has finished with the others' buffers."""
+    cdef int distance
+    for distance in range(1, call.size if slice_of(call, route, call.rank).nbytes else 0):
+        add(plan, kSignal, neighbour(call, distance), kData).first = plan.rounds - 1
     for distance in range(1, call.size):
         if slice_of(call, route, neighbour(call, distance)).nbytes:
-            add(plan, kWait, neighbour(call, distance), kData)
+            add(plan, kWait, neighbour(call, distance), kData).first = plan.rounds - 1
+
+
+cdef void plan_split(Plan* plan, const Call* call, const Abilities* can) noexcept nogil:
+    """Get a piece of our slice from each peer, fold, and put the result. The staging is only our
+    own scratch space here, so it stays in our cache and no rank waits until the end."""
+    cdef Slice own = slice_of(call, SPLIT, call.rank)
+    cdef bint keeps = gets_slice(call, call.rank, call.rank)
+    cdef u8 region = kRecv if keeps else kStage
+    cdef int rank, distance
+    plan.chunk = lane_chunk(can, call.size) * can.depth
+    cdef u64 place = result_offset(call, own) if keeps else call.rank * plan.chunk
+    if own.nbytes:
+        for distance in range(1, call.size):
+            rank = neighbour(call, distance)
+            repeat_copy(plan, add_copy(
+                plan, kGet, rank, kSend, own.offset, kStage, rank * plan.chunk, own.nbytes), 0)
+        for rank in range(call.size):
+            repeat_copy(plan, operand(plan, rank, kSend, own.offset, own.nbytes)
+                        if rank == call.rank
+                        else operand(plan, call.rank, kStage, rank * plan.chunk, own.nbytes), 0)
+        repeat_copy(plan, store(plan, call.rank, region, place, own.nbytes), 0)
+        for distance in range(1, call.size):
+            rank = neighbour(call, distance)
+            if gets_slice(call, rank, call.rank):
+                repeat_copy(plan, add_copy(
+                    plan, kPut, rank, region, place, kRecv, own.offset, own.nbytes), 0)
+    await_owners(plan, call, SPLIT)
 
 
 cdef void plan_staged(Plan* plan, const Call* call, const Abilities* can) noexcept nogil:

@@ -2,12 +2,13 @@
 
 cimport cython
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy, memset
+from libc.string cimport memset
 from libcpp.vector cimport vector
 
 from ..._base.native cimport kWhole, load_system, store_system, u32, u64
 from ..._base.reduction cimport Fold
 from ..._transport.contract cimport Transport
+from ..._transport.shm.copy cimport fan_out
 from ..._transport.shm.reduce cimport reduce
 from ..arguments cimport Arguments
 from ..board cimport mix
@@ -27,6 +28,7 @@ from .schedule cimport (
     COPY, FOLD, INPUT, KEPT, OPERAND, OUTPUT, SEND, WORK, WORK_BYTES, Move, Schedule)
 
 from ..._base.errors import MismatchError
+from ..._transport.shm.copy import STREAM_TO_SELF
 from .. import explain as words
 
 
@@ -34,6 +36,7 @@ cdef enum:
     MOST_ASKED = 64  # up to this many ranks, a stalled one finds out where all of them are
 
 cdef double LONG_STALL = 1.0
+cdef u64 stream_to_self = STREAM_TO_SELF
 
 
 @cython.final
@@ -181,8 +184,9 @@ cdef class RelayLane(CollectiveLane):
 
     cdef inline void compute(self, const Move* move, char* target) noexcept nogil:
         cdef Fold fold
+        cdef bint streamed = move.spot.area == OUTPUT and self.call.total >= stream_to_self
         if move.act == COPY:
-            memcpy(target, self.operands[0], move.nbytes)
+            fan_out(&target, 1, streamed, self.operands[0], move.nbytes)
         else:
             fold = Fold(sources=self.operands.data(), targets=&target, elements=move.nbytes,
                         source_count=self.operands.size(), target_count=1, streamed=0,

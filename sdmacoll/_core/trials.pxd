@@ -1,0 +1,39 @@
+# Chooses between two routes by timing them.
+#
+# For reductions of ordinary arrays, staging is up to twice as fast as the kernel's copies between
+# cores that share a cache, and half as fast between others. Ranks move, and a virtual machine hides
+# where they are. The result has the same bits by either route.
+
+from .._base.native cimport u64
+
+
+cdef extern from * nogil:
+    int leading_zeros "__builtin_clzll"(u64 value) noexcept
+
+
+cdef enum:
+    FIRST_TRIALS = 4
+    TRIAL_EVERY = 64
+
+
+# For one operation, and sizes within a factor of two.
+cdef struct Trials:
+    u64 calls
+    float cost[2]  # seconds for a byte
+
+
+cdef inline int size_class(u64 nbytes) noexcept nogil:
+    return 63 - leading_zeros(nbytes)
+
+
+cdef inline bint takes_second(Trials* trials) noexcept nogil:
+    trials.calls += 1
+    if trials.calls <= FIRST_TRIALS:
+        return trials.calls % 2 == 0
+    return (trials.cost[1] < trials.cost[0]) != (trials.calls % TRIAL_EVERY == 0)
+
+
+cdef inline void record(Trials* trials, bint second, float cost) noexcept nogil:
+    """A slow call may be an accident, but a fast one cannot be."""
+    cdef float* known = &trials.cost[<int>second]
+    known[0] = cost if known[0] == 0 or cost < known[0] else min(cost, known[0] * 1.125)
