@@ -4,7 +4,7 @@ import shutil
 import sys
 
 import pytest
-from support.launch import JOBS, MPIS, ROOT, TWO_MACHINES, mpirun, run, succeeded
+from support.launch import JOBS, MPIS, ROOT, mpirun, run, succeeded
 
 CPU = ["--device", "cpu"]
 
@@ -89,13 +89,19 @@ def test_info_says_what_is_usable_and_why_not():
         r"auto: +uses shm",
         r"shm: +usable: .*through staging \(SDMACOLL_CMA=0 on rank 0\)",
         r"sdma: +usable: software engine",
-        r"ucx: +not usable: \w+",
+        r"ucx: +usable: UCX 1\.\d+",
+        r"path: +/\S+/libucp\.so",
+        r"transports: +.*posix",
+        r"memory types: host",
         r"hardware: (usable|not usable: \w+)",
     ]:
         assert re.search(line, output), line
-    output = succeeded(mpirun(2, "-m", "sdmacoll.info", env=TWO_MACHINES))
-    assert "on 2 machine(s)" in output
-    assert "uses MPI, as the communicator spans machines" in output
+    output = succeeded(mpirun(3, "-m", "sdmacoll.info", hosts="2+1", interleave=True))
+    assert "host1: rank(s) 0, 2\n  host2: rank(s) 1\n" in output
+    assert re.search(r"auto: +uses ucx(.|\n)*transports: +.*tcp/eth0", output)
+    no_ucx = {"SDMACOLL_UCX_TLS": "none_such", "UCX_LOG_LEVEL": "fatal"}
+    output = succeeded(mpirun(2, "-m", "sdmacoll.info", hosts="1+1", env=no_ucx))
+    assert "uses MPI, as rank 0 could not start UCX" in output
 
 
 SUMS = ["allreduce", "reduce", "reduce_scatter", "reduce_scatter_block"]

@@ -54,7 +54,7 @@ class Bootstrap:
         """Exchanges among the ranks that name the same group."""
         part = self.comm.Split(group, self.rank)  # it blocks, but all ranks are here by now
         try:
-            yield Bootstrap(part, self._wait)
+            yield Bootstrap(MPI.Intracomm(part), self._wait)
         finally:
             part.Free()
 

@@ -9,7 +9,9 @@ from pathlib import Path
 from mpi4py import MPI
 
 from .._api.comm import Comm
+from .._api.connection import TRANSPORTS
 from .._base.sizes import parse_size
+from .._memory.processes import HOST
 
 
 def size(text: str) -> int:
@@ -28,7 +30,7 @@ def positive(text: str) -> int:
 def define_transport(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--transport",
-        choices=["auto", "shm", "sdma"],
+        choices=TRANSPORTS,
         default="auto",
         help="what moves the bytes (default: auto)",
     )
@@ -66,6 +68,8 @@ def describe_run(comm: Comm) -> dict[str, str]:
         "MPI": mpi_name(),
         "machine": f"{cpu_name()}, {os.cpu_count()} CPUs",
     }
+    if len(hosts := set(comm.allgather(HOST))) > 1:
+        facts["machine"] += f", and {len(hosts) - 1} more host(s)"
     if connection.lanes and connection.lanes.machine.crowded:
         facts["note"] = "ranks outnumber CPUs, so these times include waiting for the scheduler"
     return facts

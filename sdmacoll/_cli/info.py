@@ -4,6 +4,8 @@ import os
 import platform
 import warnings
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 
 import mpi4py
@@ -16,11 +18,16 @@ from .._api.rendezvous import check_launcher
 from .._base import settings
 from .._base.errors import Error
 from .._base.sizes import format_bytes
+from .._core.fallback.folds import Machines, machines_of
 from .._gpu.context import this_gpu
+from .._memory.processes import HOST
 from .._transport.shm.copy import STREAM_TO_PEERS, kernels
+from .._transport.ucx import connect as ucx
+from .._ucx import abi
 from .common import cpu_name, mpi_library, mpi_name, say, say_facts
 from .devices import crew_of, describe_gpu, describe_runtime, why_no_gpu
 
+_MOST_LISTED = 16
 _THREAD_LEVELS = ("SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE")
 
 
@@ -34,7 +41,7 @@ def define(parser: ArgumentParser, name: str) -> None:
 def main(options: Namespace) -> int:
     check_launcher()
     world = MPI.COMM_WORLD
-    machines = len(set(world.allgather(_first_rank_here())))
+    machines = machines_of(world)
     level = next(n for n in _THREAD_LEVELS if getattr(MPI, f"THREAD_{n}") == MPI.Query_thread())
     say_facts(
         {
@@ -42,7 +49,7 @@ def main(options: Namespace) -> int:
             "Python": f"{platform.python_version()}, NumPy {np.__version__}, "
             f"mpi4py {mpi4py.__version__}",
             "MPI": f"{mpi_name()}, THREAD_{level}, {mpi_library() or 'library not found'}",
-            "job": f"{world.size} rank(s) on {machines} machine(s)",
+            "job": f"{world.size} rank(s) on {len(machines)} machine(s)",
             "CPU": f"{cpu_name()}; copy kernels {', '.join(kernels())}; "
             f"streaming stores from {format_bytes(STREAM_TO_PEERS)} of output",
         }
@@ -50,9 +57,11 @@ def main(options: Namespace) -> int:
     with Comm(world) as comm:
         connection = comm._connected()
         auto = connection.path if connection.lanes else f"MPI, as {connection.describe()}"
-    shm, sdma = _try("shm"), _try("sdma")
+    verdicts = {name: _try(name) for name in ("shm", "sdma", "ucx")}
+    _say_topology(machines)
     say("\ntransports")
-    say_facts({"  auto": f"uses {auto}", "  shm": shm, "  sdma": sdma, "  ucx": ""})
+    say_facts({"  auto": f"uses {auto}"} | {f"  {name}": text for name, text in verdicts.items()})
+    _say_ucx()
     no_gpu = why_no_gpu()
     say("\nGPUs")
     if no_gpu:
@@ -62,7 +71,11 @@ def main(options: Namespace) -> int:
         for rank, gpu in enumerate(world.allgather(describe_gpu(this_gpu()))):
             say(f"  rank {rank}: {gpu}")
     say("\nengines of the sdma transport")
-    software = "usable, on host arrays" if sdma.startswith("usable") else "not usable: see above"
+    software = (
+        "usable, on host arrays"
+        if verdicts["sdma"].startswith("usable")
+        else "not usable: see above"
+    )
     say(f"  software: {software}")
     for engine in ("hardware", "proxy", "host", "auto"):
         verdict = "not usable: not every rank has a GPU" if no_gpu else _try_engine(engine)
@@ -101,8 +114,39 @@ def _try_engine(engine: str) -> str:
         os.environ[settings.ENGINE.name] = setting
 
 
-def _first_rank_here() -> int:
-    machine = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
-    first: int = machine.bcast(MPI.COMM_WORLD.rank)
-    machine.Free()
-    return first
+def _say_topology(machines: Machines) -> None:
+    hosts = MPI.COMM_WORLD.allgather(HOST)
+    say("\nmachines")
+    for ranks in machines[:_MOST_LISTED]:
+        say(f"  {hosts[ranks[0]]}: rank(s) {_ranges(ranks)}")
+    if len(machines) > _MOST_LISTED:
+        say(f"  and {len(machines) - _MOST_LISTED} more")
+
+
+def _ranges(ranks: Sequence[int]) -> str:
+    runs = [
+        [rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda p: p[1] - p[0])
+    ]
+    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+
+
+def _say_ucx() -> None:
+    """Once for each answer that ranks give."""
+    answers: dict[str, list[int]] = {}
+    for rank, answer in enumerate(MPI.COMM_WORLD.allgather(_describe_ucx())):
+        answers.setdefault(answer, []).append(rank)
+    for answer, ranks in list(answers.items())[:_MOST_LISTED]:
+        say(f"\nUCX on rank(s) {_ranges(ranks)}\n{answer}")
+
+
+def _describe_ucx() -> str:
+    try:
+        context = ucx.network().context
+    except (OSError, MemoryError) as error:
+        return f"  not usable: {error}"
+    return (
+        f"  version:      {'.'.join(map(str, abi.version()))}\n"
+        f"  path:         {abi.path()}\n"
+        f"  transports:   {', '.join(context.transports())}\n"
+        f"  memory types: {', '.join(context.memory_types())}"
+    )
