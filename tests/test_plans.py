@@ -1,14 +1,24 @@
 """The plans that really run, checked for every job size; and the checker, on planted bugs."""
 
 import random
+from itertools import product
 
 import pytest
 from support import checker as model
 from support.checker import Checker, Flaw
-from support.planned_calls import Gathering, Personal, Reduction, end_to_end
+from support.planned_calls import (
+    allgather,
+    allgatherv,
+    allreduce,
+    bcast,
+    call_of,
+    personal,
+    reduce,
+    reduction,
+)
 
 from sdmacoll._core.planner import HEADER_SLOTS, Operation, Route
-from sdmacoll._core.preview import Preview
+from sdmacoll._core.preview import Preview, trial_choices
 from sdmacoll._transport.sdma.transport import SdmaTransport
 from sdmacoll._transport.shm.transport import ShmTransport
 
@@ -22,6 +32,7 @@ ROUTES = {
     "staged": set(Route),
     "sdma": {Route.EAGER, Route.PUSH, Route.STAGED},
 }
+LONG = 3 << 20
 QUICK = [*range(1, 9), 17]
 # The cost grows with the square of the size, so most large sizes take the transports in turn.
 JOBS = [
@@ -30,83 +41,6 @@ JOBS = [
     for turn, transport in enumerate(TRANSPORTS)
     if size <= 17 or size % 32 == 0 or size % 3 == turn
 ]
-
-
-def by_rank(size, send=False, recv=False, in_place=False):
-    """`send`, `recv` and `in_place` are one value for all ranks, or a function that gives each."""
-    values = {"send_mapped": send, "recv_mapped": recv, "in_place": in_place}
-    return {
-        name: [value() if callable(value) else value for _ in range(size)]
-        for name, value in values.items()
-    }
-
-
-def call_of(operation, counts, root=0, **options):
-    offsets, options = [end_to_end(counts)] * len(counts), by_rank(len(counts), **options)
-    return Gathering(operation=operation, root=root, counts=counts, offsets=offsets, **options)
-
-
-def bcast(size, nbytes, root, mapped=False):
-    counts = [nbytes * (rank == root) for rank in range(size)]
-    call = call_of(Operation.BCAST, counts, root, recv=mapped, in_place=True)
-    call.send_mapped, call.offsets = call.recv_mapped, [[0] * size] * size
-    return call
-
-
-def allgather(size, nbytes, **options):
-    return call_of(Operation.ALLGATHER, [nbytes] * size, **options)
-
-
-def allgatherv(size, largest, generator, scattered, **options):
-    counts = [generator.choice([0, 1, largest // 3, largest]) for _ in range(size)]
-    call = call_of(Operation.ALLGATHERV, counts, **options)
-    for rank in generator.sample(range(size), scattered):
-        call.offsets[rank] = [(size - peer) * (largest + 5) for peer in range(size)]
-    return call
-
-
-def personal(operation, size, count, root=0, **options):
-    """`count` is the bytes in every block, or in a v-form a function that gives each block's."""
-
-    def count_of(sender, receiver):
-        ends = {"GA": receiver, "SC": sender, "AL": root}
-        return (count() if callable(count) else count) * (ends[operation.name[:2]] == root)
-
-    def layout(counts):
-        if not callable(count):
-            return end_to_end(counts) if all(counts) else [0] * size
-        return end_to_end([count + 3 for count in counts[::-1]])[::-1]  # backwards, with gaps
-
-    ranks = range(size)
-    sent = [[count_of(sender, receiver) for receiver in ranks] for sender in ranks]
-    return Personal(
-        operation=operation,
-        root=root,
-        send_counts=sent,
-        send_offsets=list(map(layout, sent)),
-        offsets=[layout([row[rank] for row in sent]) for rank in ranks],
-        **by_rank(size, **options),
-    )
-
-
-def reduction(operation, counts, root=0, **options):
-    """`counts` are the bytes of each rank's result."""
-    total = sum(counts) if operation == Operation.REDUCE_SCATTER else max(counts)
-    options = by_rank(len(counts), **options)
-    options["in_place"] = [
-        wish and (operation != Operation.REDUCE or rank == root)
-        for rank, wish in enumerate(options["in_place"])
-    ]
-    return Reduction(operation=operation, root=root, total=total, counts=counts, **options)
-
-
-def allreduce(size, nbytes, **options):
-    return reduction(Operation.ALLREDUCE, [nbytes] * size, **options)
-
-
-def reduce(size, nbytes, root, **options):
-    counts = [nbytes * (rank == root) for rank in range(size)]
-    return reduction(Operation.REDUCE, counts, root, **options)
 
 
 def training_calls(abilities, size, generator):
@@ -136,9 +70,15 @@ def training_calls(abilities, size, generator):
                 calls.append(personal(Operation[name], size, count, root(), **options))
             for count in (some(0, 1, 40), some(0, 5, 3000, 9000, long)):
                 calls.append(personal(Operation[name + "V"], size, count, root(), **options))
-        for total in (0, 8, 4096, 8200, long * size):
+        for total in (0, 8, 4096, 8200, long * size, long * size):
+            options["may_split"] = not options.get("may_split")
             calls += [allreduce(size, total, **options), reduce(size, total, root(), **options)]
-        for counts in (shares(0, 8, 24), shares(2048), shares(long), shares(0, 8, 9000, long)):
+        for counts in (
+            shares(0, 8, 24),
+            shares(2048),
+            *[shares(long), shares(0, 8, 9000, long)] * 2,
+        ):
+            options["may_split"] = coin()
             calls.append(reduction(Operation.REDUCE_SCATTER, counts, **options))
     return calls if size <= 4 else generator.sample(calls, max(1200 // size**2, 2))
 
@@ -191,6 +131,31 @@ def test_no_deadlock_race_or_misplaced_byte(transport, size):
     assert set(routes) == ROUTES[transport] or (size == 1 and set(routes) <= ROUTES[transport])
 
 
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_long_reductions_of_ordinary_arrays_take_the_route_that_the_root_chose(size):
+    calls, routes = [], []
+    for in_place, may_split in product([False, True], repeat=2):
+        options = {"in_place": in_place, "may_split": may_split}
+        calls += [allreduce(size, LONG + 8, **options), reduce(size, LONG, size - 1, **options)]
+        calls.append(reduction(Operation.REDUCE_SCATTER, [LONG // 2] * size, **options))
+        chosen = Route.SPLIT if may_split else Route.STAGED
+        routes += [chosen, chosen, Route.STAGED if in_place and size > 1 else chosen]
+    assert Checker(TRANSPORTS["shm"](size).abilities, size).run(calls) == routes
+    assert set(Checker(TRANSPORTS["staged"](size).abilities, size).run(calls)) == {Route.STAGED}
+
+
+def test_the_root_keeps_to_the_faster_route_and_still_tries_the_other():
+    def second_in(costs):
+        return [call for call, second in enumerate(trial_choices(costs), 1) if second]
+
+    first_wins, second_wins = [(1, 2)], [(2, 1)]
+    assert second_in(first_wins * 130) == [2, 4, 64, 128]
+    assert second_in(second_wins * 66) == [2, *range(4, 64), 65, 66]
+    assert second_in(first_wins * 10 + [(1000, 2)] + first_wins * 10) == [2, 4]  # an accident
+    assert second_in(first_wins * 10 + [(1, 0.5)] * 56) == [2, 4, 64, 65, 66]
+    assert second_in(first_wins * 10 + [(4, 2)] * 10) == [2, 4, 17, 18, 19, 20]
+
+
 def dropping(**fields):
     def sabotage(rank, plan):
         if rank == 1:
@@ -225,9 +190,9 @@ def root_never_looks_back(rank, plan):
         plan["steps"] = [step for step in plan["steps"] if step["kind"] != model.AWAIT]
 
 
-LONG = 3 << 20
 PUSHED, PLAIN = [allgather(3, LONG, recv=True)], [allgather(3, LONG)]
 SUMMED, GATHERED = [allreduce(3, 3 * LONG)], [personal(Operation.GATHER, 3, LONG)]
+SPLIT = [allreduce(3, 3 * LONG, may_split=True, in_place=True)]
 SWAPPED = [personal(Operation.ALLTOALLV, 3, lambda: LONG)]
 
 
@@ -255,6 +220,9 @@ SWAPPED = [personal(Operation.ALLTOALLV, 3, lambda: LONG)]
         ("shm", SUMMED, dropping(kind=model.REDUCE, peer=2), "misordered"),
         ("shm", SUMMED, adding("first", 3, kind=model.GET), "race"),
         ("sdma", SUMMED, dropping(kind=model.QUIET, first=1), "race"),
+        ("shm", SPLIT, own_operand_first, "misordered"),
+        ("shm", SPLIT, dropping(kind=model.WAIT), "race"),
+        ("shm", SPLIT, adding("first", 1, kind=model.GET, peer=0), "misordered"),
         ("staged", GATHERED, dropping(kind=model.WAIT, signal=model.CREDIT), "race"),
         ("shm", SWAPPED, adding("source_offset", 1, kind=model.GET, peer=0), "misplaced"),
     ],

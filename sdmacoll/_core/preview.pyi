@@ -3,6 +3,8 @@ from typing import Any
 
 from .planner import Operation, Route
 
+def trial_choices(costs: Sequence[tuple[float, float]]) -> list[bool]: ...
+
 class Preview:
     def __init__(
         self,

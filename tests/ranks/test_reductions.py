@@ -11,7 +11,7 @@ from mpi4py import MPI
 from support import order
 from support.arrays import ON_GPU, Guarded, Tensor, host, place, same, sized, values, xp, zeros
 from support.order import OPS, operands, reduced
-from support.paths import connect, set_up_gpu, takes_route
+from support.paths import connect, effective, set_up_gpu, takes_route
 
 import sdmacoll
 from sdmacoll._core.fallback.folds import Folder
@@ -112,6 +112,20 @@ def test_the_route_that_reductions_take(comm, path):
     for (route, count, shared), name in product(on_shm, NAMES):
         with takes_route(comm, {"sdma": "staged", "mpi": None}.get(path, route)):
             check(comm, name, "SUM", np.float32, count, count, (shared, shared))
+
+
+@pytest.mark.host_memory
+@pytest.mark.parametrize("name", NAMES[:3])
+def test_long_reductions_try_both_routes(comm, path, name):
+    """Each size class begins with two calls by either. After those, the faster one wins."""
+    may_split = effective(path, comm) == "shm"
+    count = 100_000 * comm.size  # several pieces for each rank
+    for in_place, second in product([False, True], repeat=2):
+        starts, lengths, _ = shares_of(name, count, random.Random(1))
+        shifts = in_place and any(map(min, starts, lengths))  # a result lies over other input
+        route = "split" if may_split and second and not shifts else "staged"
+        with takes_route(comm, None if path == "mpi" else route):
+            check(comm, name, "SUM", np.float64, count, 1, in_place=in_place)
 
 
 @pytest.mark.any_route

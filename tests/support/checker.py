@@ -14,10 +14,12 @@ Every byte carries its origin, and a fold has one only if it took that byte of a
 import gc
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import itemgetter
 
 import numpy as np
+from sdmacoll._core.reduction_plans import REACHABLE
 
 from sdmacoll._core.planner import HEADER_SLOTS, Offer, Route
 from sdmacoll._core.preview import Preview
@@ -31,6 +33,16 @@ NO_SIGNAL, DATA, CREDIT = -1, 0, 1
 
 class Flaw(Exception):
     pass
+
+
+@contextmanager
+def without_collector():
+    """It would spend half the time walking millions of events, and free none."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 @dataclass
@@ -114,15 +126,9 @@ class Checker:
         self.routes = defaultdict(set)  # sequence: the routes that ranks chose
         self.events = 0
 
+    @without_collector()
     def run(self, calls):
         """Returns the route of each call."""
-        gc.disable()  # it would spend half the time walking millions of events, and free none
-        try:
-            return self.run_programs(calls)
-        finally:
-            gc.enable()
-
-    def run_programs(self, calls):
         running = {rank: self.program(rank, calls) for rank in range(self.size)}
         while running:
             before = self.events, len(running)
@@ -160,6 +166,8 @@ class Checker:
             me.stage.size = planner.staging_bytes()
             self.fill_buffers(rank, sequence, call)
             offer = planner.offer(call.send_mapped[rank], call.recv_mapped[rank])
+            if isinstance(call, Reduction) and rank == call.root and not call.may_split:
+                offer &= ~REACHABLE
             opening, me.unchecked = planner.opening(offer, me.unchecked)
             seen = {rank: offer}
             yield from self.execute(rank, sequence, call, opening, seen)

@@ -20,21 +20,25 @@ OPS = {  # by name: the op, and its types
 }
 
 
-def reduced(name, inputs, machines=None):
-    """`inputs` has each rank's array, and `machines` a label of each rank's machine."""
+def combined(inputs, machines, fold):
+    """`inputs` has each rank's value, and `machines` a label of each rank's machine."""
+    groups = {}
+    for machine, value in zip(machines, inputs, strict=True):
+        groups.setdefault(machine, []).append(value)
+    level = list(map(fold, groups.values()))
+    paired = 2 * (len(level) - (1 << len(level).bit_length() - 1))
+    level = [fold(level[at : at + 2]) for at in range(0, paired, 2)] + level[paired:]
+    while len(level) > 1:
+        level = [fold(level[at : at + 2]) for at in range(0, len(level), 2)]
+    return level[0]
 
+
+def reduced(name, inputs, machines=None):
     def partial(rows):
         return folds.expected_fold(name, inputs[0].dtype, rows, to_partials=True)
 
-    groups = {}
-    for machine, values in zip(machines or [0] * len(inputs), inputs, strict=True):
-        groups.setdefault(machine, []).append(values)
-    level = list(map(partial, groups.values()))
-    paired = 2 * (len(level) - (1 << len(level).bit_length() - 1))
-    level = [partial(level[at : at + 2]) for at in range(0, paired, 2)] + level[paired:]
-    while len(level) > 1:
-        level = [partial(level[at : at + 2]) for at in range(0, len(level), 2)]
-    return folds.expected_fold(name, inputs[0].dtype, level, ranks=len(inputs))
+    total = combined(inputs, machines or [0] * len(inputs), partial)
+    return folds.expected_fold(name, inputs[0].dtype, [total], ranks=len(inputs))
 
 
 def machines_of(comm):

@@ -1,7 +1,8 @@
-"""Calls for the plan checker: each rank's buffers, and what must arrive in them."""
+"""Calls for the plan checkers: each rank's buffers, and what must arrive in them."""
 
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, compress
+from operator import add
 
 from sdmacoll._core.planner import Operation
 
@@ -13,7 +14,7 @@ def end_to_end(counts):
 
 
 def extent(counts, offsets):
-    return max(map(sum, zip(counts, offsets, strict=True)))
+    return max(map(add, counts, offsets))
 
 
 @dataclass(kw_only=True)
@@ -50,13 +51,15 @@ class Gathering(Call):
     offsets: list[list[int]]
 
     def fields(self, rank):
-        places = zip(self.counts, self.offsets[rank], end_to_end(self.counts), strict=True)
+        ours, usual = (
+            compress(at, self.counts) for at in (self.offsets[rank], end_to_end(self.counts))
+        )
         return {
             "total": sum(self.counts),
             "largest": max(self.counts),
             "counts": self.counts,
             "offsets": self.offsets[rank],
-            "packed": all(not count or offset == usual for count, offset, usual in places),
+            "packed": list(ours) == list(usual),
         }
 
     def buffers(self, rank):
@@ -64,7 +67,8 @@ class Gathering(Call):
         return self.counts[rank], extent(self.counts, self.offsets[rank]), inside
 
     def expected(self, rank):
-        return {peer: (self.offsets[rank][peer], n, 0) for peer, n in enumerate(self.counts)}
+        senders = compress(enumerate(self.counts), self.counts)
+        return {peer: (self.offsets[rank][peer], count, 0) for peer, count in senders}
 
 
 @dataclass(kw_only=True)
@@ -109,6 +113,7 @@ class Personal(Call):
 class Reduction(Call):
     total: int
     counts: list[int]  # of each rank's result
+    may_split: bool  # the root's choice, which real calls make by timing
 
     def starts(self):
         scatters = self.operation == Operation.REDUCE_SCATTER
@@ -129,3 +134,82 @@ class Reduction(Call):
 
     def expected(self, rank):
         return {FOLDED: (0, self.counts[rank], self.starts()[rank])}
+
+
+def by_rank(size, send=False, recv=False, in_place=False):
+    """`send`, `recv` and `in_place` are one value for all ranks, or a function that gives each."""
+    values = {"send_mapped": send, "recv_mapped": recv, "in_place": in_place}
+    return {
+        name: [value() if callable(value) else value for _ in range(size)]
+        for name, value in values.items()
+    }
+
+
+def call_of(operation, counts, root=0, **options):
+    offsets, options = [end_to_end(counts)] * len(counts), by_rank(len(counts), **options)
+    return Gathering(operation=operation, root=root, counts=counts, offsets=offsets, **options)
+
+
+def bcast(size, nbytes, root, mapped=False):
+    counts = [nbytes * (rank == root) for rank in range(size)]
+    call = call_of(Operation.BCAST, counts, root, recv=mapped, in_place=True)
+    call.send_mapped, call.offsets = call.recv_mapped, [[0] * size] * size
+    return call
+
+
+def allgather(size, nbytes, **options):
+    return call_of(Operation.ALLGATHER, [nbytes] * size, **options)
+
+
+def allgatherv(size, largest, generator, scattered, **options):
+    counts = [generator.choice([0, 1, largest // 3, largest]) for _ in range(size)]
+    call = call_of(Operation.ALLGATHERV, counts, **options)
+    for rank in generator.sample(range(size), scattered):
+        call.offsets[rank] = [(size - peer) * (largest + 5) for peer in range(size)]
+    return call
+
+
+def personal(operation, size, count, root=0, **options):
+    """`count` is the bytes in every block, or in a v-form a function that gives each block's."""
+
+    def count_of(sender, receiver):
+        ends = {"GA": receiver, "SC": sender, "AL": root}
+        return (count() if callable(count) else count) * (ends[operation.name[:2]] == root)
+
+    def layout(counts):
+        if not callable(count):
+            return end_to_end(counts) if all(counts) else [0] * size
+        return end_to_end([count + 3 for count in counts[::-1]])[::-1]  # backwards, with gaps
+
+    ranks = range(size)
+    sent = [[count_of(sender, receiver) for receiver in ranks] for sender in ranks]
+    return Personal(
+        operation=operation,
+        root=root,
+        send_counts=sent,
+        send_offsets=list(map(layout, sent)),
+        offsets=[layout([row[rank] for row in sent]) for rank in ranks],
+        **by_rank(size, **options),
+    )
+
+
+def reduction(operation, counts, root=0, may_split=False, **options):
+    """`counts` are the bytes of each rank's result."""
+    total = sum(counts) if operation == Operation.REDUCE_SCATTER else max(counts)
+    options = by_rank(len(counts), **options)
+    options["in_place"] = [
+        wish and (operation != Operation.REDUCE or rank == root)
+        for rank, wish in enumerate(options["in_place"])
+    ]
+    return Reduction(
+        operation=operation, root=root, total=total, counts=counts, may_split=may_split, **options
+    )
+
+
+def allreduce(size, nbytes, **options):
+    return reduction(Operation.ALLREDUCE, [nbytes] * size, **options)
+
+
+def reduce(size, nbytes, root, **options):
+    counts = [nbytes * (rank == root) for rank in range(size)]
+    return reduction(Operation.REDUCE, counts, root, **options)

@@ -1,0 +1,211 @@
+"""The rounds that run across machines, and their bounds; and the checker, on planted bugs."""
+
+import random
+from collections import Counter, defaultdict
+
+import pytest
+from support.checker import Flaw
+from support.planned_calls import (
+    Personal,
+    Reduction,
+    allgather,
+    allgatherv,
+    allreduce,
+    bcast,
+    call_of,
+    personal,
+    reduce,
+    reduction,
+)
+from support.relay_checker import COPY, FOLD, OPERAND, RECEIVE, SEND, WORK, RelayChecker
+
+from sdmacoll._core.planner import Operation
+
+SHORT = 4 << 10  # bytes that are one piece, for any job here
+LONG = (1 << 20) + 8  # several pieces
+HUGE = (75 << 20) + 8  # more waves than there are slots, or machines in a chain
+
+
+def placement(crews, interleaved=False):
+    """Each rank's machine, given each machine's number of ranks."""
+    seats = [(machine, seat) for machine, count in enumerate(crews) for seat in range(count)]
+    return [machine for machine, _ in sorted(seats, key=lambda at: at[::-1] if interleaved else at)]
+
+
+def check(checker, call, dtype="float32"):
+    """The call is right, and within the bounds that docs/architecture.md gives."""
+    traffic, machine_of = checker.run(call, dtype), checker.machine_of
+    size, machines = len(machine_of), max(machine_of) + 1
+    levels = (machines - 1).bit_length()
+    if isinstance(call, Personal):
+        to_all = call.operation.name.startswith("ALL")
+        assert traffic.rounds == 1
+        assert len(traffic.messages) == (size - 1) * (size if to_all else 1)
+        assert all(nbytes == call.send_counts[a][b] for a, b, nbytes, _ in traffic.messages)
+        assert to_all or all(call.root in message[:2] for message in traffic.messages)
+        return
+
+    far, entering = defaultdict(set), Counter()
+    for sender, receiver, nbytes, area in traffic.messages:
+        if machine_of[sender] != machine_of[receiver]:
+            entering[machine_of[receiver]] += nbytes
+            if call.operation != Operation.REDUCE_SCATTER or area == WORK:  # not its delivery
+                far[sender].add(receiver)
+                far[receiver].add(sender)
+    assert max(map(len, far.values()), default=0) <= 2 * levels
+    if (call.total if isinstance(call, Reduction) else max(call.counts)) <= SHORT:
+        assert traffic.rounds <= 2 * levels + 4
+    if not isinstance(call, Reduction):
+        own = Counter()
+        for machine, count in zip(machine_of, call.counts, strict=True):
+            own[machine] += count
+        total = own.total()
+        assert all(entering[machine] == total - own[machine] for machine in range(machines))
+    elif call.operation == Operation.ALLREDUCE and call.total > 32 << 10:
+        partial = call.total * (2 if dtype == "float16" else 1)
+        assert entering.total() <= 2 * (machines - 1) * partial
+
+
+def calls_of_every_kind(size, generator):
+    def coin():
+        return generator.random() < 0.5
+
+    def root():
+        return generator.randrange(size)
+
+    def shares(*counts):
+        return [generator.choice(counts) for _ in range(size)]
+
+    def some():
+        return generator.choice([0, 5, 3000, LONG])
+
+    calls = [call_of(Operation.BARRIER, [0] * size)]
+    calls += [bcast(size, nbytes, root()) for nbytes in (0, 9, LONG, HUGE)]
+    calls += [allgather(size, nbytes, in_place=coin) for nbytes in (0, 9, 8193)]
+    calls.append(allgather(size, LONG if size <= 12 else 300_000, in_place=coin))
+    for largest in (100, LONG):
+        calls.append(allgatherv(size, largest, generator, scattered=1, in_place=coin))
+    for name in ("GATHER", "SCATTER", "ALLTOALL"):
+        # An all-to-all in place sends from a private copy.
+        options = {"in_place": name != "ALLTOALL" and coin}
+        calls.append(personal(Operation[name], size, 24, root(), **options))
+        calls.append(personal(Operation[name + "V"], size, some, root(), **options))
+    for total in (0, 8, 32 << 10, (32 << 10) + 8, LONG, HUGE):
+        calls += [allreduce(size, total, in_place=coin), reduce(size, total, root(), in_place=coin)]
+    for counts in ([0], [8], [0, 8, 24], [0, 8, 9000, 300_000], [HUGE // size // 8 * 8]):
+        calls.append(reduction(Operation.REDUCE_SCATTER, shares(*counts), in_place=coin))
+    return calls
+
+
+@pytest.mark.parametrize("machines", range(1, 21))
+def test_every_call_on_every_count_of_machines(machines):
+    generator = random.Random(machines)
+    uneven = [generator.randint(1, 3) for _ in range(machines)]
+    # The cost grows with the square of the ranks, so larger jobs take a sample of the calls.
+    for machine_of in [
+        placement([1] * machines),
+        placement([2] * machines, machines % 2),
+        placement(uneven, not machines % 2),
+        *([placement([count + 2 for count in uneven], True)] if machines <= 5 else []),
+    ]:
+        checker, calls = RelayChecker(machine_of), calls_of_every_kind(len(machine_of), generator)
+        for call in calls if len(machine_of) <= 16 else generator.sample(calls, 12):
+            check(checker, call, generator.choice(["float16", "float32", "float64"]))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "machine_of",
+    [placement([8] * 128), placement([1] * 1000), placement([600, *[4, 12] * 26, 8], True)],
+    ids=["128 of 8", "1000 of 1", "54 uneven"],
+)
+def test_a_thousand_ranks(machine_of):
+    size, checker = len(machine_of), RelayChecker(machine_of)
+
+    def few(count):  # since with a block from each rank there would be a million copies
+        return [count * (rank % 200 == 3) for rank in range(size)]
+
+    for call in [
+        call_of(Operation.BARRIER, [0] * size),
+        bcast(size, 8, size - 1),
+        bcast(size, LONG, 77),
+        call_of(Operation.ALLGATHERV, few(24)),
+        call_of(Operation.ALLGATHERV, few(9000)),
+        allreduce(size, SHORT),
+        allreduce(size, 300_000, in_place=True),
+        reduce(size, SHORT, 501),
+        reduction(Operation.REDUCE_SCATTER, [4] * size),
+        reduction(Operation.REDUCE_SCATTER, [256] * size, in_place=True),
+    ]:
+        check(checker, call, "float16")
+
+
+def moves_of(rounds, act):
+    return [(moves, at) for moves in rounds for at, move in enumerate(moves) if move[0] == act]
+
+
+def dropping(act):
+    def sabotage(rank, rounds):
+        if rank == 0:
+            moves, at = moves_of(rounds, act)[-1]
+            del moves[at]
+
+    return sabotage
+
+
+def adding(field, amount, act, which=-1):
+    index = ["act", "peer", "area", "offset", "nbytes", "from_partials", "to_partials"].index(field)
+
+    def sabotage(rank, rounds):
+        if rank == 0:
+            moves, at = moves_of(rounds, act)[which]
+            moves[at] = (*moves[at][:index], moves[at][index] + amount, *moves[at][index + 1 :])
+
+    return sabotage
+
+
+def sending_first(rank, rounds):
+    (moves,) = rounds
+    rounds[:] = [[m for m in moves if m[0] == SEND], [m for m in moves if m[0] != SEND]]
+
+
+def swapping_operands(rank, rounds):
+    for moves, at in moves_of(rounds, FOLD) if rank == 0 else ():
+        moves[at - 2 : at] = moves[at - 1], moves[at - 2]
+
+
+def joining_rounds(rank, rounds):
+    rounds[:2] = [rounds[0] + rounds[1]]
+
+
+def leaving_at_once(rank, rounds):
+    rounds[1:-2] = []
+
+
+SIZE = 5
+BARRIER, SWAP = call_of(Operation.BARRIER, [0] * SIZE), personal(Operation.ALLTOALL, SIZE, 8)
+
+
+@pytest.mark.parametrize(
+    ("call", "sabotage", "verdict"),
+    [
+        (SWAP, sending_first, "deadlock"),
+        (SWAP, dropping(RECEIVE), "unmatched"),
+        (bcast(SIZE, LONG, 0), dropping(SEND), "unmatched"),
+        (bcast(SIZE, LONG, 0), adding("nbytes", -1, SEND), "misordered"),
+        (bcast(SIZE, LONG, 0), adding("offset", -1, SEND), "misplaced"),
+        (SWAP, adding("offset", 4, RECEIVE), "race"),
+        (allreduce(SIZE, 8), joining_rounds, "race"),
+        (allgather(SIZE, 8), dropping(COPY), "misplaced"),
+        (allgather(SIZE, 8), adding("offset", -8, OPERAND), "misplaced"),
+        (allreduce(SIZE, LONG), adding("offset", 16 << 20, RECEIVE, 0), "out of bounds"),
+        (allreduce(SIZE, 8), swapping_operands, "wrong order"),
+        (allreduce(SIZE, 8), adding("to_partials", -1, FOLD, 0), "misplaced"),
+        (BARRIER, leaving_at_once, "early"),
+    ],
+)
+def test_the_checker_finds_a_planted_bug(call, sabotage, verdict):
+    machine_of = placement([2, 1, 2])
+    RelayChecker(machine_of).run(call, "float16")
+    with pytest.raises(Flaw, match=verdict):
+        RelayChecker(machine_of, sabotage).run(call, "float16")
