@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.launch import (
+    BY_MPI,
     JOBS,
     LINGERING_SHELL,
     MPIS,
@@ -66,8 +67,8 @@ def test_exit_without_freeing_is_clean(transport, how):
 
 
 @pytest.mark.parametrize("how", ["plain", "finalize"])
-def test_exit_without_freeing_is_clean_across_machines(how):
-    output = succeeded(scenario(2, "untidy_exit", "auto", how, env=TWO_MACHINES))
+def test_exit_without_freeing_is_clean_through_mpi(how):
+    output = succeeded(scenario(2, "untidy_exit", "auto", how, env=BY_MPI))
     assert reports(output, "sum 10") == [0, 1]  # MPI may remark on the window that it still has
 
 
@@ -92,9 +93,12 @@ def test_many_arrays_need_few_descriptors_and_a_refused_allocation_reaches_all_r
     assert reports(output, r"rank 1 could not reserve .* 3\d{6} bytes .*ulimit -f") == [0, 1]
 
 
-def test_a_communicator_across_machines_uses_mpi():
-    output = succeeded(scenario(4, "spans_machines", env=TWO_MACHINES))
-    assert reports(output, "all 2 by MPI, 2 near 2 by shm") == [0, 1, 2, 3]
+@pytest.mark.parametrize(
+    ("env", "path"), [(TWO_MACHINES, "ucx"), (BY_MPI, "mpi")], ids=["ucx", "mpi"]
+)
+def test_a_communicator_across_machines_uses_ucx_or_else_mpi(env, path):
+    output = succeeded(scenario(4, "spans_machines", path, env=env))
+    assert reports(output, f"all 2 by {path}, 2 near 2 by shm") == [0, 1, 2, 3]
     assert reports(output, "'shm' is unusable: the communicator spans machines") == [0, 1, 2, 3]
 
 
@@ -105,8 +109,8 @@ def test_set_up_keeps_the_timeout_and_can_be_tried_again():
 
 
 @pytest.mark.parametrize("call", ["Barrier", "Dup", "close"])
-def test_the_timeout_holds_across_machines(call):
-    job = scenario(2, "abandoned_across_machines", call, env=TWO_MACHINES)
+def test_the_timeout_holds_through_mpi(call):
+    job = scenario(2, "abandoned_across_machines", call, env=BY_MPI)
     assert reports(job.stdout, "timed out after 1 s") == [0]
 
 

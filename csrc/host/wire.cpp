@@ -16,6 +16,7 @@ using namespace ucx;
 namespace {
 
 constexpr unsigned kHandler = 0;
+constexpr u64 kInvitation = ~0ull;  // in place of a zone
 constexpr double kStandbySeconds = 1e-3;
 // UCX's descriptor stays silent for some completions, and its keepalive needs progress.
 constexpr int kBusyMilliseconds = 1, kIdleMilliseconds = 100;
@@ -78,6 +79,11 @@ u64 Wire::connections() {
                        [](const auto& named) { return named.second.endpoints[kWatched]; });
 }
 
+void Wire::call_on_release(void (*callback)()) {
+  const std::lock_guard guard(lock);
+  on_release = callback;
+}
+
 void* Wire::endpoint(Peer& peer, Track track) {
   if (!peer.endpoints[track] && peer.failure == UCS_OK) {
     EndpointParams params{};
@@ -91,6 +97,14 @@ void* Wire::endpoint(Peer& peer, Track track) {
     rouse();
   }
   return peer.failure == UCS_OK ? peer.endpoints[track] : nullptr;
+}
+
+bool Wire::may_use_rma(Peer& peer) {
+  if (!peer.is_invited && endpoint(peer, kRma)) {
+    peer.is_invited = true;
+    send(peer, pack({0, 0, kInvitation}));
+  }
+  return peer.has_invited;
 }
 
 Bytes Wire::pack(const Parcel& parcel, const void* first, const void* second) {
@@ -172,14 +186,20 @@ Status Wire::on_message(void* wire, const void*, size_t, void* data, size_t leng
     peer.early.emplace(parcel.number, std::string(static_cast<char*>(data), length));
     return UCS_OK;
   }
-  self.deliver(static_cast<char*>(data));
-  while (const auto next = peer.early.extract(++peer.received)) self.deliver(next.mapped().data());
+  self.deliver(peer, static_cast<char*>(data));
+  while (const auto next = peer.early.extract(++peer.received)) {
+    self.deliver(peer, next.mapped().data());
+  }
   return UCS_OK;
 }
 
-void Wire::deliver(const char* data) {
+void Wire::deliver(Peer& from, const char* data) {
   Parcel parcel;
   std::memcpy(&parcel, data, sizeof parcel);
+  if (parcel.zone == kInvitation) {
+    from.has_invited = true;
+    return inviters_.push_back(&from);
+  }
   const auto found = zones_.find(parcel.zone);
   if (found != zones_.end()) found->second->receive(parcel, data + sizeof parcel);
 }
@@ -187,6 +207,7 @@ void Wire::deliver(const char* data) {
 bool Wire::progress(bool with_rma) {
   bool moved = ucp->ucp_worker_progress(workers_[kWatched]);
   if (with_rma) moved |= ucp->ucp_worker_progress(workers_[kRma]) != 0;
+  for (; !inviters_.empty(); inviters_.pop_back()) may_use_rma(*inviters_.back());
   for (size_t i = sending_.size(); i--;) {
     if (!settle(*sending_[i].peer, sending_[i].outcome)) continue;
     std::swap(sending_[i], sending_.back());

@@ -48,6 +48,7 @@ struct Peer {
   ucx::Status failure;  // UCS_OK while it can be reached
   double heard_at;
   u64 sent, received;
+  bool is_invited, has_invited;  // to use RMA
   std::map<u64, std::string> early;
 };
 
@@ -69,9 +70,13 @@ class Wire {
   void stop_attending();
   void note_exit() { exiting = true; }
   u64 connections();
+  void call_on_release(void (*callback)());  // it runs on any thread, with the lock held
 
   // These need it held.
   void* endpoint(Peer& peer, Track track);  // null if the peer has failed
+  // UCX's TCP transport crashes if a worker makes an endpoint to a peer whose put has half arrived.
+  // So each side makes its own and then invites the other. Returns whether the peer has done so.
+  bool may_use_rma(Peer& peer);
   Bytes pack(const Parcel& parcel, const void* first = nullptr, const void* second = nullptr);
   void send(Peer& peer, Bytes bytes);
   void add(Zone* zone, u64 id);
@@ -83,6 +88,7 @@ class Wire {
   ucx::Calls* const ucp;
   void* const context;
   std::mutex lock;
+  void (*on_release)() = nullptr;
   std::atomic<bool> exiting{false};
   std::atomic<int> rma_users{0};  // windows and loans, which peers may be writing
 
@@ -95,7 +101,7 @@ class Wire {
 
   static ucx::Status on_message(void* wire, const void*, size_t, void* data, size_t length,
                                 const void*);
-  void deliver(const char* data);
+  void deliver(Peer& from, const char* data);
   void recycle(Bytes bytes);
   bool progress(bool with_rma);
   void rouse();
@@ -106,6 +112,7 @@ class Wire {
   std::unordered_map<u64, Peer> peers_;
   std::unordered_map<u64, Zone*> zones_;
   std::vector<Zone*> working_;
+  std::vector<Peer*> inviters_;  // answered outside UCX's callback
   std::vector<Sending> sending_;
   std::vector<Bytes> spare_;
   int descriptors_[kTracks];

@@ -183,8 +183,8 @@ bool Zone::start(Contact& to, Stream& stream, Operation& operation) {
   Calls& ucp = *wire_.ucp;
   const bool is_barrier =
       operation.kind == Operation::kSend || operation.kind == Operation::kFinish;
-  void* const endpoint = 
-      is_barrier && !stream.unflushed ? nullptr : wire_.endpoint(*to.peer, kRma);
+  void* const endpoint = is_barrier && !stream.unflushed ? nullptr : wire_.endpoint(*to.peer, kRma);
+  if (endpoint && !wire_.may_use_rma(*to.peer)) return false;
   if (is_barrier && stream.unflushed) {
     stream.unflushed = false;
     if (endpoint) stream.outcomes.push_back(ucp.ucp_ep_flush_nbx(endpoint, &kPlain));
@@ -268,6 +268,7 @@ void Zone::answer(const Parcel& parcel) {
   } else if (parcel.kind == kRelease) {
     for (const int child : children()) wire_.send(*peers_[child], pack(kRelease));
     is_released_ = true;
+    if (wire_.on_release) wire_.on_release();
   } else if (parcel.kind == kConfirm) {
     wire_.send(*to.peer, pack(kConfirmed, parcel.word));
   } else if (!to.ordered.is_idle()) {  // news of our leaving must not overtake our last signals
@@ -336,7 +337,9 @@ void Zone::leave() {
   const Guard guard(wire_.lock);
   is_leaving_ = true;
   for (auto& [rank, to] : contacts_) {
-    if (to.ordered.unflushed) enqueue(to, to.ordered, {Operation::kFinish, to.ordered.completed});
+    if (to.ordered.unflushed || !to.ordered.is_idle()) {  // a queued put needs the flush too
+      enqueue(to, to.ordered, {Operation::kFinish, to.ordered.completed});
+    }
   }
   wire_.note_work(this);
 }

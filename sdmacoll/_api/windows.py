@@ -15,7 +15,7 @@ from .._core.planner import Operation
 from .._core.team import Team, part_bytes
 from .._core.window import Tally, Window
 from .._memory.memfile import require_memory
-from .._transport.ucx.connect import share_window
+from .._transport.ucx.connect import fresh_ids, share_window
 from .._transport.ucx.transport import UcxTransport
 from . import cupy_arrays
 from .arrays import ArraySpec
@@ -81,7 +81,10 @@ def _share_memory(boot: Bootstrap, lanes: Lanes, sizes: list[int], signals: int)
     near = len(lanes.machine.near_ranks())
     parts = [part_bytes(near, signals, nbytes) for nbytes in sizes]
     segment = machine_segment(boot, lanes.machine, parts, user_visible=True)
-    transport = lanes.collectives.team.transport.sibling()
+    parent = lanes.collectives.team.transport
+    if isinstance(parent, UcxTransport):
+        parent.renumber(fresh_ids(boot))
+    transport = parent.sibling()
     team = Team("window", lanes.machine, transport, segment, signals, exposed=sizes[boot.rank])
     if isinstance(transport, UcxTransport):
         share_window(boot, transport)

@@ -5,7 +5,7 @@ cimport cython
 from .._base.native cimport (
     Condition, Link, Step, holds, kNoSignal, kPut, kQuiet, kRecv, kSend, kSignal, kWindow,
     load_system, u32)
-from .._transport.ucx.native cimport kBroken, kInWindow
+from .._transport.ucx.native cimport Standing, kBroken, kInWindow
 from .._ucx.abi cimport UCP_ATOMIC_OP_CSWAP
 from .atomics cimport update_word
 from .executor cimport TeamStall
@@ -14,6 +14,8 @@ from .team cimport Team, is_far
 from .wait cimport wait
 
 import numpy as np
+
+from .._base.errors import PeerLostError
 
 
 @cython.final
@@ -33,7 +35,7 @@ cdef class SignalStall(TeamStall):
 
 @cython.final
 cdef class FarStall(TeamStall):
-    """A wait for an operation on a far rank's memory, which outlasts that rank's part in the window."""
+    """A wait for an operation on a far rank's memory, which outlasts its part in the window."""
 
     cdef int peer
 
@@ -46,9 +48,11 @@ cdef class FarStall(TeamStall):
     cdef object trouble(self):
         if self.team.refusal is not None:
             return TeamStall.trouble(self)
-        if self.team.network.inquire(self.peer) < kBroken or holds(self.need):
+        cdef Standing standing = self.team.network.inquire(self.peer)
+        if standing < kBroken or holds(self.need):
             return None
-        return self.team.loss_of(self.peer, self.doing(), True)
+        return PeerLostError(f"{self.doing()} needs {self.team.name(self.peer)}, which "
+                             f"{self.team.network.loss(self.peer, standing)}")
 
 
 cdef int await_far(Team team, int peer, Condition need) except -1:

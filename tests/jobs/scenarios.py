@@ -151,7 +151,7 @@ def tight_limits():
     comm.Barrier()
 
 
-def spans_machines():
+def spans_machines(path):
     with sdmacoll.Comm(WORLD, timeout=30) as comm, comm.Split_type(MPI.COMM_TYPE_SHARED) as near:
         gather(comm)
         gather(near)
@@ -169,7 +169,7 @@ def spans_machines():
             WORLD.recv(source=1)
         near.Barrier()
         request.Wait()
-        report(f"all {comm.stats()['mpi']} by MPI, {near.size} near {near.stats()['shm']} by shm")
+        report(f"all {comm.stats()[path]} by {path}, {near.size} near {near.stats()['shm']} by shm")
     try:
         sdmacoll.Comm(WORLD, transport="shm")
     except sdmacoll.Error as error:

@@ -10,7 +10,7 @@ from support.arrays import (
     values,
     xp,
 )
-from support.paths import only
+from support.paths import only, without_ucx
 
 import sdmacoll
 
@@ -85,7 +85,6 @@ def test_bad_calls_on_one_rank_change_nothing(comm, path):
         (TypeError, "MPI.Intracomm.* not str", "world", {}),
         (ValueError, "timeout of 0", MPI.COMM_WORLD, {"timeout": 0}),
         (ValueError, "'shm', 'sdma'.*not 'tcp'", MPI.COMM_WORLD, {"transport": "tcp"}),
-        (sdmacoll.Error, "no UCX", MPI.COMM_WORLD, {"transport": "ucx"}),
         (ValueError, "not -1", MPI.COMM_WORLD, {"timeout": -1}),
         (TypeError, "not '5'", MPI.COMM_WORLD, {"timeout": "5"}),
     ],
@@ -94,6 +93,12 @@ def test_bad_calls_on_one_rank_change_nothing(comm, path):
 def test_bad_communicator_arguments(error, message, comm, options):
     with pytest.raises(error, match=message):
         sdmacoll.Comm(comm, **options)
+
+
+@pytest.mark.host_memory
+def test_asking_for_ucx_where_there_is_none():
+    with without_ucx(), pytest.raises(sdmacoll.Error, match=r"'ucx' is unusable: .*UCX was not"):
+        sdmacoll.Comm(MPI.COMM_WORLD, transport="ucx")
 
 
 @pytest.mark.host_memory

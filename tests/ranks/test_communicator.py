@@ -20,10 +20,11 @@ from support.arrays import (
     values,
     zeros,
 )
-from support.paths import connect, device_of, only, set_up_gpu
+from support.paths import NETWORK_PATHS, connect, device_of, only, set_up_gpu
 
 import sdmacoll
 from sdmacoll._gpu.context import this_gpu
+from sdmacoll._transport.ucx.transport import release_memory
 
 pytestmark = [pytest.mark.mpi, pytest.mark.any_route]
 
@@ -42,6 +43,14 @@ def test_shares_the_handle_and_inherits_the_rest(comm, path):
     assert comm.recv() == (comm.rank - 1) % comm.size
     request.wait()
     assert comm.stats() == only(path, 0)
+
+
+def spans(comm):
+    return len(comm._connected().machines) > 1
+
+
+def on_one_machine(path):
+    return "shm" if path == "hosts" else path
 
 
 def idup(comm):
@@ -73,7 +82,7 @@ def test_derived_communicators_are_accelerated_and_owned(comm, path, name):
     assert isinstance(made, type(plain))
     assert MPI.Comm.Compare(made, plain) == MPI.CONGRUENT
     assert gathers(made)
-    assert made.stats() == only(path, 1)
+    assert made.stats() == only(path if spans(made) else on_one_machine(path), 1)
     plain.Free()
     made.Free()
     assert made == MPI.COMM_NULL
@@ -156,7 +165,7 @@ def test_subclasses_can_override_and_copies_are_local():
 
     with Counting(MPI.COMM_WORLD) as comm, comm.Dup() as twin:
         assert gathers(twin, 7)
-        assert (twin.seen, twin.stats()[sized("shm", "sdma")]) == (7, 1)
+        assert (twin.seen, twin.stats()["ucx" if spans(twin) else sized("shm", "sdma")]) == (7, 1)
         assert copy.deepcopy({"comm": comm})["comm"] is comm
         assert pickle.loads(pickle.dumps(comm)) == MPI.COMM_WORLD
 
@@ -184,6 +193,8 @@ def test_communicators_and_windows_leave_nothing_behind(own_path):
         if ON_GPU:  # its memory is given back once all ranks have left
             MPI.COMM_WORLD.Barrier()
             this_gpu().reclaim()
+        while own_path in NETWORK_PATHS and release_memory():  # likewise
+            time.sleep(1e-3)
         segments = Path("/proc/self/maps").read_text().count("sdmacoll-segment")
         return segments, len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
 

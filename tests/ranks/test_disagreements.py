@@ -12,7 +12,7 @@ from support.arrays import (
     xp,
     zeros,
 )
-from support.paths import connect, set_up_gpu
+from support.paths import NETWORK_PATHS, connect, set_up_gpu
 
 import sdmacoll
 
@@ -29,13 +29,14 @@ def comm(own_path):
 
 
 @pytest.mark.parametrize("sizes", [(8, 16), (8, 100_000), (100_000, 100_004), (0, 4)])
-def test_allgather_sizes(comm, sizes):
+def test_allgather_sizes(comm, own_path, sizes):
     nbytes = sizes[comm.rank == 1]
     recv = zeros(nbytes * comm.size, np.uint8)
     with pytest.raises(sdmacoll.MismatchError) as caught:
-        comm.Allgather(xp.ones(nbytes, np.uint8), recv)
+        comm.Allgather(xp.full(nbytes, 1 + (comm.rank == 1), np.uint8), recv)
     assert all(f"Allgather of {size} bytes" in str(caught.value) for size in sizes)
-    assert not host(recv).any()
+    # Across a network, ranks that agree with each other may have made a start.
+    assert set(np.unique(host(recv))) <= {0, (own_path in NETWORK_PATHS) * (1 + (comm.rank == 1))}
     with pytest.raises(sdmacoll.MismatchError, match="failed earlier"):
         comm.Barrier()
 

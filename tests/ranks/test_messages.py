@@ -16,7 +16,7 @@ from support.arrays import (
     values,
     zeros,
 )
-from support.paths import connect, effective, only
+from support.paths import connect, effective, is_far, only
 
 import sdmacoll
 from sdmacoll._transport.sdma.transport import packets_executed
@@ -27,7 +27,7 @@ WORLD = MPI.COMM_WORLD
 LEFT, RIGHT = (WORLD.rank - 1) % WORLD.size, (WORLD.rank + 1) % WORLD.size
 LARGEST_WHOLE = 32 << 10
 LARGE = 300_001
-THRESHOLDS = [40, 64, LARGEST_WHOLE, 64 << 10, sized(1 << 20, 128 << 10)]
+THRESHOLDS = [32, 64, LARGEST_WHOLE, 64 << 10, sized(256 << 10, 128 << 10), *sized([1 << 20], [])]
 SIZES = [0, 1, 3, 127, *(edge + step for edge in THRESHOLDS for step in (-1, 0, 1))]
 
 pair = pytest.mark.mpi(min_size=2)
@@ -81,9 +81,12 @@ ROUTES = {  # by whether the send buffer and the receive buffer are shared: for 
 @pytest.mark.parametrize("shared", [(0, 0), (0, 1), (1, 0), (1, 1)], ids=str)
 def test_each_route(own_path, shared, nbytes):
     with connect(own_path) as comm:
-        routes = ROUTES[effective(own_path, comm)][
-            shared if own_path == "gpu" else sized(shared, (0, 0))
-        ].split()
+        if is_far(comm, 0, 1):
+            routes = ["push"] * 2
+        else:
+            routes = ROUTES[effective("shm" if own_path == "hosts" else own_path, comm)][
+                shared if own_path == "gpu" else sized(shared, (0, 0))
+            ].split()
         for turn, route in enumerate(routes if nbytes > 9 else ["eager"] * 2):
             before, packets = comm.p2p._counts.routes(), packets_executed()["copy"]
             buffer = Guarded(nbytes, shared[min(comm.rank, 1)], shift=1)
@@ -259,8 +262,10 @@ def test_a_sender_that_outruns_its_receiver_is_slowed(own_path, nbytes):
 
 @pair
 def test_a_full_backlog_bounds_memory_and_holds_up_no_later_tag(own_path):
-    count, nbytes = 200, 20_000
     with connect(own_path) as comm:
+        count, nbytes, backlog = (
+            (80, 160_000, 8 << 20) if is_far(comm, 0, 1) else (200, 20_000, 1 << 20)
+        )
         if comm.rank == 0:
             requests = [comm.p2p.Isend(block(nbytes, 0, tag), 1, tag) for tag in range(count)]
             MPI.Request.Waitall(requests)
@@ -269,7 +274,7 @@ def test_a_full_backlog_bounds_memory_and_holds_up_no_later_tag(own_path):
             for tag in reversed(range(count)):
                 comm.p2p.Recv(recv, 0, tag)
                 assert same(recv, block(nbytes, 0, tag))
-            assert 0 < comm.p2p._counts.routes()["eager"] * nbytes <= 1 << 20
+            assert 0 < comm.p2p._counts.routes()["eager"] * nbytes <= backlog
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from mpi4py import MPI
 from support import data
 from support.arrays import FILLER, ON_GPU, Guarded, host, place, same, sized, values, xp, zeros
-from support.paths import connect, effective, set_up_gpu, takes_route
+from support.paths import NETWORK_PATHS, connect, effective, set_up_gpu, takes_route
 
 import sdmacoll
 
@@ -109,6 +109,7 @@ def test_the_route_that_blocks_take(comm, path, name, mapped, ordinary):
         "staged": ["eager", mapped, "staged"],
         "sdma": ["staged", "push", "staged"],
         "mpi": [None] * 3,
+        **dict.fromkeys(NETWORK_PATHS, ["eager"] * 3),
     }[effective(path, comm)]
     cases = zip([8, 20_000, 20_000], [False, True, False], routes, strict=True)
     for turn, (nbytes, shared, route) in enumerate(cases):
@@ -243,4 +244,7 @@ def test_a_send_count_that_its_receiver_does_not_expect(own_path, name, count):
         words = f"rank 0 sends {4 * count - 4} bytes to rank 1, which expects {4 * count}"
         with pytest.raises(sdmacoll.MismatchError, match=words):
             call_then_barrier()
-        assert not host(recv).any() or (name == "Scatterv" and rank != 1)
+        if own_path in NETWORK_PATHS:  # each block is checked by itself
+            assert rank != 1 or not host(recv)[:count].any()
+        else:
+            assert not host(recv).any() or (name == "Scatterv" and rank != 1)

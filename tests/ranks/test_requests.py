@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import mmap
+import tempfile
 import threading
 import time
 import weakref
@@ -140,14 +141,21 @@ def test_a_barrier_is_not_passed_early(comm):
     (request or comm.Ibarrier()).Wait()
 
 
+def page_that_all_ranks_map():
+    """Test hosts have the same files."""
+    with tempfile.NamedTemporaryFile() as own, open(WORLD.bcast(own.name), "r+b") as file:
+        file.truncate(mmap.PAGESIZE)
+        WORLD.Barrier()
+        return (ctypes.c_char * mmap.PAGESIZE).from_buffer(mmap.mmap(file.fileno(), 0))
+
+
 @pair
 def test_data_moves_while_the_caller_holds_the_gil(own_path):
     """Rank 0 keeps the GIL and waits on a semaphore, which rank 1 posts once its calls are done."""
     nbytes, libc = 1 << 20, ctypes.PyDLL(None)
-    with connect(own_path) as comm, comm.window(64, "uint8") as win:
+    with connect(own_path) as comm:
         set_up_gpu(comm)
-        # Each rank's part of this window is one page of the same mapping.
-        semaphore = ctypes.c_void_p(win.local.ctypes.data - comm.rank * mmap.PAGESIZE)
+        semaphore = page_that_all_ranks_map()
         if comm.rank == 0:
             libc.sem_init(semaphore, 1, 0)
         recv, message = zeros(nbytes * comm.size, np.uint8), zeros(nbytes, np.uint8)
@@ -295,16 +303,17 @@ def context_switches():
 
 
 @pytest.mark.host_memory
-def test_the_threads_sleep_when_idle():
+@pytest.mark.any_route
+def test_the_threads_sleep_when_idle(own_path):
     def stay_asleep():
         before = context_switches()
         time.sleep(0.1)
         return context_switches() == before
 
-    with connect("shm") as comm:
+    with connect(own_path) as comm:
         comm.Ibarrier().Wait()
         until(stay_asleep)
-        assert comm.stats() == only("shm", 1)
+        assert comm.stats() == only(own_path, 1)
 
 
 def test_each_thread_with_its_own_communicator(comm):

@@ -18,7 +18,7 @@ from support.arrays import (
     xp,
     zeros,
 )
-from support.paths import connect, device_of, set_up_gpu
+from support.paths import NETWORK_PATHS, connect, device_of, set_up_gpu
 
 import sdmacoll
 from sdmacoll._core import wait
@@ -49,6 +49,11 @@ def alarm(handler):
 
 
 def test_a_timeout_names_the_missing_ranks_and_reaches_them(own_path):
+    def gather_as_latecomer():
+        comm.Allgather(block(20_000, comm.rank), recv)
+        if own_path in NETWORK_PATHS:  # where rank 0 may have sent all that this rank needs
+            comm.Barrier()
+
     with connect(own_path) as first:  # so that no kernel is compiled under the timeout
         set_up_gpu(first)
     WORLD.Barrier()
@@ -73,9 +78,12 @@ def test_a_timeout_names_the_missing_ranks_and_reaches_them(own_path):
             with pytest.raises(
                 sdmacoll.PeerLostError, match=r"rank 0 .* gave up with TimeoutError"
             ):
-                comm.Allgather(block(20_000, comm.rank), recv)
+                gather_as_latecomer()
         WORLD.Barrier()
-        assert not host(recv).any()  # latecomers did not use the grant that rank 0 took back
+        if own_path in NETWORK_PATHS:
+            assert comm.rank or not host(recv)[20_000:].any()
+        else:
+            assert not host(recv).any()  # latecomers did not use the grant that rank 0 took back
 
 
 @pytest.mark.host_memory
@@ -128,10 +136,11 @@ def test_a_latecomer_does_not_enter_mpi_alone(own_path, call):
 def test_freeing_in_the_middle_of_a_call_takes_its_buffers_back(own_path):
     with connect(own_path) as comm:
         set_up_gpu(comm)
-        buffer, counts = zeros(50_000, "uint8", shared=True), [50_000] + [0] * (comm.size - 1)
+        nbytes = 4 << 20 if own_path in NETWORK_PATHS else 50_000  # too long to be sent ahead
+        buffer, counts = zeros(nbytes, "uint8", shared=True), [nbytes] + [0] * (comm.size - 1)
         if comm.rank == 0:
             with alarm(comm.Free), pytest.raises(sdmacoll.Error, match="closed"):
-                comm.Allgatherv(block(50_000, 0), [buffer, counts])
+                comm.Allgatherv(block(nbytes, 0), [buffer, counts])
             release(range(1, comm.size))
         else:
             WORLD.recv(source=0)

@@ -15,7 +15,7 @@ from support.arrays import (
     xp,
     zeros,
 )
-from support.paths import connect, device_of, only
+from support.paths import NETWORK_PATHS, PATHS, connect, device_of, only
 
 import sdmacoll
 from sdmacoll._transport.sdma.transport import packets_executed
@@ -154,9 +154,10 @@ def test_windows_that_cannot_be_made_raise_on_every_rank(comm, window):
 
 
 @pytest.mark.host_memory
-def test_a_huge_put_is_split_into_legal_packets_with_one_signal():
+@pytest.mark.parametrize("path", [path for path in PATHS if path in ("sdma", *NETWORK_PATHS)])
+def test_a_huge_put_is_split_into_legal_packets_with_one_signal(path):
     nbytes = (256 << 20) + 1
-    with connect("sdma") as comm, comm.window(nbytes * (comm.rank == 0), "uint8") as win:
+    with connect(path) as comm, comm.window(nbytes * (comm.rank == 0), "uint8") as win:
         source = np.resize(block(1_000_003, 0), nbytes) if comm.rank in (0, comm.size - 1) else None
         before = packets_executed()
         if comm.rank == comm.size - 1:
@@ -165,6 +166,6 @@ def test_a_huge_put_is_split_into_legal_packets_with_one_signal():
             win.wait_signal(comm.size - 1, 1)
             assert same(win.local, source)
         MPI.COMM_WORLD.Barrier()
-        if comm.rank == comm.size - 1:
+        if comm.rank == comm.size - 1 and path == "sdma":
             after = packets_executed()
             assert [after[kind] - before[kind] for kind in ("copy", "atomic")] == [65, 1]

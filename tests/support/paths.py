@@ -20,6 +20,7 @@ from .arrays import ON_GPU, empty
 # "gpu" keeps GPU arrays there. On the other paths they pass through host memory.
 PATHS = os.environ.get("SUITE_PATHS", "gpu" if ON_GPU else "shm staged sdma mpi").split()
 OWN_PATHS = [path for path in PATHS if path != "mpi"]
+NETWORK_PATHS = ("ucx", "hosts")
 ENGINE = os.environ.get("SUITE_ENGINE")  # what a simulated job must end up with
 
 
@@ -56,6 +57,11 @@ def only(path, calls, barriers=0):
     counts = {"shm": 0, "sdma": 0, "ucx": 0, "mpi": 0} | {counter_of(path): calls}
     counts["shm" if path == "gpu" else counter_of(path)] += barriers
     return counts
+
+
+def is_far(comm, first, second):
+    """Whether UCX carries the messages between those ranks."""
+    return not any({first, second} <= set(ranks) for ranks in comm._connected().machines)
 
 
 def device_of(path):

@@ -119,6 +119,9 @@ cdef class Messenger(Lane):
         self.unfinished -= 1
         if message.loan.memory != NULL and not message.awaits_peer:
             self.team.network.take_back(&message.loan)
+        elif message.key != NULL:
+            free(message.key)
+            message.key = NULL
         finish(&message.job)
 
     cdef inline bint announce(self, Message* message) noexcept nogil:

@@ -4,9 +4,11 @@ import itertools
 import os
 import secrets
 import threading
+from collections.abc import Iterator
 
 from ..._base.bootstrap import Bootstrap
 from ..._ucx.context import Context
+from ..._ucx.library import NoUcxError
 from ..contract import Transport
 from .transport import Network, UcxTransport, release_memory
 
@@ -34,7 +36,10 @@ def network() -> Network:
                 for name, value in _DEFAULTS.items()
                 if not {f"UCX_{name}", f"SDMACOLL_UCX_{name}"} & os.environ.keys()
             }
-            context = Context(["rma", "atomics", "messages", "wakeup"], unset | _REQUIRED)
+            try:
+                context = Context(["rma", "atomics", "messages", "wakeup"], unset | _REQUIRED)
+            except ValueError as error:  # it is too old for one of our options
+                raise NoUcxError(str(error)) from None
             _networks[os.getpid()] = Network(context)
         return _networks[os.getpid()]
 
@@ -50,8 +55,12 @@ def meet_peers(boot: Bootstrap) -> list[int]:
 
 
 def connect(boot: Bootstrap, near: Transport, peers: list[int], is_far: list[bool]) -> UcxTransport:
-    first_id = boot.share(secrets.randbits(62))[0]
-    return UcxTransport(network(), near, peers, is_far, itertools.count(first_id))
+    return UcxTransport(network(), near, peers, is_far, fresh_ids(boot))
+
+
+def fresh_ids(boot: Bootstrap) -> Iterator[int]:
+    """Collective. Each set-up needs its own, since one that fails uses up more on some ranks."""
+    return itertools.count(boot.share(secrets.randbits(62))[0])
 
 
 def share_window(boot: Bootstrap, transport: UcxTransport) -> None:

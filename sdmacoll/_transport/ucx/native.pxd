@@ -48,6 +48,7 @@ cdef extern from "zone.h" namespace "sdmacoll" nogil:
         bool attend() noexcept
         void stop_attending() noexcept
         u64 connections() noexcept
+        void call_on_release(void (*callback)() noexcept nogil) noexcept
 
     cdef cppclass Zone:
         Zone(Wire* wire, u64 id, int rank, vector[Peer*] peers, Layout layout) except +

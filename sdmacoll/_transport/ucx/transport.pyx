@@ -1,8 +1,10 @@
 """Runs plans whose peers may be on other machines. Steps with near peers go to their own transport.
 
-A far rank's addresses are places, as zone.h has them. These plans have one round.
+A far rank's addresses are places, as zone.h has them. These plans have one round, and no quiet
+step with a far rank: `quiet` is for that.
 """
 
+import atexit as python_exit
 import os
 import secrets
 
@@ -15,8 +17,7 @@ from posix.mman cimport (
     madvise, mmap, munmap)
 
 from ..._base.native cimport (
-    Link, Transfer, holds, kGet, kNoSignal, kOwnEngine, kPut, kQuiet, kSignal, kWait, transfer_of,
-    try_wait)
+    Link, Transfer, kGet, kNoSignal, kPut, kSignal, kWait, transfer_of, try_wait)
 from ..._ucx.abi cimport check
 from ..._ucx.context cimport Context, Memory
 from ..._ucx.worker cimport Worker
@@ -25,6 +26,10 @@ from .native cimport Layout, Cargo, kBroken, kExited, kInWindow, kNoCounter, kSi
 
 from ..._base import settings
 from ..._ucx import abi
+
+
+cdef extern from "Python.h":
+    int Py_AddPendingCall(int (*call)(void*) noexcept, void* argument) nogil
 
 
 cdef enum:
@@ -45,12 +50,29 @@ cdef void stop() noexcept nogil:
         running.stop()
 
 
+cdef int release_now(void* _) noexcept:
+    release_memory()
+    return 0
+
+
+cdef void release_soon() noexcept nogil:
+    # That needs the GIL, which the progress thread never takes. If Python's queue is full, it is
+    # left to the next release, close or set-up.
+    Py_AddPendingCall(release_now, NULL)
+
+
+def _stop_releasing():
+    if running != NULL:
+        running.call_on_release(NULL)
+
+
 def _forget_parent():
     global running
     running = NULL
     leaving.clear()
 
 
+python_exit.register(_stop_releasing)
 os.register_at_fork(after_in_child=_forget_parent)
 
 
@@ -67,6 +89,7 @@ cdef class Network:
         check(self.wire.start(), "start its progress thread")
         Py_INCREF(self)
         running = self.wire
+        running.call_on_release(release_soon)
         Py_AtExit(note_exit)
         atexit(stop)
 
@@ -105,6 +128,10 @@ cdef class UcxTransport(Transport):
     def sibling(self):
         peers = [<size_t>peer for peer in self.peers]
         return UcxTransport(self.network, self.near.sibling(), peers, self.is_far, self.ids)
+
+    def renumber(self, ids):
+        """Give later siblings these ids."""
+        self.ids = ids
 
     def describe(self):
         between = f"UCX {'.'.join(map(str, abi.version()))}"
@@ -179,10 +206,6 @@ cdef class UcxTransport(Transport):
             elif not self.is_far[step.peer]:
                 if self.run_near(plan, step) == FAULTED:
                     return FAULTED
-            elif step.kind == kQuiet:
-                cursor.need, cursor.needed_from = self.quiet(step.peer), kOwnEngine
-                if not holds(cursor.need):
-                    return BLOCKED
             else:
                 cursor.index += self.issue(plan, cursor) - 1
             cursor.index += 1

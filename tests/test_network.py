@@ -1,0 +1,105 @@
+"""Whole jobs across test hosts, over TCP: progress, lost ranks and hosts, and exits."""
+
+import re
+
+import pytest
+from support.launch import JOBS, LINGERING_SHELL, NEWER_UCX, mpirun, reports, succeeded
+
+full = pytest.mark.full
+
+WAITS = ["collective", "receive", "wait_signal"]
+ACCESSES = ["quiet", "atomic"]
+RANK_1 = r"rank 1 \(pid \d+ on host2\)"
+
+
+def job(hosts, *arguments, program=("network.py",), **options):
+    *flags, name = program
+    ranks = sum(map(int, hosts.split("+")))
+    return mpirun(ranks, *flags, JOBS / name, *arguments, hosts=hosts, **options)
+
+
+def assert_endings(output, calls, ending):
+    for call in calls:
+        assert re.search(rf"rank 0: {call}: {ending}", output), output
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, id="mpich"),
+        pytest.param({"env": NEWER_UCX}, id="newer UCX", marks=full),
+        pytest.param({"mpi": "openmpi"}, id="openmpi", marks=full),
+    ],
+)
+def test_progress_atomics_and_resources(options):
+    program = "-m", "mpi4py", "network.py"
+    output = succeeded(job("2+2", "two_by_two", program=program, deadline=120, **options))
+    assert reports(output, "nothing_is_left_behind") == [0, 1, 2, 3]
+    assert all(line.startswith("rank") for line in output.splitlines()), output
+
+
+def test_ucx_is_started_only_between_machines_and_only_if_all_ranks_have_it():
+    output = succeeded(job("2+1", "without_need_or_means", program=("-m", "mpi4py", "network.py")))
+    assert reports(output, "rank 1 could not start UCX: UCX was not found") == [0, 1, 2]
+
+
+@pytest.mark.parametrize("env", [{}, pytest.param(NEWER_UCX, marks=full)], ids=["1.20", "1.22"])
+def test_a_killed_rank_is_named(env):
+    output = job("1+1", "loses_rank_1", "kill", wrapper=LINGERING_SHELL, env=env).stdout
+    assert_endings(output, WAITS + ACCESSES, f"PeerLostError: .*{RANK_1}, which was killed")
+
+
+@pytest.mark.parametrize(
+    ("how", "reason"),
+    [
+        ("raise", "exited with KeyError: 'no such sample'"),
+        pytest.param("exit", "exited", marks=full),
+    ],
+)
+def test_a_rank_that_ends_is_named_and_its_windows_stay_usable(how, reason):
+    process = job("1+1", "loses_rank_1", how)
+    assert_endings(process.stdout, WAITS, f"PeerLostError: .*{RANK_1}, which {reason}")
+    assert_endings(process.stdout, ACCESSES, "completed")
+    assert bool(process.returncode) == (how == "raise")
+
+
+def test_a_host_that_is_cut_off_is_named():
+    output = job("1+1", "loses_rank_1", "cut").stdout
+    calls = WAITS + ACCESSES
+    assert_endings(
+        output,
+        [f"timed {call}" for call in calls],
+        f"TimeoutError: .*{RANK_1}, which does not answer",
+    )
+    assert_endings(output, calls, f"PeerLostError: .*{RANK_1}, which has not .*SDMACOLL_SILENCE")
+
+
+@pytest.mark.parametrize(
+    ("hosts", "arguments", "env", "expected"),
+    [
+        ("1+1", ("untidy_exit", "auto", "finalize"), {"UCX_TLS": "tcp"}, "sum 10"),
+        ("2", ("untidy_exit", "ucx", "plain"), {"UCX_TLS": "posix,self"}, "sum 10"),
+        ("1+1", ("pending_at_exit", "auto", "fork"), {}, "leaving"),
+        *(
+            pytest.param("1+1", *case, marks=full)
+            for env in ({}, NEWER_UCX)
+            for case in [
+                (("untidy_exit", "auto", "plain"), env, "sum 10"),
+                (("pending_at_exit", "auto", "finalize"), env, "leaving"),
+                (("pending_at_exit", "auto", "free"), env, "leaving"),
+                (("forks", "auto"), env, "unharmed"),
+                (("long_calls", "auto"), env, "complete"),
+            ]
+        ),
+    ],
+)
+def test_untidy_programs_end_in_silence(hosts, arguments, env, expected):
+    output = succeeded(job(hosts, *arguments, program=("scenarios.py",), env=env))
+    assert sorted(output.splitlines()) == [f"rank {rank}: {expected}" for rank in (0, 1)]
+
+
+@full
+@pytest.mark.xdist_group("gibibytes")
+def test_sizes_past_two_gibibytes():
+    process = job("1+1", "hosts", program=("-m", "mpi4py", "huge.py"), deadline=300)
+    assert succeeded(process).count("exact") == 2
