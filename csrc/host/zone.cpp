@@ -14,7 +14,7 @@ namespace {
 // Few slices are in flight, so that parcels to the same process get a turn.
 constexpr u64 kSlice = 8 << 20;
 constexpr size_t kMostInFlight = 4;
-constexpr double kAskEvery = 20e-3, kLately = 0.5;
+constexpr double kAskEvery = 20e-3, kPatience = 0.25;
 
 template <class T>
 T* at(u64 address) {
@@ -287,7 +287,6 @@ void Zone::answer(const Parcel& parcel) {
 void Zone::mirror(const Parcel& parcel, const char* body) {
   Contact& from = contact(parcel.rank);
   from.is_asking = false;
-  from.answered_at = seconds_now();
   if (parcel.bytes[0] != layout_.status.bytes) return;
   u64* const words =
       at<u64>(layout_.mailboxes.address + parcel.rank * layout_.box_bytes + layout_.mirror_offset);
@@ -316,7 +315,8 @@ Standing Zone::inquire(int rank, double longest_silence) {
 
 bool Zone::has_answered(int rank) {
   const Guard guard(wire_.lock);
-  return seconds_now() < contact(rank).answered_at + kLately;
+  const Contact& to = contact(rank);
+  return !to.is_asking || seconds_now() < to.asked_at + kPatience;
 }
 
 Status Zone::failure(int rank) {

@@ -64,7 +64,7 @@ class Zone {
 
   // Asks for a fresh mirror of the rank's status, now and then, and says what is known so far.
   Standing inquire(int rank, double longest_silence);
-  bool has_answered(int rank);  // lately
+  bool has_answered(int rank);  // or has hardly had the time to
   ucx::Status failure(int rank);
 
   // UCX checks no bounds, so the memory must outlive all ranks' use. They count their departures
@@ -102,7 +102,7 @@ class Zone {
     Stream pushes;  // apart, so that no parcel waits for them
     u64 last_parcel, last_quiet;
     u64 operand, reply;
-    double asked_at, answered_at;
+    double asked_at;
     bool is_asking, has_exited, is_listed;
   };
 

@@ -6,6 +6,8 @@ from .wait cimport wait
 
 from .._base.errors import Error
 
+NO_ANSWER = ", which does not answer"
+
 
 cdef class TeamStall(Stall):
     """A wait for members of a team."""
@@ -45,7 +47,10 @@ cdef class TeamStall(Stall):
         return self.waiting_for(self.lacking())
 
     cdef str waiting_for(self, list peers):
-        missing = [self.team.name(peer) + self.whereabouts(peer) for peer in peers]
+        missing = [
+            self.team.name(peer)
+            + (self.whereabouts(peer) if self.team.has_answered(peer) else NO_ANSWER)
+            for peer in peers]
         return f"{self.doing()} is waiting for {'; '.join(missing) or 'its own copy engine'}"
 
 

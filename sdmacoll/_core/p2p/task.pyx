@@ -18,6 +18,7 @@ from mpi4py import MPI
 
 from ..._base.errors import PeerLostError, TruncationError
 from ..._gpu.context import this_gpu
+from ..executor import NO_ANSWER
 from ..planner import Route
 
 
@@ -181,6 +182,8 @@ cdef class MessageTask(Task):
     cdef str explain(self):
         cdef Message* message = &self.message
         who = "any rank" if message.peer == ANY else self.lane.team.name(message.peer)
+        if message.peer != ANY and not self.lane.team.has_answered(message.peer):
+            return f"{self.doing()} is waiting for {who}{NO_ANSWER}"
         if message.role != SENDING:
             need = "deliver it" if message.committed else "send one"
         else:

@@ -291,6 +291,4 @@ cdef class RelayLane(CollectiveLane):
         return f"{words.describe_numbered(call) if call else 'a call'} on rank {self.team.rank}"
 
     cdef str whereabouts(self, int peer):
-        if not self.team.has_answered(peer):
-            return ", which does not answer"
         return words.whereabouts(self.ledger.last_fingerprint_of(peer))
