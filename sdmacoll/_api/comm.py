@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 from mpi4py import MPI
 from numpy.typing import DTypeLike
 
+from .._base.average import AVG
 from .._base.errors import Error
 from .._core.calls import Calls
 from .._core.fallback.folds import Machines
@@ -49,6 +50,21 @@ def _deriving_later(start: Method) -> Method:
         made = _adopt(made, self._options)
         made._machines = self._calls_without_set_up().machines
         return made, request
+
+    return cast(Method, method)
+
+
+def _without_average(fold: Method) -> Method:
+    """mpi4py's reductions of objects would raise on the ranks that call the op, and hang others."""
+
+    @functools.wraps(fold)
+    def method(self: "Comm", sendobj: Any, op: Any = MPI.SUM, *args: Any, **kwargs: Any) -> Any:
+        if op is AVG:
+            raise TypeError(
+                f"{fold.__name__} is mpi4py's, and has no sdmacoll.AVG; use MPI.SUM and divide, or "
+                "pass arrays to Allreduce"
+            )
+        return fold(self, sendobj, op, *args, **kwargs)
 
     return cast(Method, method)
 
@@ -165,6 +181,11 @@ class Comm(Collectives, MPI.Intracomm):
     def Disconnect(self) -> None:
         """Like Free, but a handle that sdmacoll made is disconnected."""
         self._release(MPI.Intracomm.Disconnect)
+
+    allreduce = _without_average(MPI.Intracomm.allreduce)
+    reduce = _without_average(MPI.Intracomm.reduce)
+    scan = _without_average(MPI.Intracomm.scan)
+    exscan = _without_average(MPI.Intracomm.exscan)
 
     Clone = _deriving(MPI.Intracomm.Clone)
     Dup = _deriving(MPI.Intracomm.Dup)

@@ -272,6 +272,7 @@ def test_bad_arguments_leave_the_communicator_usable(comm):
     for error, words, attempt in [
         (TypeError, "BAND", lambda: comm.Allreduce(MPI.IN_PLACE, floats, MPI.BAND)),
         (TypeError, "AVG", lambda: comm.Iallreduce(MPI.IN_PLACE, integers, sdmacoll.AVG)),
+        (TypeError, "allreduce is mpi4py's", lambda: comm.allreduce(0.5, sdmacoll.AVG)),
         (TypeError, "MAX", lambda: comm.Allreduce(MPI.IN_PLACE, xp.ones(2, "c8"), MPI.MAX)),
         (TypeError, "op", lambda: comm.Allreduce(MPI.IN_PLACE, floats, sum)),
         (TypeError, "f4", lambda: comm.Allreduce(MPI.IN_PLACE, swapped)),
@@ -285,6 +286,7 @@ def test_bad_arguments_leave_the_communicator_usable(comm):
     ]:
         with pytest.raises(error, match=words):
             attempt()
+    assert comm.reduce(comm.rank, MPI.MAX, root=0) == (None if comm.rank else size - 1)
     comm.Allreduce(b"\x02", total := bytearray(1))
     assert total[0] == 2 * size
     comm.Allreduce(floats, floats)
