@@ -17,7 +17,7 @@ from . import _operations as operations
 from ._call import Call, deliver
 from ._couriers import Route
 from ._memory import empty
-from ._quirks import native_for_join, untraced
+from ._quirks import native_for_join, untraced, with_short_forms
 from ._work import Pending, Work, finished, renamed
 
 NAME = "sdmacoll"
@@ -81,25 +81,35 @@ class Group(dist.ProcessGroup):
             self._batch.append(work)
         return work
 
-    def barrier(self, opts: Any = _DEFAULTS) -> Work:
+    @with_short_forms
+    def barrier(self, opts: c10d.BarrierOptions) -> Work:
         has_limit = opts.timeout > timedelta(0) and not opts.asyncOp
         work = self._run(operations.barrier, opts.asyncOp or has_limit, [])
         if has_limit:
             work.wait(opts.timeout)
         return work
 
-    def broadcast(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
+    @with_short_forms
+    def broadcast(self, tensors: Tensors, opts: c10d.BroadcastOptions) -> Work:
         return self._run(operations.broadcast, opts.asyncOp, tensors, tensors, opts.rootRank)
 
-    def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> dist.Work:
+    @with_short_forms
+    def allreduce(self, tensors: Tensors, opts: c10d.AllreduceOptions) -> dist.Work:
         work = self._run(operations.all_reduce, opts.asyncOp, tensors, tensors, opts.reduceOp)
         return work if work is _FINISHED else native_for_join(work)
 
-    def reduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
+        return self._run(operations.all_reduce, opts.asyncOp, tensors, tensors, opts.reduceOp)
+
+    @with_short_forms
+    def reduce(self, tensors: Tensors, opts: c10d.ReduceOptions) -> Work:
         arguments = tensors, opts.reduceOp, opts.rootRank
         return self._run(operations.reduce, opts.asyncOp, tensors, *arguments)
 
-    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
+    @with_short_forms
+    def allgather(
+        self, outputs: list[Tensors], inputs: Tensors, opts: c10d.AllgatherOptions
+    ) -> Work:
         return self._run(operations.all_gather, opts.asyncOp, _all(outputs), outputs, inputs)
 
     def allgather_coalesced(
@@ -116,8 +126,9 @@ class Group(dist.ProcessGroup):
     ) -> Work:
         return self._run(operations.all_gather_single, opts.asyncOp, outputs, outputs, inputs)
 
+    @with_short_forms
     def reduce_scatter(
-        self, outputs: Tensors, inputs: list[Tensors], opts: Any = _DEFAULTS
+        self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ReduceScatterOptions
     ) -> Work:
         arguments = outputs, inputs, opts.reduceOp
         return self._run(operations.reduce_scatter, opts.asyncOp, outputs, *arguments)
@@ -131,11 +142,13 @@ class Group(dist.ProcessGroup):
         arguments = outputs, inputs, opts.reduceOp
         return self._run(operations.reduce_scatter_single, opts.asyncOp, outputs, *arguments)
 
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
+    @with_short_forms
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: c10d.GatherOptions) -> Work:
         arguments = outputs, inputs, opts.rootRank
         return self._run(operations.gather, opts.asyncOp, _all(outputs), *arguments)
 
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = _DEFAULTS) -> Work:
+    @with_short_forms
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ScatterOptions) -> Work:
         return self._run(operations.scatter, opts.asyncOp, outputs, outputs, inputs, opts.rootRank)
 
     def all_to_all_single(
@@ -161,7 +174,6 @@ class Group(dist.ProcessGroup):
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self.recv(tensors, None, tag)
 
-    allreduce_coalesced = allreduce
     # Older names, which torch still offers.
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single

@@ -97,11 +97,8 @@ def all_to_all_single(
     _check_dtype(output, source)
     sent = _shares(comm, source, "input", input_rows)
     received = _shares(comm, output, "output", output_rows)
-    send, recv = call.source(source), call.target(output)
-    if len(input_rows) or len(output_rows):
-        call.add("Alltoallv", [send, sent], [recv, received])
-    else:
-        call.add("Alltoall", send, recv)
+    # Never an Alltoall, since a peer may spell out the equal splits that this rank leaves out.
+    call.add("Alltoallv", [call.source(source), sent], [call.target(output), received])
 
 
 def all_to_all(call: Call, comm: Comm, outputs: Tensors, inputs: Tensors) -> None:

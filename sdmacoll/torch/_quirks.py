@@ -1,8 +1,10 @@
 """Where torch assumes that a backend is written in C++."""
 
+import functools
 import inspect
 import itertools
 import traceback
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch._C import _distributed_c10d as c10d
@@ -10,7 +12,7 @@ from torch._C._dynamo import eval_frame
 
 Class = TypeVar("Class", bound=type)
 
-_JOIN_DEPTH = 6  # frames, from here up to Join's
+_JOIN_DEPTH = 7  # frames, from here up to Join's
 
 
 def untraced(cls: Class) -> Class:
@@ -23,6 +25,20 @@ def untraced(cls: Class) -> Class:
         )
         vars(method)["_torchdynamo_disable"] = True
     return cls
+
+
+def with_short_forms(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A group also takes such calls as `broadcast(tensor, root)`. torch's own method spells them
+    out, and calls back with options."""
+    native = getattr(c10d.ProcessGroup, method.__name__)
+    options = method.__annotations__["opts"]
+
+    @functools.wraps(method)
+    def dispatch(*arguments: Any, **keywords: Any) -> Any:
+        is_full = isinstance(keywords.get("opts", arguments[-1]), options)
+        return (method if is_full else native)(*arguments, **keywords)
+
+    return dispatch
 
 
 def native_for_join(work: Any) -> Any:

@@ -12,6 +12,7 @@ import sdmacoll
 
 from .._core.addresses import array_at
 from .._core.dlpack import view_capsule
+from .._core.reductions import TYPE_NAMES
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _OPS = {
@@ -32,6 +33,7 @@ _BOOL_OPS = {
 }
 # By number, since hashing torch's enum takes as long as a small collective.
 _BY_NUMBER = {kind.value: (op, _BOOL_OPS.get(kind)) for kind, op in _OPS.items()}
+_NUMBERS = {getattr(torch, name) for name in TYPE_NAMES}
 _PREMUL_SUM = ReduceOp.PREMUL_SUM.value
 _dtypes: dict[torch.dtype, np.dtype[Any]] = {}
 
@@ -40,7 +42,7 @@ def op_of(op: ReduceOp, tensor: torch.Tensor) -> tuple[Any, Any]:
     """Also the factor by which each rank first multiplies its input, or None."""
     number = int(op.op)
     ours = _BY_NUMBER.get(number, (None, None))[tensor.dtype is torch.bool]
-    if ours is None:
+    if ours is None or tensor.dtype not in _NUMBERS:
         raise TypeError(f"{op.op} is not supported for {tensor.dtype}")
     return ours, op.factor if number == _PREMUL_SUM else None
 

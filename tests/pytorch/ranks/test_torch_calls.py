@@ -69,7 +69,8 @@ def test_collectives_with_a_different_layout_on_each_rank(group, is_async, colum
     whole = lay(torch.cat([make(RANK, peer) for peer in RANKS]))
     call(dist.reduce_scatter_single, out := blank(), whole)
     same(out, sum(make(rank, RANK) for rank in RANKS))
-    call(dist.all_to_all_single, out := blank(3 * SIZE), whole)
+    splits = [[3] * SIZE] * 2 if RANK == LAST else []
+    call(dist.all_to_all_single, out := blank(3 * SIZE), whole, *splits)
     same(out, torch.cat([make(rank, RANK) for rank in RANKS]))
     call(dist.reduce_scatter, out := blank(RANK), [lay(make(RANK, to, to)) for to in RANKS])
     same(out, sum(make(rank, RANK, RANK) for rank in RANKS))
@@ -167,6 +168,21 @@ def test_objects_and_functional_and_coalesced_forms(group):
     same(out, [total.T, total])
 
 
+def test_the_groups_own_short_forms(group):
+    everyones = list(map(data, RANKS))
+    group.broadcast(out := data(RANK), LAST).wait()
+    same(out, everyones[LAST])
+    same(group.allreduce(data(RANK)).get_future().wait(), [sum(everyones)])
+    group.allreduce([out := data(RANK)], op=ReduceOp.MAX).wait()
+    same(out, functools.reduce(torch.maximum, everyones))
+    group.allgather(parts := [torch.zeros(3, 5) for _ in RANKS], data(RANK)).wait()
+    same(parts, everyones)
+    group.reduce_scatter(out, [data(RANK, peer) for peer in RANKS]).wait()
+    same(out, sum(data(rank, RANK) for rank in RANKS))
+    group.barrier().wait()
+    assert sum(group.stats().values()) == 6
+
+
 def test_messages(group):
     left, right = (RANK - 1) % SIZE, (RANK + 1) % SIZE
     large = functools.partial(data, columns=100_000)
@@ -206,6 +222,7 @@ def test_bad_input_is_named_and_leaves_the_group_usable(group):
         (TypeError, "tensors on meta", dist.broadcast, good.to("meta"), 0),
         (TypeError, "RedOpType.* is not supported", dist.all_reduce, good, ReduceOp.RedOpType(9)),
         (TypeError, "AVG is not .* torch.bool", dist.all_reduce, good.bool(), ReduceOp.AVG),
+        (TypeError, "SUM is not .*float8_e5m2", dist.all_reduce, good.to(torch.float8_e5m2)),
         (TypeError, "all_reduce: .*BAND", dist.all_reduce, good, ReduceOp.BAND),
         (TypeError, "PREMUL_SUM .*int32", dist.all_reduce, good.int(), ReduceOp.PREMUL_SUM(0.5)),
         (TypeError, "float32 and torch.int32", dist.all_gather_single, wide, good.int()),
