@@ -14,7 +14,7 @@ namespace {
 // Few slices are in flight, so that parcels to the same process get a turn.
 constexpr u64 kSlice = 8 << 20;
 constexpr size_t kMostInFlight = 4;
-constexpr double kAskEvery = 20e-3, kPatience = 0.25;
+constexpr double kAskEvery = 20e-3, kAskGap = 1e-3, kPatience = 0.25;
 
 template <class T>
 T* at(u64 address) {
@@ -302,7 +302,9 @@ Standing Zone::inquire(int rank, double longest_silence) {
   const Guard guard(wire_.lock);
   Contact& to = contact(rank);
   const double now = seconds_now();
-  if (!to.is_asking && now >= to.asked_at + kAskEvery) {
+  // A receive from any source asks every rank, so the interval grows with their number.
+  const double interval = std::max(kAskEvery, kAskGap * contacts_.size());
+  if (!to.is_asking && now >= to.asked_at + interval) {
     to.is_asking = true;
     to.asked_at = now;
     wire_.send(*to.peer, pack(kAsk));

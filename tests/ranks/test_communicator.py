@@ -70,7 +70,7 @@ DERIVED = {
     "Create_group": lambda c: c.Create_group(c.group),
     "Create_cart": lambda c: c.Create_cart([c.size], periods=[True]),
     "Create_graph": lambda c: c.Create_graph(range(1, c.size + 1), range(c.size)),
-    "Create_dist_graph": lambda c: c.Create_dist_graph([c.rank], [1], [0]),
+    "Create_dist_graph": lambda c: c.Create_dist_graph([c.rank], [1], [c.rank]),
     "Create_dist_graph_adjacent": lambda c: c.Create_dist_graph_adjacent([c.rank], [c.rank]),
 }
 

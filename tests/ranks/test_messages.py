@@ -180,7 +180,7 @@ def test_the_matching_space_is_not_mpis(comm):
     requests = [comm.Isend(data.values(2, 1), RIGHT, 5), comm.p2p.Isend(values(2, 2), RIGHT, 5)]
     ours, theirs = zeros(2, "int32"), np.zeros(2, "int32")
     comm.p2p.Recv(ours)
-    comm.Recv(theirs)
+    comm.Recv(theirs, LEFT)
     MPI.Request.Waitall(requests)
     assert same([ours, theirs], [values(2, 2), values(2, 1)])
 

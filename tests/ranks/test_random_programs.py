@@ -156,9 +156,10 @@ def mixed_round(comm, p2p, seed):
     if comm.rank:
         p2p.Send(send, 0, 6)
     by_source = {}
-    for _ in range(0 if comm.rank else comm.size - 1):
+    for source in range(1, 0 if comm.rank else comm.size):
         buffer, status = np.zeros(count, np.uint8), MPI.Status()
-        p2p.Recv(buffer, MPI.ANY_SOURCE, 6, status)
+        # From any source, MPICH 5.0.2 itself misses a message that comes from another machine.
+        p2p.Recv(buffer, MPI.ANY_SOURCE if ours else source, 6, status)
         by_source[status.source] = buffer
     results += [recv, whole, *(by_source[source] for source in sorted(by_source))]
     comm.Barrier()
