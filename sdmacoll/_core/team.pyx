@@ -205,7 +205,9 @@ cdef class Team:
         if isinstance(error, MismatchError):
             self.announce(MISMATCHED, str(error), False)
         else:
-            self.announce(FAILED, f"gave up with {cause}", False)
+            # A loss is passed on from rank to rank, and its origin must still fit at the last.
+            origin = cause[max(cause.rfind("PeerLostError: "), 0):]
+            self.announce(FAILED, f"gave up with {origin}", False)
         return 0
 
     cdef void announce(self, State state, str reason, bint orderly) noexcept:

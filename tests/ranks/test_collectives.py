@@ -174,6 +174,7 @@ def test_barrier_holds_every_rank_and_mixes_with_lower_case(comm, path):
                 data.block(200_000, 0)  # arrives late
             for peer in range(comm.size):
                 board.put(np.array([turn]), peer, offset=comm.rank)
+            board.quiet()
             (comm.barrier if (turn + comm.rank) % 2 else comm.Barrier)()
             assert board.local.min() >= turn
     assert comm.stats() == only(path, 0, barriers=29)
