@@ -5,10 +5,17 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 HARDWARE = "needs hardware"  # how the reason for an allowed skip begins
+# So that no worker is left alone with a long test at the end.
+LONGEST_FIRST = ["test_ranks", "test_torch_jobs", "test_install", "test_network"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run `full` tests too, and fail on skips")
+    parser.addoption("--matrix", action="store_true", help="--all, and `matrix` tests too")
+
+
+def pytest_configure(config):
+    config.option.all |= config.option.matrix
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -18,10 +25,13 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--all"):
-        full = [item for item in items if item.get_closest_marker("full")]
-        config.hook.pytest_deselected(items=full)
-        items[:] = [item for item in items if item not in full]
+    for marker, option in [("full", "--all"), ("matrix", "--matrix")]:
+        if not config.getoption(option):
+            unwanted = [item for item in items if item.get_closest_marker(marker)]
+            config.hook.pytest_deselected(items=unwanted)
+            items[:] = [item for item in items if item not in unwanted]
+    places = {name: place for place, name in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 @pytest.fixture(scope="session")

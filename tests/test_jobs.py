@@ -181,7 +181,12 @@ def test_the_launcher_of_another_mpi_is_named():
 @pytest.mark.parametrize(
     ("path", "mpi"),
     [
-        *((path, "mpich") for path in ("shm", "shm+shared", "staged", "sdma", "sdma+shared")),
+        ("shm", "mpich"),
+        ("sdma+shared", "mpich"),
+        *(
+            pytest.param(path, "mpich", marks=pytest.mark.matrix)
+            for path in ("shm+shared", "staged", "sdma")
+        ),
         ("mpi", "openmpi"),
     ],
 )

@@ -81,7 +81,7 @@ def test_a_host_that_is_cut_off_is_named():
         ("2", ("untidy_exit", "ucx", "plain"), {"UCX_TLS": "posix,self"}, "sum 10"),
         ("1+1", ("pending_at_exit", "auto", "fork"), {}, "leaving"),
         *(
-            pytest.param("1+1", *case, marks=full)
+            pytest.param("1+1", *case, marks=pytest.mark.matrix if env else full)
             for env in ({}, NEWER_UCX)
             for case in [
                 (("untidy_exit", "auto", "plain"), env, "sum 10"),

@@ -3,17 +3,44 @@
 import json
 import sys
 from functools import partial
+from itertools import product
 
 import pytest
 import simulated_gpu
-from support.launch import mpirun, run, succeeded
+from support.launch import NEWER_UCX, mpirun, run, succeeded
 
-full = pytest.mark.full
+full, matrix = pytest.mark.full, pytest.mark.matrix
 
-JOBS = [  # ranks, MPI, and paths
-    *((ranks, "mpich", "shm staged sdma mpi") for ranks in (1, 2, 3)),
-    (4, "mpich", "shm staged sdma"),  # MPICH's own waits are slow where ranks outnumber cores
-    pytest.param(3, "openmpi", "shm mpi", marks=full),
+# Each list has its longest jobs first.
+NETWORKS = {  # ranks, path, and placement
+    "2+2": (4, "hosts", {"hosts": "2+2"}),
+    "3+1": (4, "hosts", {"hosts": "3+1", "interleave": True}),
+    "tcp": (3, "ucx", {"hosts": "3"}),
+    "shared-memory": (3, "ucx", {}),
+}
+DATA = "(mpi4py and 1) or each_route or lands_before or agrees_with_numpy or many_pending"
+SUMS = "models_bits or exact_bytes_at_each_size"
+NETWORK_JOBS = [  # network, UCX, and keywords for the tests
+    pytest.param("2+2", "1.20", "", id="2+2-1.20"),
+    *(
+        pytest.param(network, ucx, "", id=f"{network}-{ucx}", marks=matrix)
+        for network, ucx in product(NETWORKS, ["1.20", "1.22"])
+        if (network, ucx) != ("2+2", "1.20")
+    ),
+    pytest.param("3+1", "1.20", f"{SUMS} or (mpi4py and 1)", id="3+1-1.20-brief", marks=full),
+    pytest.param("tcp", "1.22", DATA, id="tcp-1.22-brief", marks=full),
+    pytest.param("shared-memory", "1.20", DATA, id="shared-memory-1.20-brief"),
+]
+JOBS = [  # ranks, MPI, paths, and keywords
+    # MPICH's own waits are slow where ranks outnumber cores.
+    pytest.param(4, "mpich", "shm staged sdma", "", marks=matrix),
+    pytest.param(3, "mpich", "shm mpi", "", marks=matrix),
+    *(pytest.param(ranks, "mpich", "staged sdma", "", marks=matrix) for ranks in (2, 1)),
+    pytest.param(3, "openmpi", "shm mpi", "", marks=full),
+    (3, "mpich", "staged sdma", ""),
+    (2, "mpich", "shm mpi", ""),
+    (1, "mpich", "shm mpi", ""),
+    pytest.param(5, "mpich", "shm", SUMS, id="5-mpich-shm-brief"),
 ]
 BRIEF = "(every_threshold and first) or (mpi4py and 1) or lands_before or replayed_with or computes"
 BRIEF += " or long_reductions"
@@ -21,21 +48,21 @@ CORNERS = "gpu_streams or gpu_memory or each_route"
 THROUGH_HOST = "buffer_forms or windows or each_route or (mpi4pys_results and 0)"
 SIMULATED_JOBS = [  # ranks, engine, paths, and keywords for the tests
     pytest.param(2, "hardware", "gpu", "", id="2-hardware"),
+    pytest.param(3, "proxy", "gpu", f"not ({BRIEF})", id="3-proxy-rest", marks=matrix),
     pytest.param(3, "proxy", "gpu", BRIEF, id="3-proxy-brief"),
-    pytest.param(3, "proxy", "gpu", f"not ({BRIEF})", id="3-proxy-rest", marks=full),
-    pytest.param(4, "hardware", "gpu", BRIEF, id="4-hardware-brief", marks=full),
+    pytest.param(4, "hardware", "gpu", BRIEF, id="4-hardware-brief", marks=matrix),
     pytest.param(2, "host", "gpu", f"{BRIEF} or {CORNERS}", id="2-host-brief", marks=full),
     pytest.param(2, "host", "shm mpi", THROUGH_HOST, id="2-through-host-memory", marks=full),
 ]
 
 
-def run_suite(folder, config, ranks, *selection, mpi="mpich", env=None):
+def run_suite(folder, config, ranks, *selection, env=None, **options):
     # Under `-m mpi4py`, a failure on one rank ends the job instead of hanging the others.
     arguments = ["-m", "mpi4py", "-m", "pytest", "tests/ranks", "--with-mpi", "-xq"]
     arguments += ["--color=no", "-p", "no:cacheprovider", "-o", "faulthandler_timeout=100"]
     arguments += ["--all"] * config.getoption("--all")
     env = (env or {}) | {"RANK_REPORTS": str(folder)}
-    succeeded(mpirun(ranks, *arguments, *selection, mpi=mpi, env=env, deadline=400))
+    succeeded(mpirun(ranks, *arguments, *selection, env=env, deadline=400, **options))
     reports = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
     assert reports == [reports[0]] * ranks
     assert reports[0].keys() <= {"passed", "deselected"}
@@ -47,13 +74,16 @@ def suite(tmp_path, pytestconfig):
     return partial(run_suite, tmp_path, pytestconfig)
 
 
-@pytest.mark.parametrize(("ranks", "mpi", "paths"), JOBS)
-def test_suite(suite, ranks, mpi, paths):
-    suite(ranks, mpi=mpi, env={"SUITE_PATHS": paths})
+@pytest.mark.parametrize(("network", "ucx", "keywords"), NETWORK_JOBS)
+def test_suite_over_ucx(suite, network, ucx, keywords):
+    ranks, path, placement = NETWORKS[network]
+    env = {"SUITE_PATHS": path} | (NEWER_UCX if ucx == "1.22" else {})
+    suite(ranks, "-k", keywords, env=env, **placement)
 
 
-def test_five_ranks_reduce_in_order(suite):
-    suite(5, "-k", "models_bits or exact_bytes_at_each_size", env={"SUITE_PATHS": "shm"})
+@pytest.mark.parametrize(("ranks", "mpi", "paths", "keywords"), JOBS)
+def test_suite(suite, ranks, mpi, paths, keywords):
+    suite(ranks, "-k", keywords, mpi=mpi, env={"SUITE_PATHS": paths})
 
 
 @pytest.mark.parametrize(("ranks", "engine", "paths", "keywords"), SIMULATED_JOBS)
