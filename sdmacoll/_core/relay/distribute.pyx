@@ -1,80 +1,11 @@
-"""The rounds of the calls that move bytes unchanged."""
+"""The rounds of the calls that move blocks one by one."""
 
 from ..planner cimport (
     ALLTOALL, ALLTOALLV, BCAST, GATHER, GATHERV, Call, block_bytes, block_offset, received_bytes,
     received_offset, sent_bytes, sent_offset)
 from .moves cimport add, add_copy, hand_round, pass_down
-from .schedule cimport INPUT, OUTPUT, RECEIVE, SEND, WORK, Act, Spot
-from .topology cimport (
-    NOBODY, Edge, Topology, edge_of, machine_at, member, node_of, population, span_of)
-
-
-cdef inline void move_bundles(Schedule schedule, Act act, int partner, int first,
-                              int end) noexcept nogil:
-    """Those of the machines from `first` up to `end`."""
-    cdef const Topology* topology = &schedule.topology
-    cdef u64 start = schedule.places[topology.starts[first]]
-    add(schedule, act, member(topology, partner, 0), Spot(WORK, start),
-        schedule.places[topology.starts[end]] - start)
-
-
-cdef inline void move_group(Schedule schedule, Act act, int partner, int machine,
-                            int span) noexcept nogil:
-    """The bundles of the `span` nodes that a machine is among."""
-    cdef int node = node_of(&schedule.topology, machine) & ~(span - 1)
-    move_bundles(schedule, act, partner, machine_at(&schedule.topology, node, 0),
-                 machine_at(&schedule.topology, node + span, 0))
-
-
-cdef void bundle(Schedule schedule, int stage) noexcept nogil:
-    """Each machine's first rank collects its blocks, and these ranks double what they have at each
-    level. Without bytes, it is a barrier."""
-    cdef const Topology* topology = &schedule.topology
-    cdef const Call* call = schedule.call
-    cdef int machine = schedule.machine, levels = topology.levels, index, rank, child
-    cdef Edge edge
-    cdef Act act
-    if stage == 0:
-        collect_bundle(schedule)
-    elif stage == levels + 2:
-        hand_round(schedule, 0, Spot(WORK, 0), Spot(WORK, 0), call.total)
-    elif stage == levels + 3:
-        for index in range(call.size if call.total else 0):
-            rank = topology.members[index]
-            if rank != call.rank or not call.in_place:
-                add_copy(schedule, Spot(WORK, schedule.places[index]),
-                         Spot(OUTPUT, block_offset(call, rank)), block_bytes(call, rank))
-    elif schedule.seat:
-        pass
-    elif stage <= levels:
-        edge = edge_of(topology, machine, stage - 1, 0, True)
-        if edge.partner == NOBODY:
-            pass
-        elif span_of(topology, stage - 1):
-            move_group(schedule, RECEIVE, edge.partner, edge.partner, span_of(topology, stage - 1))
-            move_group(schedule, SEND, edge.partner, machine, span_of(topology, stage - 1))
-        else:
-            move_bundles(schedule, RECEIVE if edge.is_parent else SEND, edge.partner, machine | 1,
-                         (machine | 1) + 1)
-    elif machine < 2 * topology.pairs:
-        act, child = RECEIVE if machine & 1 else SEND, machine | 1
-        move_bundles(schedule, act, machine ^ 1, 0, child)
-        if call.total:
-            move_bundles(schedule, act, machine ^ 1, child + 1, topology.machines)
-
-
-cdef void collect_bundle(Schedule schedule) noexcept nogil:
-    cdef const Topology* topology = &schedule.topology
-    cdef const Call* call = schedule.call
-    cdef int first = topology.starts[schedule.machine], index
-    cdef u64 own = block_bytes(call, call.rank)
-    if schedule.seat:
-        add(schedule, SEND, topology.members[first], Spot(INPUT, 0), own)
-        return
-    for index in range(first + 1, first + population(topology, schedule.machine)):
-        add(schedule, RECEIVE, topology.members[index], Spot(WORK, schedule.places[index]),
-            block_bytes(call, topology.members[index]))
-    add_copy(schedule, Spot(INPUT, 0), Spot(WORK, schedule.places[first]), own)
+from .schedule cimport INPUT, OUTPUT, RECEIVE, SEND, Spot
+from .topology cimport Topology, member
 
 
 cdef void spread(Schedule schedule, u64 wave, int stage) noexcept nogil:

@@ -12,14 +12,16 @@ cimport cython
 
 from ..._base.reduction cimport element_bytes, partial_bytes
 from ..planner cimport (
-    ALLGATHER, ALLREDUCE, ALLTOALL, ALLTOALLV, BCAST, REDUCE, REDUCE_SCATTER, block_bytes,
-    is_personal, is_reduction, result_bytes)
+    ALLGATHER, ALLREDUCE, ALLTOALL, ALLTOALLV, BCAST, GATHER, REDUCE, REDUCE_SCATTER, SCATTER,
+    block_bytes, has_own_counts, is_personal, is_reduction, result_bytes)
+from .bundles cimport bundle
 from .combine cimport combine, return_kept
-from .distribute cimport bundle, exchange_pairwise, place_own_block, spread
+from .distribute cimport exchange_pairwise, place_own_block, spread
 
 
 cdef enum:
     LONGEST_BUNDLED = 8 << 10
+    LONGEST_TRANSPOSED = 1 << 10
     LONGEST_EXCHANGED = 32 << 10
     SHORTEST_PIECE = 256 << 10
     LONGEST_PIECE = 4 << 20
@@ -60,20 +62,35 @@ cdef class Schedule:
 
     cdef void begin(self, const Call* call) noexcept nogil:
         """Every choice here follows from what all ranks must agree on."""
-        cdef int index
         self.call, self.kept_bytes = call, 0
         self.machine, self.seat = self.machine_of[call.rank], self.seat_of[call.rank]
-        if is_personal(call.operation):
+        if is_reduction(call.operation):
+            self.begin_combine()
+        elif self.is_worth_bundling():
+            self.begin_bundle()
+        elif is_personal(call.operation):
             self.method, self.rounds = PAIRWISE, 1
             self.hears_all = call.operation == ALLTOALL or call.operation == ALLTOALLV
-        elif is_reduction(call.operation):
-            self.begin_combine()
-        elif call.operation == BCAST or call.largest > LONGEST_BUNDLED or call.total > WORK_BYTES:
-            self.begin_spread()
         else:
-            self.method, self.rounds, self.hears_all = BUNDLE, self.topology.levels + 4, True
-            for index in range(call.size):
-                self.places[index + 1] = self.places[index] + block_bytes(call, self.members[index])
+            self.begin_spread()
+
+    cdef bint is_worth_bundling(self) noexcept nogil:
+        """In a personal v-form, no rank knows the size of a machine's bundle."""
+        cdef const Call* call = self.call
+        if call.operation == ALLTOALL:
+            return (self.topology.widest > 1 and call.largest <= LONGEST_TRANSPOSED
+                    and 3 * self.topology.widest * call.total <= WORK_BYTES)
+        return (call.operation != BCAST and not has_own_counts(call.operation)
+                and call.largest <= LONGEST_BUNDLED and call.total <= WORK_BYTES)
+
+    cdef void begin_bundle(self) noexcept nogil:
+        cdef const Call* call = self.call
+        cdef int index
+        self.method, self.hears_all = BUNDLE, call.operation != GATHER and call.operation != SCATTER
+        self.rounds = (
+            3 if call.operation == ALLTOALL else self.topology.levels + (4 if self.hears_all else 2))
+        for index in range(call.size):
+            self.places[index + 1] = self.places[index] + block_bytes(call, self.members[index])
 
     cdef void begin_spread(self) noexcept nogil:
         cdef const Call* call = self.call

@@ -1,0 +1,4 @@
+from .schedule cimport Schedule
+
+
+cdef void bundle(Schedule schedule, int stage) noexcept nogil
