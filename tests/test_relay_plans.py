@@ -33,12 +33,18 @@ def placement(crews, interleaved=False):
 
 
 def check(checker, call, dtype="float32"):
-    """The call is right, and within the bounds that docs/architecture.md gives."""
+    """The call is right, and within the bounds that docs/clusters.md gives."""
     traffic, machine_of = checker.run(call, dtype), checker.machine_of
     size, machines = len(machine_of), max(machine_of) + 1
     levels = (machines - 1).bit_length()
     if isinstance(call, Personal):
         to_all = call.operation.name.startswith("ALL")
+        if call.operation.name[-1] != "V" and max(map(max, call.send_counts)) <= 1 << 10:
+            far = [(a, b) for a, b, *_ in traffic.messages if machine_of[a] != machine_of[b]]
+            assert traffic.rounds <= (3 if to_all else levels + 2)
+            assert len(far) == (machines - 1) * (machines if to_all else 1)
+            assert to_all or max(Counter(sum(far, ())).values(), default=0) <= levels
+            return
         assert traffic.rounds == 1
         assert len(traffic.messages) == (size - 1) * (size if to_all else 1)
         assert all(nbytes == call.send_counts[a][b] for a, b, nbytes, _ in traffic.messages)
@@ -88,7 +94,7 @@ def calls_of_every_kind(size, generator):
     for name in ("GATHER", "SCATTER", "ALLTOALL"):
         # An all-to-all in place sends from a private copy.
         options = {"in_place": name != "ALLTOALL" and coin}
-        calls.append(personal(Operation[name], size, 24, root(), **options))
+        calls += [personal(Operation[name], size, n, root(), **options) for n in (0, 24, 8193)]
         calls.append(personal(Operation[name + "V"], size, some, root(), **options))
     for total in (0, 8, 32 << 10, (32 << 10) + 8, LONG, HUGE):
         calls += [allreduce(size, total, in_place=coin), reduce(size, total, root(), in_place=coin)]
@@ -131,6 +137,8 @@ def test_a_thousand_ranks(machine_of):
         bcast(size, LONG, 77),
         call_of(Operation.ALLGATHERV, few(24)),
         call_of(Operation.ALLGATHERV, few(9000)),
+        personal(Operation.GATHER, size, 8, 501),
+        personal(Operation.SCATTER, size, 8, 77),
         allreduce(size, SHORT),
         allreduce(size, 300_000, in_place=True),
         reduce(size, SHORT, 501),
@@ -183,7 +191,7 @@ def leaving_at_once(rank, rounds):
 
 
 SIZE = 5
-BARRIER, SWAP = call_of(Operation.BARRIER, [0] * SIZE), personal(Operation.ALLTOALL, SIZE, 8)
+BARRIER, SWAP = call_of(Operation.BARRIER, [0] * SIZE), personal(Operation.ALLTOALL, SIZE, 2000)
 
 
 @pytest.mark.parametrize(

@@ -22,9 +22,12 @@ cdef void bundle(Schedule schedule, int stage) noexcept nogil:
         allgather(schedule, stage)
 
 
+cdef inline bint has_root(const Call* call) noexcept nogil:
+    return call.operation == GATHER or call.operation == SCATTER
+
+
 cdef inline int speaker(Schedule schedule, int machine) noexcept nogil:
-    """A call without a root has 0 there."""
-    if machine == schedule.machine_of[schedule.call.root]:
+    if has_root(schedule.call) and machine == schedule.machine_of[schedule.call.root]:
         return schedule.call.root
     return member(&schedule.topology, machine, 0)
 
@@ -56,7 +59,7 @@ cdef inline void move_branch(Schedule schedule, Act act, int partner, int machin
 cdef void move_own_bundle(Schedule schedule, bint collects) noexcept nogil:
     """Between a machine's ranks and its speaker. A root leaves its own block out."""
     cdef const Call* call = schedule.call
-    cdef bint is_root = call.rank == call.root and call.operation >= GATHER
+    cdef bint is_root = has_root(call) and call.rank == call.root
     cdef Spot own = Spot(INPUT if collects else OUTPUT, 0), place
     cdef int index, rank
     if not speaks(schedule):
@@ -138,9 +141,10 @@ cdef void scatter(Schedule schedule, int stage) noexcept nogil:
         for index in range(call.size):
             rank = schedule.members[index]
             if rank != call.rank or not call.in_place:
-                add_copy(schedule, Spot(INPUT, block_offset(call, rank)),
-                         Spot(OUTPUT, 0) if rank == call.rank else Spot(WORK, schedule.places[index]),
-                         call.largest)
+                add_copy(
+                    schedule, Spot(INPUT, block_offset(call, rank)),
+                    Spot(OUTPUT, 0) if rank == call.rank else Spot(WORK, schedule.places[index]),
+                    call.largest)
 
 
 cdef void transpose(Schedule schedule, int stage) noexcept nogil:

@@ -87,8 +87,8 @@ cdef class Schedule:
         cdef const Call* call = self.call
         cdef int index
         self.method, self.hears_all = BUNDLE, call.operation != GATHER and call.operation != SCATTER
-        self.rounds = (
-            3 if call.operation == ALLTOALL else self.topology.levels + (4 if self.hears_all else 2))
+        self.rounds = 3 if call.operation == ALLTOALL else (
+            self.topology.levels + (4 if self.hears_all else 2))
         for index in range(call.size):
             self.places[index + 1] = self.places[index] + block_bytes(call, self.members[index])
 
