@@ -94,7 +94,7 @@ def test_many_arrays_need_few_descriptors_and_a_refused_allocation_reaches_all_r
 
 
 @pytest.mark.parametrize(
-    ("env", "path"), [(TWO_MACHINES, "ucx"), (BY_MPI, "mpi")], ids=["ucx", "mpi"]
+    ("env", "path"), [(TWO_MACHINES, "ucx"), (BY_MPI, "mpi")], ids=["with", "without"]
 )
 def test_a_communicator_across_machines_uses_ucx_or_else_mpi(env, path):
     output = succeeded(scenario(4, "spans_machines", path, env=env))

@@ -62,14 +62,15 @@ def first_puts_cross(comm):
 
 
 def calls_need_no_help_once_they_return(comm):
-    """Each is followed at once by a blocking MPI call, which does not progress our UCX workers."""
+    """Each is followed at once by a blocking MPI call, which does not progress our UCX workers.
+    The second time, blocking calls meet nonblocking ones."""
 
     def then_mpi(output, expected, call, *arguments):
         output[:] = 0
-        if request := call(*arguments):
-            WORLD.Barrier()
-            request.Wait()
+        request = call(*arguments)
         WORLD.Barrier()
+        if request:
+            request.Wait()
         assert expected is None or np.array_equal(output, expected), (call, len(output))
 
     for n in (8, LONG):
@@ -87,7 +88,7 @@ def calls_need_no_help_once_they_return(comm):
             ("Allreduce", one, total, own, one),
             ("Reduce_scatter_block", one, total, copies, one),
         ]:
-            for form in (name, "I" + name.lower()):
+            for form in (name, "I" + name.lower() if RANK in (0, 3) else name):
                 then_mpi(output, expected, getattr(comm, form), *arguments)
         message = (comm.p2p.Recv, one, ACROSS) if RANK < 2 else (comm.p2p.Send, own, ACROSS)
         then_mpi(one, block(n, ACROSS) if RANK < 2 else None, *message)
