@@ -20,13 +20,18 @@ with pytest.raises(sdmacoll.Error, match=advice):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "mpi", "keywords"),
-    [(2, "openmpi", ""), (4, "mpich", "not (programs or gloo or compiled)")],
+    ("ranks", "placement", "keywords"),
+    [
+        (2, {"mpi": "openmpi"}, ""),
+        (4, {}, "not (programs or gloo or compiled)"),
+        (2, {"hosts": "1+1"}, "not (programs or gloo or compiled or shm or straight)"),
+    ],
+    ids=["2-openmpi", "4-mpich", "2-hosts"],
 )
-def test_suite(ranks, mpi, keywords):
+def test_suite(ranks, placement, keywords):
     arguments = ["-m", "mpi4py", "-m", "pytest", "tests/pytorch/ranks", "--with-mpi", "-xq"]
     arguments += ["--color=no", "-p", "no:cacheprovider", "-k", keywords]
-    output = succeeded(mpirun(ranks, *arguments, mpi=mpi, env=LOOPBACK, deadline=300))
+    output = succeeded(mpirun(ranks, *arguments, env=LOOPBACK, deadline=300, **placement))
     assert len(re.findall(r"\d+ passed", output)) == ranks
     assert "skipped" not in output
 

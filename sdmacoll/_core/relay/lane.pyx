@@ -5,7 +5,7 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 from libcpp.vector cimport vector
 
-from ..._base.native cimport kWhole, load_system, store_system, u32, u64
+from ..._base.native cimport kWhole, store_system, u32, u64
 from ..._base.reduction cimport Fold
 from ..._transport.contract cimport Transport
 from ..._transport.shm.copy cimport fan_out
