@@ -34,17 +34,13 @@ ROUTES = {
 }
 LONG = 3 << 20
 QUICK = [*range(1, 9), 17]
-FULL = [("shm", 12), ("staged", 13), ("sdma", 16), ("shm", 32)]
+FULL = dict.fromkeys([("shm", 12), ("staged", 13), ("sdma", 16), ("shm", 32)], pytest.mark.full)
 # The cost grows with the square of the size, so most large sizes take the transports in turn.
 JOBS = [
     pytest.param(
         transport,
         size,
-        marks=[]
-        if size in QUICK
-        else pytest.mark.full
-        if (transport, size) in FULL
-        else pytest.mark.matrix,
+        marks=[] if size in QUICK else FULL.get((transport, size), pytest.mark.matrix),
     )
     for size in range(1, 65)
     for turn, transport in enumerate(TRANSPORTS)

@@ -21,7 +21,7 @@ NETWORKS = {  # ranks, path, and placement
 DATA = "(mpi4py and 1) or each_route or lands_before or agrees_with_numpy or many_pending"
 SUMS = "models_bits or exact_bytes_at_each_size"
 NETWORK_JOBS = [  # network, UCX, and keywords for the tests
-    pytest.param("2+2", "1.20", "", id="2+2-1.20"),
+    pytest.param("2+2", "1.20", "", id="2+2-1.20", marks=full),
     *(
         pytest.param(network, ucx, "", id=f"{network}-{ucx}", marks=matrix)
         for network, ucx in product(NETWORKS, ["1.20", "1.22"])
@@ -34,11 +34,12 @@ NETWORK_JOBS = [  # network, UCX, and keywords for the tests
 JOBS = [  # ranks, MPI, paths, and keywords
     # MPICH's own waits are slow where ranks outnumber cores.
     pytest.param(4, "mpich", "shm staged sdma", "", marks=matrix),
-    pytest.param(3, "mpich", "shm mpi", "", marks=matrix),
-    *(pytest.param(ranks, "mpich", "staged sdma", "", marks=matrix) for ranks in (2, 1)),
+    pytest.param(3, "mpich", "shm staged mpi", "", marks=matrix),
+    pytest.param(2, "mpich", "sdma", "", marks=matrix),
+    pytest.param(1, "mpich", "staged sdma", "", marks=matrix),
     pytest.param(3, "openmpi", "shm mpi", "", marks=full),
-    (3, "mpich", "staged sdma", ""),
-    (2, "mpich", "shm mpi", ""),
+    (2, "mpich", "shm staged mpi", ""),
+    (3, "mpich", "sdma", ""),
     (1, "mpich", "shm mpi", ""),
     pytest.param(5, "mpich", "shm", SUMS, id="5-mpich-shm-brief"),
 ]
