@@ -115,6 +115,7 @@ def program(abilities, size):
         bcast(size, long, root(), mapped=True),
         bcast(size, 9000, root(), mapped=coin),
         only_root,
+        allreduce(size, 8200),  # staged on every transport
     ]
     if size <= 8:  # long enough to be pulled in chunks
         calls.append(allgatherv(size, (8 << 20) + 1, generator, scattered=1, send=True))
