@@ -16,8 +16,9 @@ NETWORKS = {  # ranks, path, and placement
     "2+2": (4, "hosts", {"hosts": "2+2"}),
     "3+1": (4, "hosts", {"hosts": "3+1", "interleave": True}),
     "tcp": (3, "ucx", {"hosts": "3"}),
-    "shared-memory": (3, "ucx", {}),
+    "shared-memory": (3, "ucx", {"hosts": "3"}),
 }
+ONLY = {"tcp": {"SDMACOLL_UCX_TLS": "tcp"}, "shared-memory": {"SDMACOLL_UCX_TLS": "sm"}}
 DATA = "(mpi4py and 1) or each_route or lands_before or agrees_with_numpy or many_pending"
 SUMS = "models_bits or exact_bytes_at_each_size"
 NETWORK_JOBS = [  # network, UCX, and keywords for the tests
@@ -78,7 +79,7 @@ def suite(tmp_path, pytestconfig):
 @pytest.mark.parametrize(("network", "ucx", "keywords"), NETWORK_JOBS)
 def test_suite_over_ucx(suite, network, ucx, keywords):
     ranks, path, placement = NETWORKS[network]
-    env = {"SUITE_PATHS": path} | (NEWER_UCX if ucx == "1.22" else {})
+    env = {"SUITE_PATHS": path} | ONLY.get(network, {}) | (NEWER_UCX if ucx == "1.22" else {})
     suite(ranks, "-k", keywords, env=env, **placement)
 
 
