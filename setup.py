@@ -12,9 +12,11 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
+NETWORK = ["csrc/host/wire.cpp", "csrc/host/zone.cpp"]
 CPP_SOURCES = {
+    "sdmacoll._core.gpu.bridge": ["csrc/host/bridge.cpp", "csrc/host/decoder.cpp", *NETWORK],
     "sdmacoll._gpu.proxy_thread": ["csrc/host/decoder.cpp", "csrc/host/proxy_engine.cpp"],
-    "sdmacoll._transport.ucx.transport": ["csrc/host/wire.cpp", "csrc/host/zone.cpp"],
+    "sdmacoll._transport.ucx.transport": NETWORK,
     "sdmacoll._transport.shm.copy": ["csrc/host/copy.cpp"],
     "sdmacoll._transport.shm.reduce": [
         "csrc/host/reduce.cpp",

@@ -109,3 +109,24 @@ def test_exit_with_work_pending_is_clean(scenario, how, engine):
 
 def test_a_forked_child_can_neither_use_nor_harm_its_parent(scenario):
     assert reports(succeeded(scenario("forks")), "unharmed") == [0, 1]
+
+
+def across_hosts(gpu_job, hosts, *arguments, env=None, **options):
+    env = simulated_gpu.environment() | gpu_job | (env or {})
+    ranks, job = sum(map(int, hosts.split("+"))), JOBS / "gpu_network.py"
+    return mpirun(ranks, "-m", "mpi4py", job, *arguments, hosts=hosts, env=env, **options)
+
+
+@pytest.mark.parametrize("hosts", ["2+1+1", pytest.param("3+2", marks=full)])
+def test_each_byte_enters_each_machine_once(gpu_job, hosts):
+    env = {"SDMACOLL_GPU_STAGING": "8M"}
+    output = succeeded(across_hosts(gpu_job, hosts, "crosses_once", env=env, interleave=True))
+    assert len(reports(output, "exact")) == sum(map(int, hosts.split("+")))
+
+
+@pytest.mark.parametrize("how", ["cut", pytest.param("kill", marks=full)])
+def test_no_kernel_waits_for_ever_on_a_lost_host(gpu_job, how):
+    wrapper = ["sh", "-c", '"$@" || sleep 5', "sh"]  # hides the death from the launcher
+    env = {"SDMACOLL_SILENCE": "1.5"}
+    output = across_hosts(gpu_job, "1+1", "loses_rank_1", how, env=env, wrapper=wrapper).stdout
+    assert reports(output, "all four ended") == [0], output

@@ -56,6 +56,13 @@ SIMULATED_JOBS = [  # ranks, engine, paths, and keywords for the tests
     pytest.param(2, "host", "gpu", f"{BRIEF} or {CORNERS}", id="2-host-brief", marks=full),
     pytest.param(2, "host", "shm mpi", THROUGH_HOST, id="2-through-host-memory", marks=full),
 ]
+FAR = "lands_before or training_step or long_reductions or (mpi4py and 1)"
+FAR_GPU_JOBS = [  # network, engine, and keywords for the tests
+    pytest.param("2+2", "hardware", "", id="2+2-hardware", marks=matrix),
+    pytest.param("2+2", "hardware", FAR, id="2+2-hardware-brief"),
+    pytest.param("3+1", "proxy", FAR, id="3+1-proxy-brief", marks=matrix),
+    pytest.param("2+2", "host", f"{FAR} or test_windows", id="2+2-host-brief", marks=matrix),
+]
 
 
 def run_suite(folder, config, ranks, *selection, env=None, **options):
@@ -93,6 +100,14 @@ def test_suite_on_the_simulated_gpu(suite, gpu_job, ranks, engine, paths, keywor
     env = simulated_gpu.environment() | gpu_job
     env |= {"SDMACOLL_ENGINE": engine, "SUITE_ENGINE": engine, "SUITE_PATHS": paths}
     suite(ranks, "-k", keywords, env=env)
+
+
+@pytest.mark.parametrize(("network", "engine", "keywords"), FAR_GPU_JOBS)
+def test_suite_on_simulated_gpus_across_hosts(suite, gpu_job, network, engine, keywords):
+    ranks, _, placement = NETWORKS[network]
+    env = simulated_gpu.environment() | gpu_job
+    env |= {"SDMACOLL_ENGINE": engine, "SUITE_ENGINE": engine, "SUITE_PATHS": "gpu-hosts"}
+    suite(ranks, "-k", keywords, env=env, **placement)
 
 
 def test_suite_on_a_real_gpu(suite, gpu_job):

@@ -21,7 +21,7 @@ constexpr u64 kOwnSignals = 0;
 }  // namespace
 
 ProxyThread::ProxyThread(GpuRuntime* runtime, int device, u64 stream)
-    : runtime_(*runtime), device_(device), stream_(stream) {
+    : copier_(runtime, stream), device_(device) {
   std::thread([this] { run(); }).detach();
 }
 
@@ -51,6 +51,13 @@ const Queue* ProxyThread::create_host_queue(u64 bytes) {
   return &host.queue;
 }
 
+void ProxyThread::add_errand(Errand* errand) {
+  std::lock_guard lock(mutex_);
+  new_errands_.push_back(errand);
+  has_new_errands_ = true;
+  wake();
+}
+
 void ProxyThread::register_signals(u64 owner, u64 device_address, u64 host_address, u64 bytes,
                                    Bell* bell) {
   std::lock_guard lock(mutex_);
@@ -78,16 +85,14 @@ void ProxyThread::request_stop() {
 void ProxyThread::run() {
   become_background_thread("sdmacoll-proxy");
   try {
-    int mode = kCaptureRelaxed;  // or our event queries would spoil another thread's capture
-    check(runtime_.set_device(device_), "selecting the device");
-    check(runtime_.exchange_capture_mode(&mode), "relaxing the capture mode");
+    copier_.enter(device_);
     serve();
   } catch (const std::exception& error) {
     fault_ = error.what();
     faulted_ = true;
     ring_bell(&progress_bell_);
   }
-  for (const u64 event : spare_events_) runtime_.event_destroy(event);
+  copier_.close();
   stopped_ = true;
 }
 
@@ -102,8 +107,8 @@ void ProxyThread::serve() {
       while (rings.size() < rings_.size()) rings.push_back(&rings_[rings.size()]);
     }
     // A wake counts as work, since it may announce a kernel that has yet to start.
-    bool worked = wakes != seen;
-    bool must_poll = rings.size() != host_ring_count_;
+    bool worked = run_errands() || wakes != seen;
+    bool must_poll = rings.size() != host_ring_count_ || !errands_.empty();
     seen = wakes;
     for (Ring* ring : rings) {
       worked |= fetch(*ring);
@@ -123,25 +128,33 @@ void ProxyThread::serve() {
   }
 }
 
-bool ProxyThread::fetch(Ring& ring) {
-  const u64 start = ring.fetched;
-  const u64 doorbell = load_system(&ring.control->doorbell);
-  if (doorbell == start || ring.pending.size() >= kMostPending) return false;
-  if (doorbell - start >= ring.bytes || doorbell % 4) {
-    reject("the doorbell, %llu, does not fit a ring that was read up to %llu", doorbell, start);
+bool ProxyThread::run_errands() {
+  if (has_new_errands_) {
+    std::lock_guard lock(mutex_);
+    errands_.insert(errands_.end(), new_errands_.begin(), new_errands_.end());
+    new_errands_.clear();
+    has_new_errands_ = false;
   }
+  bool worked = false;
+  for (size_t i = errands_.size(); i--;) {
+    const Errand::Outcome outcome = errands_[i]->serve(copier_);
+    worked |= outcome == Errand::kWorked;
+    if (outcome == Errand::kOver) {
+      errands_[i]->dismissed_ = true;
+      errands_.erase(errands_.begin() + i);
+    }
+  }
+  return worked;
+}
+
+bool ProxyThread::fetch(Ring& ring) {
+  const u64 doorbell = read_doorbell(*ring.control, ring.bytes, ring.fetched);
+  if (doorbell == ring.fetched || ring.pending.size() >= kMostPending) return false;
   for (int copies = 0;
        ring.fetched < doorbell && copies < kBatchCopies && ring.pending.size() < kMostPending;) {
-    const u64 position = ring.fetched & (ring.bytes - 1);
-    const Command command = decode(ring.words + position / 4, (doorbell - ring.fetched) / 4,
-                                   (ring.bytes - position) / 4);
-    ring.fetched += 4 * command.words;
+    const Command command = next_command(ring.words, ring.bytes, doorbell, ring.fetched);
     if (command.op == kOpCopy) {
-      if (const int code =
-              runtime_.copy_async(command.target, command.source, command.bytes, stream_)) {
-        reject("copying %llu bytes from %llX to %llX failed: %s", command.bytes, command.source,
-               command.target, runtime_.error_name(code).c_str());
-      }
+      copier_.copy(command.target, command.source, command.bytes);
       ring.copying = true;
       ++copies;
     } else if (command.op == kOpAtomic) {
@@ -158,30 +171,15 @@ bool ProxyThread::fetch(Ring& ring) {
 }
 
 void ProxyThread::defer(Ring& ring, u64 target, u64 addend) {
-  u64 event = 0;
-  if (ring.copying) {
-    if (spare_events_.empty()) {
-      check(runtime_.event_create(&event, kEventWithoutTiming), "creating an event");
-    } else {
-      event = spare_events_.back();
-      spare_events_.pop_back();
-    }
-    check(runtime_.event_record(event, stream_), "recording an event");
-    ring.copying = false;
-  }
-  ring.pending.push_back({event, target, addend, ring.fetched});
+  ring.pending.push_back({ring.copying ? copier_.mark() : 0, target, addend, ring.fetched});
+  ring.copying = false;
 }
 
 bool ProxyThread::retire(Ring& ring) {
   bool retired = false;
   for (; !ring.pending.empty(); ring.pending.pop_front(), retired = true) {
-    const Pending& next = ring.pending.front();
-    if (next.event) {
-      const int code = runtime_.event_query(next.event);
-      if (code == kNotReady) break;
-      check(code, "a copy");
-      spare_events_.push_back(next.event);
-    }
+    Pending& next = ring.pending.front();
+    if (!copier_.has_passed(next.event)) break;
     if (next.target) add(next.target, next.addend);
     ring.finished = next.end;
   }
@@ -201,10 +199,6 @@ void ProxyThread::add(u64 target, u64 addend) {
     }
   }
   reject("the signal at %llX lies outside registered memory", target);
-}
-
-void ProxyThread::check(int code, const char* action) {
-  if (code) reject("%s failed: %s", action, runtime_.error_name(code).c_str());
 }
 
 }  // namespace sdmacoll

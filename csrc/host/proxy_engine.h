@@ -12,8 +12,7 @@
 #include <vector>
 
 #include "bell.h"
-#include "decoder.h"
-#include "gpu_runtime.h"
+#include "copier.h"
 
 namespace sdmacoll {
 
@@ -23,6 +22,37 @@ struct RingControl {
   u64 doorbell;
   alignas(128) u64 rptr;  // the proxy writes these two
   u64 quiets_done;
+};
+
+// For the reader of a ring of `bytes`, who has got as far as `fetched`.
+inline u64 read_doorbell(const RingControl& control, u64 bytes, u64 fetched) {
+  const u64 doorbell = load_system(&control.doorbell);
+  if (doorbell - fetched >= bytes || doorbell % 4) {
+    reject("the doorbell, %llu, does not fit a ring that was read up to %llu", doorbell, fetched);
+  }
+  return doorbell;
+}
+
+inline Command next_command(const u32* words, u64 bytes, u64 doorbell, u64& fetched) {
+  const u64 position = fetched & (bytes - 1);
+  const Command command =
+      decode(words + position / 4, (doorbell - fetched) / 4, (bytes - position) / 4);
+  fetched += 4 * command.words;
+  return command;
+}
+
+// Other work for the proxy's thread, which polls it until it is over. It never waits.
+class Errand {
+ public:
+  enum Outcome { kIdle, kWorked, kOver };
+
+  virtual ~Errand() = default;
+  virtual Outcome serve(Copier& copier) = 0;
+  bool is_dismissed() const { return dismissed_; }  // the thread will not touch it again
+
+ private:
+  friend class ProxyThread;
+  std::atomic<bool> dismissed_{false};
 };
 
 // Never destroyed, so that wake() and host queues stay safe to touch after the thread has ended.
@@ -35,6 +65,8 @@ class ProxyThread {
   // Makes a ring for host threads to write.
   const Queue* create_host_queue(u64 bytes);
 
+  void add_errand(Errand* errand);
+
   // An ATOMIC may name these words by either address. `bell`, if any, is rung after it.
   void register_signals(u64 owner, u64 device_address, u64 host_address, u64 bytes, Bell* bell);
   void unregister(u64 owner);
@@ -46,6 +78,7 @@ class ProxyThread {
     ring_bell(&wake_bell_);
   }
 
+  Bell* wake_bell() { return &wake_bell_; }          // for whoever has news for an errand
   Bell* progress_bell() { return &progress_bell_; }  // rung when rptr or quiets_done moves
   const char* fault() const { return faulted_ ? fault_.c_str() : nullptr; }
   bool idle();  // whether every published packet has taken effect
@@ -85,21 +118,22 @@ class ProxyThread {
 
   void run();
   void serve();
+  bool run_errands();
   bool fetch(Ring& ring);
   bool retire(Ring& ring);
   void defer(Ring& ring, u64 target, u64 addend);
   void add(u64 target, u64 addend);
-  void check(int code, const char* action);
 
-  GpuRuntime& runtime_;
+  Copier copier_;
   const int device_;
-  const u64 stream_;
-  std::vector<u64> spare_events_;
+  std::vector<Errand*> errands_;
 
-  std::mutex mutex_;  // guards the three lists; never held over a runtime call, which may block
+  std::mutex mutex_;  // guards the four lists; never held over a runtime call, which may block
   std::deque<Ring> rings_;
   std::deque<HostQueue> host_queues_;
   std::vector<Signals> signals_;
+  std::vector<Errand*> new_errands_;
+  std::atomic<bool> has_new_errands_{false};
   std::atomic<size_t> ring_count_{0}, host_ring_count_{0};
 
   std::atomic<bool> stopping_{false}, stopped_{false}, faulted_{false};

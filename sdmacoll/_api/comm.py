@@ -151,12 +151,13 @@ class Comm(Collectives, MPI.Intracomm):
         if self._early_calls:
             counts["mpi"] = self._early_calls.by_mpi
         if self._connection:
+            gpu_path = "ucx" if self._connection.path == "ucx" else "sdma"
             counts[self._connection.path] += self._transfers.count - self._transfers.on_gpu
-            counts["sdma"] += self._transfers.on_gpu
+            counts[gpu_path] += self._transfers.on_gpu
             for calls in (self._connection.calls, self.p2p._counts):
                 counts["mpi"] += calls.by_mpi
                 counts[self._connection.path] += sum(calls.routes().values()) - calls.by_gpu
-                counts["sdma"] += calls.by_gpu
+                counts[gpu_path] += calls.by_gpu
         return counts
 
     def window(

@@ -80,7 +80,7 @@ class Connection:
             )
         no_requests = _why_no_requests(thread_levels)
         collectives = self.lanes.collectives if self.lanes else None
-        self.serves_gpus = self.path in ("shm", "sdma") and options.transport != "shm"
+        self.serves_gpus = self.lanes is not None and options.transport != "shm"
         self.calls = Calls(
             boot.rank,
             boot.size,

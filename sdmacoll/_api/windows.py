@@ -40,8 +40,8 @@ def open_window(
         raise ValueError(f"signals is {signals}, but a window has 0 to {MOST_SIGNALS}")
     if spec.on_gpu and not connection.serves_gpus:
         raise Error(
-            "a window in GPU memory needs ranks on one machine, and transport 'auto' or 'sdma'; "
-            "use device='cpu', which GPU arrays can be put into too"
+            "a window in GPU memory needs a communicator that uses neither MPI nor transport "
+            "'shm'; use device='cpu', which GPU arrays can be put into too"
         )
     connection.calls.meet(Operation.NEW_WINDOW)
     with rendezvous(comm, timeout) as boot:

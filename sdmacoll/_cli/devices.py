@@ -115,7 +115,10 @@ class Gpus(Cpu):
             "GPUs": "; ".join(f"rank {rank}: {gpu}" for rank, gpu in enumerate(gpus)),
         } | describe_run(comm)
         if comm._connected().serves_gpus:
-            facts["transport"] = f"sdma, {crew_of(comm).describe()}"
+            crew = crew_of(comm)
+            facts["transport"] = f"sdma, {crew.describe()}"
+            if crew.spans_machines:
+                facts["transport"] += "; UCX between machines, through pinned host memory"
             facts["copies"] = "the host drives p2p and nonblocking calls, with the runtime's copies"
         else:
             facts["transport"] += "; GPU arrays pass through a host copy, and windows are on hosts"

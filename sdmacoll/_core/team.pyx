@@ -42,8 +42,8 @@ cpdef u64 part_bytes(int size, int signals, u64 payload_bytes, u64 notice_bytes=
 
 @cython.final
 cdef class Departures:
-    """Called, it says whether all ranks have left in good order, so that none of their writes can
-    still be on its way. It does not keep the team from closing."""
+    """Called, it says whether all of this machine's ranks have left in good order, so that none of
+    their writes can still be on its way. It does not keep the team from closing."""
 
     cdef object segment
     cdef vector[Presence*] presences
@@ -167,7 +167,10 @@ cdef class Team:
 
     cdef object departures(self):
         cdef Departures departures = Departures()
-        departures.segment, departures.presences = self.segment, self.presences
+        departures.segment = self.segment
+        for peer in range(self.size):
+            if not is_far(self, peer):
+                departures.presences.push_back(self.presences[peer])
         return departures
 
     cdef bint is_running(self, int peer) noexcept nogil:

@@ -34,6 +34,7 @@ cdef extern from "sdmacoll/exchange.h" namespace "sdmacoll" nogil:
         const Greeting* incoming
         Greeting* outgoing
         u64 round
+        u64 far
 
     cdef struct Exchange:
         Link* links
@@ -49,7 +50,7 @@ cdef extern from "sdmacoll/exchange.h" namespace "sdmacoll" nogil:
 
 
 cdef extern from "sdmacoll/window_call.h" namespace "sdmacoll" nogil:
-    const u64 kWindowPut, kWindowWait, kWindowQuiet, kWindowPutAndQuiet
+    const u64 kWindowPut, kWindowWait, kWindowQuiet, kWindowPutAndQuiet, kWindowFarGet
 
     cdef struct WindowPeer:
         u64 data

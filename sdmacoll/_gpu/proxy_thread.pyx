@@ -20,6 +20,9 @@ cdef class ProxyThread:
     def create_host_queue(self, u64 nbytes):
         return <u64>self.native.create_host_queue(nbytes)
 
+    def add_errand(self, u64 errand):
+        self.native.add_errand(<Errand*>errand)
+
     def register_signals(self, u64 owner, u64 device_address, u64 host_address, u64 nbytes,
                          u64 bell):
         self.native.register_signals(owner, device_address, host_address, nbytes, <Bell*>bell)

@@ -63,7 +63,8 @@ def comm(path):
         yield comm
         comm.Barrier()
         used = {name for name, calls in comm.stats().items() if calls}
-        assert used <= {"shm", "sdma"} if path == "gpu" else used == {counter_of(path)}
+        on_host = counter_of("shm" if path == "gpu" else path)
+        assert used in ({on_host}, {on_host, counter_of(path)})
 
 
 @pytest.fixture(autouse=True)

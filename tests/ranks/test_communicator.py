@@ -20,7 +20,7 @@ from support.arrays import (
     values,
     zeros,
 )
-from support.paths import NETWORK_PATHS, connect, device_of, only, set_up_gpu
+from support.paths import NETWORK_PATHS, connect, counter_of, device_of, only, set_up_gpu
 
 import sdmacoll
 from sdmacoll._gpu.context import this_gpu
@@ -50,7 +50,8 @@ def spans(comm):
 
 
 def on_one_machine(path):
-    return "shm" if path == "hosts" else path
+    """The counter of its calls there."""
+    return {"hosts": "shm", "gpu": "sdma"}.get(path, counter_of(path))
 
 
 def idup(comm):
@@ -82,7 +83,8 @@ def test_derived_communicators_are_accelerated_and_owned(comm, path, name):
     assert isinstance(made, type(plain))
     assert MPI.Comm.Compare(made, plain) == MPI.CONGRUENT
     assert gathers(made)
-    assert made.stats() == only(path if spans(made) else on_one_machine(path), 1)
+    counter = counter_of(path) if spans(made) else on_one_machine(path)
+    assert made.stats() == only(path, 0) | {counter: 1}
     plain.Free()
     made.Free()
     assert made == MPI.COMM_NULL

@@ -15,6 +15,7 @@ import sdmacoll
 pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.gpu]
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+MACHINES = order.machines_of(MPI.COMM_WORLD)
 COUNT = 9000 * SIZE  # several rounds of staging, and enough for ranks to share the folding
 
 both_routes = pytest.mark.parametrize("shared", [False, True], ids=["staged", "push"])
@@ -38,7 +39,7 @@ def test_the_kernel_has_the_cpus_bits_for_every_op_and_type(comm):
         send, recv = (Guarded(rows[0].nbytes, shift=calls % step * unit) for step in (2, 3))
         send.bytes[:] = place(rows[RANK].view("u1"))
         comm.Allreduce(typed(send.bytes, dtype), typed(recv.bytes, dtype), order.OPS[op][0])
-        assert recv.holds(folds.expected_fold(op, dtype, rows).view("u1")), (op, dtype)
+        assert recv.holds(order.reduced(op, rows, MACHINES).view("u1")), (op, dtype)
     assert comm.stats() == only("gpu", 1 + calls)
 
 
@@ -49,7 +50,8 @@ def typed(data, dtype):
 
 
 def total(turn):
-    return order.reduced("SUM", [order.operands(COUNT, "f4", rank, turn) for rank in range(SIZE)])
+    inputs = [order.operands(COUNT, "f4", rank, turn) for rank in range(SIZE)]
+    return order.reduced("SUM", inputs, MACHINES)
 
 
 @both_routes

@@ -17,10 +17,12 @@ from .arrays import ON_GPU, empty
 
 # "staged" is shm without process_vm_readv. "mpi" is what machines without UCX use.
 # "ucx" uses UCX between all ranks. "hosts" is `auto`, in a job that spans machines.
-# "gpu" keeps GPU arrays there. On the other paths they pass through host memory.
+# "gpu" keeps GPU arrays there, and "gpu-hosts" is that path in a job that spans machines.
 PATHS = os.environ.get("SUITE_PATHS", "gpu" if ON_GPU else "shm staged sdma mpi").split()
+GPUS_ARE_FAR = PATHS == ["gpu-hosts"]
+PATHS = ["gpu"] if GPUS_ARE_FAR else PATHS
 OWN_PATHS = [path for path in PATHS if path != "mpi"]
-NETWORK_PATHS = ("ucx", "hosts")
+NETWORK_PATHS = ("ucx", "hosts", *["gpu"] * GPUS_ARE_FAR)
 ENGINE = os.environ.get("SUITE_ENGINE")  # what a simulated job must end up with
 
 
@@ -49,13 +51,15 @@ def connect(path, timeout=None):
 
 
 def counter_of(path):
+    if GPUS_ARE_FAR and path != "mpi":
+        return "ucx"
     return {"staged": "shm", "gpu": "sdma", "hosts": "ucx"}.get(path, path)
 
 
 def only(path, calls, barriers=0):
     """The stats after so many calls. A barrier has no array, so it never goes to the GPU."""
     counts = {"shm": 0, "sdma": 0, "ucx": 0, "mpi": 0} | {counter_of(path): calls}
-    counts["shm" if path == "gpu" else counter_of(path)] += barriers
+    counts[counter_of("shm" if path == "gpu" else path)] += barriers
     return counts
 
 
@@ -93,7 +97,9 @@ def takes_route(comm, route, sends=False):
     counted = simulated_gpu.counters() if ENGINE else {}
     yield
     taken = [name for name, count in calls.routes().items() if count != before[name]]
-    if comm._connected().path == "ucx":  # its messages go whole, or are pushed
+    if GPUS_ARE_FAR:
+        assert taken == [route]
+    elif comm._connected().path == "ucx":  # its messages go whole, or are pushed
         assert taken in (["eager"], ["push"])
     else:
         assert taken == ([route] if route else [])

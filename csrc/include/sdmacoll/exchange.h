@@ -28,6 +28,9 @@ struct Neighbour {
   const Greeting* incoming;
   Greeting* outgoing;
   u64 round;  // greetings sent to it
+  // 0, or for a rank on another machine, where packets take our greetings from `outgoing`. The
+  // signal kCredit then counts them, in place of their `round`.
+  u64 far;
 };
 
 // A kPost greets its peer, with the grant in `target_offset`. A kAwait takes the peer's greeting.
@@ -46,22 +49,36 @@ struct Exchange {
 
 enum Reach { kAllSteps, kBlockedStep, kFailedStep };
 
-SDMACOLL_FN void greet(const Exchange& exchange, const Step& step) {
+// Returns false if a ring has no room for it yet.
+SDMACOLL_FN bool try_greet(const Exchange& exchange, const Step& step, Cursor& cursor) {
   Neighbour& neighbour = exchange.neighbours[step.peer];
-  Greeting& greeting = neighbour.outgoing[++neighbour.round % 2];
+  const u64 round = neighbour.round + 1;
+  Greeting& greeting = neighbour.outgoing[round % 2];
   store_system(&greeting.grant, step.target_offset);
   for (u32 i = 0; i < kCallWords; ++i) store_system(greeting.call + i, exchange.call[i]);
   store_system(&greeting.sends, step.source_offset);
   store_system(&greeting.expects, step.bytes);
   release_system();  // the contents before the round
-  store_system(&greeting.round, neighbour.round);
+  store_system(&greeting.round, round);
+  if (neighbour.far) {
+    const Link& link = exchange.links[step.peer];
+    cursor.needed_from = kOwnEngine;
+    if (!try_put_signal(*link.queue, neighbour.far + round % 2 * sizeof(Greeting),
+                        address_of(&greeting), sizeof(Greeting), link.outbox + kCredit,
+                        cursor.partial, cursor.need)) {
+      return false;
+    }
+  }
+  neighbour.round = round;
+  return true;
 }
 
 SDMACOLL_FN Reach take_greeting(const Exchange& exchange, const Step& step, Cursor& cursor) {
   const int peer = step.peer;
   const Neighbour& neighbour = exchange.neighbours[peer];
   const Greeting& greeting = neighbour.incoming[neighbour.round % 2];
-  cursor.need = {&greeting.round, neighbour.round};
+  cursor.need = {neighbour.far ? exchange.links[peer].inbox + kCredit : &greeting.round,
+                 neighbour.round};
   cursor.needed_from = peer;
   if (!holds(cursor.need)) return kBlockedStep;
   u64 difference = 0;
@@ -90,7 +107,7 @@ SDMACOLL_FN Reach advance(const Exchange& exchange, Cursor& cursor) {
   for (; cursor.index != exchange.count; ++cursor.index, cursor.partial = 0) {
     const Step& step = exchange.steps[cursor.index];
     if (step.kind == kPost) {
-      greet(exchange, step);
+      if (!try_greet(exchange, step, cursor)) return kBlockedStep;
     } else if (step.kind == kAwait) {
       const Reach reach = take_greeting(exchange, step, cursor);
       if (reach != kAllSteps) return reach;

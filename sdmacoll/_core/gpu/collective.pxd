@@ -4,6 +4,7 @@ from ..._base.native cimport u64
 from ..._gpu.device cimport Device
 from ..arguments cimport Arguments
 from ..planner cimport Route
+from ..relay.schedule cimport Schedule
 from .mappings cimport Mappings
 from .program cimport Program
 from .rounds cimport Rounds
@@ -19,6 +20,7 @@ cdef class GpuCollectives:
     cdef readonly str why
     cdef Device device
     cdef Mappings mappings
+    cdef Schedule placement  # for its topology
     cdef Wiring for_kernels, for_host
     cdef u64 staging, staging_bytes
 

@@ -9,9 +9,11 @@ from ..._gpu.proxy_thread cimport ProxyThread
 from ..planner cimport ON_GPU_NONBLOCKING, PUSH, STAGED
 from ..team cimport Team
 from ..wait cimport now
+from .far_folds cimport least_staging
 from .program cimport AWAIT, FOLLOW
 from .rounds cimport PIECE_ALIGNMENT, Rounds
 from .schedules cimport fills_buffer_by_puts, write_call
+from .wiring cimport post_bytes
 
 from ..._base import settings
 from .watch import PERIOD
@@ -25,8 +27,12 @@ cdef class GpuCollectives:
         self.crew, self.device, self.why = crew, crew.gpu.device, crew.why
         self.uses_kernels = crew.name != "host"
         self.watch = Watch(team, crew)
+        self.placement = Schedule(crew.machine_of)
         self.staging_bytes = max(
             min(boot.share(settings.GPU_STAGING.get())), team.size * PIECE_ALIGNMENT)
+        if crew.spans_machines:
+            self.watch.open_bridge(boot, 2 * post_bytes(team.size), lingers=False)
+            self.staging_bytes = max(self.staging_bytes, least_staging(&self.placement.topology))
         self.staging = crew.spread_on_gpus(
             boot, self.watch.lease, self.staging_bytes, zeroed=False)[0].address
         self.for_host = Wiring(boot, crew, self.watch, True)
@@ -82,7 +88,8 @@ cdef class GpuCollectives:
     cdef u64 direct_place(self, Arguments arguments, bint may_wait) except? 0:
         """The place of the receive buffer, or 0 if the call must be staged. A peer's watchdog maps
         a new arena in a moment, which is worth waiting for unless the call is not to wait."""
-        if not (arguments.recv.nbytes and fills_buffer_by_puts(&arguments.call)):
+        if not (arguments.recv.nbytes
+                and fills_buffer_by_puts(&arguments.call, &self.placement.topology)):
             return 0
         cdef u64 place = self.device.place_of(arguments.recv.address, arguments.recv.nbytes)
         cdef double deadline = now() + MAPPING_SECONDS * may_wait
@@ -101,7 +108,7 @@ cdef class GpuCollectives:
         program.fold_kernel = self.crew.gpu.kernels["sdmacoll_fold"]
         program.route = PUSH if place else STAGED
         program.owners = arguments.send.owner, arguments.recv.owner, arguments.recv.copies
-        if by_host or self.crew.name == "proxy":
+        if by_host or self.crew.uses_proxy:
             program.proxy = (<ProxyThread>self.crew.proxy.thread).native
         if by_host:
             program.stream, program.call_stream = self.device.stream, arguments.recv.order.stream
@@ -121,6 +128,7 @@ cdef class GpuCollectives:
         cdef Wiring wiring = self.for_kernels if program.kernel else self.for_host
         rounds.program, rounds.mappings, rounds.model = program, self.mappings, &wiring.model
         rounds.call, rounds.recv_place = &arguments.call, place
+        rounds.topology = &self.placement.topology
         rounds.send, rounds.recv = arguments.send.address, arguments.recv.address
         rounds.staging, rounds.staging_bytes = self.staging, self.staging_bytes
         rounds.staging_place = self.device.place_of(self.staging, 0)

@@ -17,6 +17,7 @@ from ..._gpu.hardware import HardwareEngine
 from ..._gpu.heap import Block
 from ..._gpu.proxy import ProxyEngine
 from ..._memory.processes import Machine
+from .bridge import address_on
 
 ENGINES = {
     "hardware": "hardware engine: kernels write to the GPU's SDMA queues",
@@ -30,7 +31,7 @@ _warned: set[str] = set()
 class Signals:
     """Zero-filled counters on each rank."""
 
-    targets: list[int]  # each rank's, as our packets name them
+    targets: list[int]  # each rank's, as our packets name them; 0 for those on other machines
     for_kernels: int  # our own
     for_host: int  # the same, or 0 if they are in GPU memory
 
@@ -41,6 +42,11 @@ class Crew:
 
     def __init__(self, boot: Bootstrap, machine: Machine) -> None:
         self._machine = machine
+        self._near = machine.near_ranks()
+        self.far_ranks = sorted(set(range(boot.size)) - set(self._near))
+        self.spans_machines = bool(self.far_ranks)
+        numbers: dict[int, int] = {}
+        self.machine_of = [numbers.setdefault(n, len(numbers)) for n in boot.share(self._near[0])]
         self.buses, wishes = zip(
             *boot.attempt("use a GPU", lambda: (this_gpu().bus, settings.ENGINE.get())), strict=True
         )
@@ -54,6 +60,7 @@ class Crew:
         boot.attempt("start the GPU's copy thread", self._start_proxy)
         self.name, self.why = self._choose(boot, wishes[0])
         self.proxy = ProxyEngine.of(self.gpu.ordinal)
+        self.uses_proxy = self.name == "proxy" or self.spans_machines  # for kernels' packets
         self.engine: Engine = self.proxy
         if self.name == "hardware":
             self.engine = HardwareEngine.of(self.gpu.ordinal)
@@ -62,7 +69,10 @@ class Crew:
         return f"{ENGINES[self.name]} ({self.why})" if self.why else ENGINES[self.name]
 
     def queues(self, for_host: bool) -> list[int]:
-        return list(map(self.proxy.host_queue_to if for_host else self.engine.queue_to, self.buses))
+        """To each rank, or 0 for those on other machines."""
+        queue_to = self.proxy.host_queue_to if for_host else self.engine.queue_to
+        near = {rank: queue_to(self.buses[rank]) for rank in self._near}
+        return [near.get(rank, 0) for rank in range(len(self.buses))]
 
     def fault(self) -> str | None:
         return self.engine.fault() or self.proxy.fault()
@@ -77,7 +87,7 @@ class Crew:
     def spread_on_gpus(
         self, boot: Bootstrap, lease: ExitStack, nbytes: int, zeroed: bool = True
     ) -> tuple[Block, list[int]]:
-        """This rank's new block, and the address here of each rank's."""
+        """This rank's new block, and what our packets call each rank's."""
         blocks: list[Block] = []
         addresses: list[int] = []
 
@@ -93,11 +103,13 @@ class Crew:
 
         def attach() -> None:
             for rank, (handle, place) in enumerate(exports):
-                heap, attach = self._machine.processes[rank].heap, self.gpu.device.attach
-                is_own = rank == boot.rank
-                addresses.append(
-                    blocks[0].address if is_own else attach(heap, bytes.fromhex(handle), place)
-                )
+                heap = self._machine.processes[rank].heap
+                if rank == boot.rank:
+                    addresses.append(blocks[0].address)
+                elif heap is None:
+                    addresses.append(address_on(rank, place))
+                else:
+                    addresses.append(self.gpu.device.attach(heap, bytes.fromhex(handle), place))
 
         exports = boot.attempt("share GPU memory", export)
         lease.callback(_keep, blocks[0])
@@ -115,8 +127,9 @@ class Crew:
 
         def attach() -> None:
             for process, offset in zip(self._machine.processes, offsets, strict=True):
-                targets.append(process.heap.locate(offset))
-                self.proxy.register_signals(owner, targets[-1], targets[-1], nbytes)
+                targets.append(process.heap.locate(offset) if process.heap else 0)
+                if process.heap:
+                    self.proxy.register_signals(owner, targets[-1], targets[-1], nbytes)
 
         offsets, owner = boot.attempt("pin host memory", take), object()
         lease.callback(self.gpu.give_back, pinned[0])
@@ -132,8 +145,8 @@ class Crew:
         return Signals(addresses, block.address, 0)
 
     def _start_proxy(self) -> None:
-        for bus in self.buses:
-            ProxyEngine.of(self.gpu.ordinal).host_queue_to(bus)
+        for rank in self._near:
+            ProxyEngine.of(self.gpu.ordinal).host_queue_to(self.buses[rank])
 
     def _choose(self, boot: Bootstrap, wish: str) -> tuple[str, str]:
         """The first engine that works on every rank, and why the better ones do not."""
@@ -161,10 +174,12 @@ class Crew:
 
     def _prove(self, name: str) -> None:
         engine = (HardwareEngine if name == "hardware" else ProxyEngine).of(self.gpu.ordinal)
-        if isinstance(engine, ProxyEngine) and not engine.serves_kernels():
-            raise QueueError(f"its test failed: {engine.probe_failure}")
-        for bus in self.buses:
-            engine.queue_to(bus)
+        proxy = ProxyEngine.of(self.gpu.ordinal)
+        if (engine is proxy or self.spans_machines) and not proxy.serves_kernels():
+            whose = "its" if engine is proxy else "other machines need the proxy, whose"
+            raise QueueError(f"{whose} test failed: {proxy.probe_failure}")
+        for rank in self._near:
+            engine.queue_to(self.buses[rank])
 
 
 def _users_level() -> int:

@@ -8,6 +8,7 @@ cimport cython
 
 from ..._base.native cimport load_system, store_system
 from ..._gpu.device cimport MOST_ARENAS, OFFSET_BITS, arena_of, offset_of
+from .bridge cimport far_place
 
 from ..._gpu.remedies import OPEN
 
@@ -30,7 +31,7 @@ cdef class Mappings:
         cdef int peer, code
         cdef u64 index, base = 0
         for peer in range(self.size):
-            while peer != self.rank and (
+            while peer != self.rank and self.heaps[peer] != NULL and (
                     self.opened[peer] < self.device.count_arenas(self.heaps[peer])):
                 index = self.opened[peer]
                 with nogil:
@@ -50,5 +51,7 @@ cdef class Mappings:
 
     cdef u64 address_for(self, int peer, u64 place) noexcept:
         """Of one of our places."""
+        if self.heaps[peer] == NULL:  # our own bridge will find it
+            return far_place(self.rank, place)
         cdef const u64* base = self.tables[peer] + self.rank * MOST_ARENAS + arena_of(place)
         return load_system(base) + offset_of(place)

@@ -5,6 +5,7 @@ from ..._base.native cimport Step, u64
 from ..._gpu.copies cimport Copy
 from ..._gpu.native cimport Exchange, GpuFold
 from ..planner cimport Call
+from ..relay.topology cimport Topology
 from .mappings cimport Mappings
 from .program cimport Program
 
@@ -27,6 +28,7 @@ cdef class Rounds:
     cdef Program program
     cdef Mappings mappings
     cdef const Call* call
+    cdef const Topology* topology
     cdef const Exchange* model
     cdef u64 send, recv     # the call's buffers
     cdef u64 recv_place     # or 0 if peers cannot write there
@@ -42,5 +44,6 @@ cdef class Rounds:
     cdef void exchange(self) noexcept
     cdef void copy(self, Copy copy) noexcept
     cdef void fold(self, GpuFold fold) noexcept
+    cdef bint is_far(self, int peer) noexcept
     cdef void add_steps(self, vector[Step]& steps) noexcept
     cdef void copy_out(self) noexcept

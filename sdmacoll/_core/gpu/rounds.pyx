@@ -73,7 +73,7 @@ cdef class Rounds:
             if self.traffic[peer].received and peer != call.rank:
                 add(&plan, kWait, peer, kData)
         for peer in peers:
-            if self.traffic[peer].sent:
+            if self.traffic[peer].sent or self.is_far(peer):  # its greeting is a packet too
                 add(&plan, kQuiet, peer, kNoSignal)
         steps.resize(plan.count)
         self.add_steps(steps)
@@ -93,6 +93,9 @@ cdef class Rounds:
                               <u64>MOST_BLOCKS)
             self.program.add_fold(fold)
             self.has_work_behind = True
+
+    cdef bint is_far(self, int peer) noexcept:
+        return self.topology.machine_of[peer] != self.topology.machine_of[self.call.rank]
 
     cdef void add_steps(self, vector[Step]& steps) noexcept:
         cdef const Call* call = self.call

@@ -1,6 +1,7 @@
 from ..planner cimport Call
+from ..relay.topology cimport Topology
 from .rounds cimport Rounds
 
 
-cdef bint fills_buffer_by_puts(const Call* call) noexcept
+cdef bint fills_buffer_by_puts(const Call* call, const Topology* topology) noexcept
 cdef void write_call(Rounds rounds) noexcept

@@ -1,83 +1,109 @@
-"""The rounds of each collective on one machine's GPUs.
+"""The rounds of each collective on GPUs.
 
 They depend only on what both ends of a range know. So whether to receive directly or through the
 staging is each rank's own choice.
 """
 
+from libcpp.vector cimport vector
+
 from ..._base.native cimport u64
 from ..._base.reduction cimport element_bytes
 from ..._gpu.copies cimport plain_copy
 from ..._gpu.native cimport GpuFold
-from ..planner cimport (
-    REDUCE_SCATTER, block_bytes, block_offset, is_personal, is_reduction, received_bytes,
-    received_offset, result_bytes, sent_bytes, sent_offset)
+from ..planner cimport REDUCE_SCATTER, block_bytes, is_personal, is_reduction, result_bytes
+from ..relay.topology cimport member, population
+from .far_folds cimport write_far_folds
+from .ranges cimport Range, aligned_down, incoming, outgoing, piece_of, result_of
 from .rounds cimport PIECE_ALIGNMENT
 
 
 cdef enum:
     # Up to this size, a second exchange is taken to cost more than the traffic that it saves.
     WHOLE_FOLD_BYTES = 64 << 10
-
-
-cdef struct Range:
-    u64 offset
-    u64 nbytes
-
-
-cdef inline Range piece_of(Range whole, u64 done, u64 piece) noexcept:
-    return Range(whole.offset + done, min(max(whole.nbytes, done) - done, piece))
-
-
-cdef inline u64 aligned_down(u64 nbytes) noexcept:
-    return nbytes // PIECE_ALIGNMENT * PIECE_ALIGNMENT
+    UNRELAYED_BYTES = 4 << 10  # likewise, of a block that crosses the network
 
 
 cdef inline bint splits_the_folding(const Call* call) noexcept:
     return call.operation != REDUCE_SCATTER and call.size > 2 and call.total > WHOLE_FOLD_BYTES
 
 
-cdef bint fills_buffer_by_puts(const Call* call) noexcept:
-    return not is_reduction(call.operation) or splits_the_folding(call)
+cdef bint fills_buffer_by_puts(const Call* call, const Topology* topology) noexcept:
+    return not is_reduction(call.operation) or topology.machines > 1 or splits_the_folding(call)
 
 
 cdef void write_call(Rounds rounds) noexcept:
     if not is_reduction(rounds.call.operation):
         write_moves(rounds)
+    elif rounds.topology.machines > 1:
+        write_far_folds(rounds)
     elif splits_the_folding(rounds.call):
         write_split_folds(rounds)
     else:
         write_own_folds(rounds)
 
 
-cdef Range outgoing(const Call* call, int peer) noexcept:
-    if is_personal(call.operation):
-        return Range(sent_offset(call, peer), sent_bytes(call, peer))
-    return Range(0, block_bytes(call, call.rank))
+cdef int carrier(Rounds rounds, int sender, int turn, int receiver) noexcept:
+    """Who puts a block to `receiver`, or the receiver itself if the sender does. Each machine's
+    ranks take turns to be the one that gets a far block, and passes it on."""
+    cdef const Topology* topology = rounds.topology
+    cdef int machine = topology.machine_of[receiver]
+    if not is_relayed(rounds) or topology.machine_of[sender] == machine:
+        return receiver
+    return member(topology, machine, turn % population(topology, machine))
 
 
-cdef Range incoming(const Call* call, int peer) noexcept:
-    if is_personal(call.operation):
-        return Range(received_offset(call, peer), received_bytes(call, peer))
-    return Range(block_offset(call, peer), block_bytes(call, peer))
+cdef inline bint is_relayed(Rounds rounds) noexcept:
+    return (rounds.topology.machines > 1 and not is_personal(rounds.call.operation)
+            and rounds.call.largest > UNRELAYED_BYTES)
+
+
+cdef void pass_on(Rounds rounds, const vector[int]& senders, u64 done, u64 piece) noexcept:
+    """Within each machine. In a round, each rank passes on a piece of at most one block."""
+    cdef const Topology* topology = rounds.topology
+    cdef int rank = rounds.call.rank, machine = topology.machine_of[rank]
+    cdef int seats = population(topology, machine), count = senders.size(), lap, turn, seat, peer
+    cdef Range part
+    for lap in range((count - 1) // topology.rails + 1):
+        for turn in range(lap * seats, min((lap + 1) * seats, count)):
+            if topology.machine_of[senders[turn]] == machine:
+                continue
+            part = piece_of(incoming(rounds.call, senders[turn]), done, piece)
+            peer = carrier(rounds, senders[turn], turn, rank)
+            if peer != rank:
+                rounds.receive(peer, part.offset, part.nbytes)
+                continue
+            for seat in range(seats):
+                if seat != topology.seat_of[rank]:
+                    rounds.put(member(topology, machine, seat), rounds.recv + part.offset,
+                               part.nbytes)
+        rounds.exchange()
 
 
 cdef void write_moves(Rounds rounds) noexcept:
     """Each round moves a piece of every block."""
     cdef const Call* call = rounds.call
-    cdef u64 senders = 0, done = 0
+    cdef vector[int] senders, turns
+    cdef u64 done = 0
     cdef Range part
     cdef int peer
     for peer in range(call.size):  # of a personal call, no rank knows how many its peers have
-        senders += is_personal(call.operation) or block_bytes(call, peer) != 0
-    cdef u64 piece = aligned_down(rounds.staging_bytes // max(senders, <u64>1))
+        turns.push_back(senders.size())
+        if is_personal(call.operation) or block_bytes(call, peer):
+            senders.push_back(peer)
+    cdef u64 piece = aligned_down(rounds.staging_bytes // max(senders.size(), <size_t>1))
     while done == 0 or done < call.largest:
         for peer in range(call.size):
-            if peer != call.rank or (rounds.recv_place and not call.in_place):
+            if peer == call.rank and (call.in_place or not rounds.recv_place):
+                continue
+            if carrier(rounds, call.rank, turns[call.rank], peer) == peer:
                 part = piece_of(outgoing(call, peer), done, piece)
                 rounds.put(peer, rounds.send + part.offset, part.nbytes)
+            if carrier(rounds, peer, turns[peer], call.rank) == call.rank:
                 part = piece_of(incoming(call, peer), done, piece)
                 rounds.receive(peer, part.offset, part.nbytes)
         rounds.exchange()
+        if is_relayed(rounds):
+            pass_on(rounds, senders, done, piece)
         done += piece
     if not (rounds.recv_place or call.in_place):
         part = outgoing(call, call.rank)
@@ -93,11 +119,6 @@ cdef void fold_staged(Rounds rounds, u64 slot, u64 own, u64 target, u64 nbytes) 
         elements=nbytes // element_bytes(call.reduction), own_index=call.rank,
         source_count=call.size, ranks=call.size, blocks=0, reduction=call.reduction,
         from_partials=False, to_partials=False))
-
-
-cdef Range result_of(const Call* call, int rank) noexcept:
-    return Range(call.offsets[rank] if call.operation == REDUCE_SCATTER else 0,
-                 result_bytes(call, rank))
 
 
 cdef void write_own_folds(Rounds rounds) noexcept:

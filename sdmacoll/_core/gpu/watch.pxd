@@ -19,10 +19,15 @@ cdef class Watch:
     cdef object suspected     # a loss that was seen before the stall word was last cleared
     cdef bint warned
     cdef Mappings mappings    # kept up to date, if there are any
+    cdef object bridge        # to other machines, or None
+    cdef list bridges         # the same, for the condition that ends the lease
+    cdef dict unanswered      # how often in a row each rank that it awaits was found gone
     cdef object __weakref__
 
     cdef int check(self) except -1
     cdef int examine(self) except -1
+    cdef int examine_bridge(self) except -1
+    cdef object engine_fault(self)
     cdef int examine_stall(self) except -1
     cdef int give_up(self, error) except -1
     cdef object take_error(self)

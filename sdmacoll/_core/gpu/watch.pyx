@@ -19,6 +19,7 @@ from ..._base.native cimport kOwnEngine, load_system, store_system
 from ..._gpu.device cimport Device
 from ..._gpu.native cimport (
     kDisagreement, kNoSuchPeer, kNoSuchSignal, kOtherCounts, kStallPeerBits)
+from ..team cimport FAILED, MISMATCHED
 from ..wait cimport now
 
 from ..._base.errors import Error, MismatchError, TimeoutError
@@ -26,6 +27,7 @@ from ..._base.threads import start_thread
 from ..._gpu import engine
 from .. import explain, wait
 from ..team import finalize_hooks
+from .bridge import Bridge
 from .order import Sequence
 
 PERIOD = 0.05
@@ -48,13 +50,22 @@ cdef class Watch:
         self.status, self.for_kernels = <Status*><u64>pinned.block.address, pinned.for_kernels
         self.lease, self.exposed, self.stalls = ExitStack(), [], {}
         self.lease.callback(_give_back, gpu, pinned, self.exposed)
-        gpu.when(partial(_is_unused, team.departures(), crew.proxy.thread), self.lease.close)
+        self.bridges, self.unanswered = [], {}
+        gpu.when(partial(_is_unused, team.departures(), crew.proxy.thread, self.bridges),
+                 self.lease.close)
         team.abort = &self.status.abort
         with lock:
             watches.add(self)
             if not has_thread:
                 start_thread(_watch_all, "watchdog", gpu)
                 has_thread = True
+
+    def open_bridge(self, boot, post_bytes, lingers):
+        """Collective."""
+        self.bridges.append(Bridge.__new__(Bridge))  # so that a half-made one is never reused
+        self.bridges[0].__init__(
+            boot, self.team, self.crew, self.lease, post_bytes, <u64>&self.status.abort, lingers)
+        self.bridge = self.bridges[0]
 
     cdef int check(self) except -1:
         """At the start of a call: raise what went wrong in earlier ones."""
@@ -72,11 +83,29 @@ cdef class Watch:
             return 0
         if load_system(&self.status.failure):
             return self.give_up(self.failure())
-        if (fault := self.crew.fault()) is not None:
+        if (fault := self.engine_fault()) is not None:
             return self.give_up(Error(f"the GPU's copy engine has stopped: {fault}"))
         if self.mappings is not None:
             self.mappings.refresh()
+        if self.bridge is not None:
+            self.examine_bridge()
         return self.examine_stall()
+
+    cdef object engine_fault(self):
+        return self.crew.fault() or (None if self.bridge is None else self.bridge.fault())
+
+    cdef int examine_bridge(self) except -1:
+        """A rank that has left the team still answers, for as long as its process runs."""
+        cdef int peer
+        before, self.unanswered = self.unanswered, {}
+        for peer in self.bridge.awaited():
+            if (not self.team.is_running(peer)
+                    or load_system(&self.team.presences[peer].state) in (FAILED, MISMATCHED)):
+                self.unanswered[peer] = before.get(peer, 0) + 1
+                if self.unanswered[peer] == 3:  # its last receipts may have been on their way
+                    return self.give_up(self.team.loss_of(
+                        peer, f"a GPU transfer of the {self.team.noun} on rank {self.team.rank}"))
+        return 0
 
     cdef int examine_stall(self) except -1:
         cdef u64 stall = load_system(&self.status.stall)
@@ -146,11 +175,14 @@ cdef class Watch:
             return (<Device>self.crew.gpu.device).error(self.gpu_error, doing)
         if load_system(&self.status.failure):
             return self.failure()
-        return Error(f"{doing} failed: {self.crew.fault() or 'the process is exiting'}")
+        return Error(f"{doing} failed: {self.engine_fault() or 'the process is exiting'}")
 
     cdef str awaited(self):
         cdef u64 stall = load_system(&self.status.stall) or self.last_stall
         cdef int peer = <int>(stall % (<u64>1 << kStallPeerBits)) - 2
+        if self.bridge is not None and (stall == 0 or peer == kOwnEngine):
+            for peer in self.bridge.awaited():
+                return f"a receipt from {self.team.name(peer)}"
         if stall == 0:
             return "the GPU work that comes before it"
         return "its own copy engine" if peer == kOwnEngine else f"the GPU of {self.team.name(peer)}"
@@ -179,9 +211,10 @@ cdef dict fingerprint(const u64* words):
             "total": words[1], "counts_digest": words[2], "own_bytes": words[3]}
 
 
-def _is_unused(have_all_left, proxy):
+def _is_unused(have_all_left, proxy, bridges):
     """A window that was dropped may have left signals in the proxy's rings."""
-    return have_all_left() and (proxy.stopped() or proxy.idle())  # stopped, it has no rings
+    return (have_all_left() and all([bridge.is_unused() for bridge in bridges])
+            and (proxy.stopped() or proxy.idle()))  # stopped, it has no rings
 
 
 def _give_back(gpu, pinned, exposed):
@@ -221,7 +254,8 @@ def _stop_kernels():
     cdef Watch watch
     deadline = now() + EXIT_SECONDS
     for watch in current_watches():
-        while watch.team.refusal is None and watch.sequence and now() < deadline:
+        while watch.team.refusal is None and now() < deadline and (
+                watch.sequence or watch.bridge is not None and watch.bridge.is_busy()):
             time.sleep(PERIOD / 10)
         if watch.team.abort != NULL:
             store_system(watch.team.abort, True)

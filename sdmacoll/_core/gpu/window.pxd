@@ -17,8 +17,7 @@ cdef class GpuWindow:
     cdef bint uses_kernels
     cdef Handle handle
     cdef vector[WindowPeer] peers
-    cdef u64 host_inbox  # our counters, or 0 if they are in GPU memory
-    cdef u64 row
+    cdef vector[u64] host_inboxes  # each peer's counters here, or 0 if they are in GPU memory
     cdef list pending    # the sources of puts that no quiet has followed
     cdef bint has_puts
 
@@ -26,6 +25,7 @@ cdef class GpuWindow:
     cdef int transfer(self, u8 kind, Buffer buffer, int peer, u64 offset, int signal) except -1
     cdef int put(self, Buffer buffer, int peer, u64 offset, int signal) except -1
     cdef int get(self, Buffer buffer, u64 source) except -1
+    cdef int get_far(self, Buffer buffer, int peer, u64 offset) except -1
     cdef int quiet(self, order) except -1
     cdef int wait_signal(self, int peer, u64 count, int signal, double timeout, order) except -1
     cdef object device_handle(self)

@@ -8,11 +8,12 @@ from libc.math cimport INFINITY, ceil
 
 from ..._base.native cimport Queue, kPut, load_system, store_system
 from ..._gpu.native cimport (
-    Status, WindowCall, kWindowPut, kWindowPutAndQuiet, kWindowQuiet, kWindowWait)
+    Status, WindowCall, kWindowFarGet, kWindowPut, kWindowPutAndQuiet, kWindowQuiet, kWindowWait,
+    perform)
 from ..._gpu.proxy_thread cimport ProxyThread
 from ..buffers cimport READ, WRITE, overlap
 from ..executor cimport TeamStall
-from ..team cimport Team
+from ..team cimport Team, is_far
 from ..wait cimport OVER, STILL, Sign, wait_patiently
 
 import numpy as np
@@ -20,7 +21,8 @@ import numpy as np
 from ..._base.errors import Error
 from ..._gpu.copies import GpuCopy
 from . import packing
-from .views import view_on_gpu
+from .crew import Signals
+from .views import private_view, view_on_gpu
 
 
 cdef enum:
@@ -68,20 +70,25 @@ cdef class CounterStall(TeamStall):
 cdef class GpuWindow:
     def __init__(self, boot, Team team, crew, list sizes, int signals):
         cdef int peer
+        cdef u64 row = (signals * sizeof(u64) // 128 + 1) * 128
         self.crew, self.device, self.pending = crew, crew.gpu.device, []
         self.uses_kernels = crew.name != "host"
         self.watch = Watch(team, crew)
         self.watch.lease.callback(self.pending.clear)  # a window may be dropped with puts under way
-        self.row = (signals * sizeof(u64) // 128 + 1) * 128
         self.block, arrays = crew.spread_on_gpus(boot, self.watch.lease, sizes[team.rank])
-        counters = crew.spread_signals(boot, self.watch.lease, team.size * self.row)
-        self.host_inbox = counters.for_host
+        near = crew.spread_signals(boot, self.watch.lease, team.size * row)
+        if crew.spans_machines:
+            self.watch.open_bridge(boot, team.size * row, lingers=True)
+            far = Signals(*self.watch.bridge.reserve(team.size * row))
         for peer, queue in enumerate(crew.queues(not self.uses_kernels)):
+            counters = far if is_far(team, peer) else near
+            inbox = counters.for_host and counters.for_host + peer * row
+            self.host_inboxes.push_back(inbox)
             self.peers.push_back(WindowPeer(
                 data=arrays[peer], bytes=sizes[peer],
-                inbox=<u64*>(<u64>counters.for_kernels + peer * self.row),
-                outbox=<u64*>(<u64>counters.targets[peer] + team.rank * self.row),
-                queue=<const Queue*><u64>queue))
+                inbox=<u64*>(<u64>counters.for_kernels + peer * row),
+                outbox=<u64*>(<u64>counters.targets[peer] + team.rank * row),
+                queue=<const Queue*><u64>(queue or self.watch.bridge.queue(not self.uses_kernels))))
         self.handle.peers = <WindowPeer*><u64>crew.upload(
             self.watch.lease, <u64>self.peers.data(), team.size * sizeof(WindowPeer))
         self.handle.status = <Status*>self.watch.for_kernels
@@ -108,16 +115,21 @@ cdef class GpuWindow:
             else:
                 there = copy.ctypes.data
             buffer.owner = buffer.owner, copy
-        return self.put(buffer, peer, offset, signal) if kind == kPut else self.get(buffer, there)
+        if kind == kPut:
+            return self.put(buffer, peer, offset, signal)
+        if is_far(self.watch.team, peer):
+            return self.get_far(buffer, peer, offset)
+        return self.get(buffer, there)
 
     cdef int put(self, Buffer buffer, int peer, u64 offset, int signal) except -1:
         cdef u64* counter = self.peers[peer].outbox + signal
         order = buffer.order
+        cdef bint stays_under_way = order.is_callers and self.uses_kernels
         if len(self.pending) >= MOST_PENDING and not order.is_capturing():
             self.quiet(order)
         with self.crew.gpu.current():
             captured = self.begin(order)
-            if not self.uses_kernels:
+            if not (self.uses_kernels or is_far(self.watch.team, peer)):
                 order.finish(f"the host issues the copies, as {self.crew.why}")
                 self.device.copy(self.peers[peer].data + offset, buffer.address, buffer.nbytes)
                 if signal >= 0:
@@ -126,10 +138,10 @@ cdef class GpuWindow:
             if not captured:
                 self.pending.append(buffer.owner)
             self.has_puts = True
-            self.launch(order, kWindowPut if order.is_callers else kWindowPutAndQuiet,
+            self.launch(order, <u64>kWindowPut if stays_under_way else <u64>kWindowPutAndQuiet,
                         buffer.address, buffer.nbytes, offset, peer, signal, INFINITY)
             self.end(order, captured, None)
-        if not order.is_callers:
+        if not stays_under_way:
             self.pending.clear()
         return 0
 
@@ -138,7 +150,7 @@ cdef class GpuWindow:
         the proxy: its copy would wait in the very engine that earlier puts have yet to pass."""
         order = buffer.order
         copy = GpuCopy(self.crew.gpu, buffer.address, source, [(buffer.nbytes, 1)], True, None,
-                       self.crew.name == "proxy")
+                       self.crew.uses_proxy)
         with self.crew.gpu.current():
             captured = self.begin(order)
             copy.enqueue(order.stream)
@@ -146,6 +158,26 @@ cdef class GpuWindow:
                 unpacking.enqueue(order.stream)
             self.end(order, captured, (buffer.owner, buffer.copies))
         return 0 if order.is_callers else buffer.deliver()
+
+    cdef int get_far(self, Buffer buffer, int peer, u64 offset) except -1:
+        """The peer puts the bytes into uncached memory here."""
+        order, landing = buffer.order, private_view([buffer.nbytes], np.dtype("u1"))
+        with self.crew.gpu.current():
+            captured = self.begin(order)
+            if captured:
+                self.crew.gpu.hold(order.stream, landing)
+            else:
+                self.pending.append(landing)  # an answer may come after a failure
+            self.launch(order, kWindowFarGet, landing.ctypes.data, buffer.nbytes, offset, peer, 0,
+                        INFINITY)
+            self.end(order, captured, landing)
+        buffer.owner = buffer.owner, landing
+        self.get(buffer, landing.ctypes.data)
+        if not order.is_callers:
+            self.pending.clear()
+        elif len(self.pending) >= MOST_PENDING and not captured:
+            self.quiet(order)
+        return 0
 
     cdef int quiet(self, order) except -1:
         with self.crew.gpu.current():
@@ -170,9 +202,9 @@ cdef class GpuWindow:
         cdef CounterStall stall = CounterStall.__new__(CounterStall)
         stall.team, stall.watch, stall.polls = team, self.watch, True
         stall.peer, stall.signal, stall.count = peer, signal, count
-        stall.bell = &team.presences[peer].bell
-        stall.address = self.host_inbox + peer * self.row + signal * sizeof(u64)
-        if not self.host_inbox:
+        stall.bell = team.bell_of(peer)
+        stall.address = self.host_inboxes[peer] + signal * sizeof(u64)
+        if not self.host_inboxes[peer]:
             stall.device, stall.address = self.device, <u64>(self.peers[peer].inbox + signal)
         return wait_patiently(stall, timeout)
 
@@ -212,8 +244,15 @@ cdef class GpuWindow:
         cdef WindowCall call = WindowCall(self.handle, verb, source, amount, offset, peer, signal)
         if timeout != INFINITY:
             call.window.milliseconds = <u64>ceil(min(max(timeout, 1e-3), 1e12) * 1e3)
+        if not self.uses_kernels:  # the host writes the packets for a far rank, and waits for them
+            order.finish(f"the host issues the copies, as {self.crew.why}")
+            call.window.peers, call.window.status = self.peers.data(), self.watch.status
+            (<ProxyThread>self.crew.proxy.thread).native.wake()
+            with nogil:
+                perform(call)
+            return self.watch.check()
         self.device.runtime.launch(self.crew.gpu.kernels["sdmacoll_window_call"], 1, 1,
                                    order.stream, (<char*>&call)[:sizeof(call)])
-        if self.crew.name == "proxy":
+        if self.crew.uses_proxy:
             (<ProxyThread>self.crew.proxy.thread).native.wake()
         return 0

@@ -1,7 +1,7 @@
 cimport cython
 from libcpp.vector cimport vector
 
-from ..._base.native cimport Link
+from ..._base.native cimport Link, u64
 from ..._gpu.native cimport Exchange, Neighbour
 
 
@@ -10,3 +10,8 @@ cdef class Wiring:
     cdef vector[Link] links
     cdef vector[Neighbour] neighbours
     cdef Exchange model
+
+    cdef int connect_far(self, crew, bridge, int rank, bint by_host) except -1
+
+
+cdef u64 post_bytes(int size) noexcept

@@ -2,13 +2,18 @@
 
 cimport cython
 
-from ..._base.native cimport Queue, u64
+from ..._base.native cimport Queue
 from ..._gpu.native cimport Greeting, Status
 from .watch cimport Watch
 
 
 cdef enum:
     ROW = 128  # of counters, for each peer
+
+
+cdef u64 post_bytes(int size) noexcept:
+    """What one Wiring takes of a bridge's post."""
+    return size * (ROW + 4 * sizeof(Greeting))
 
 
 @cython.final
@@ -32,6 +37,8 @@ cdef class Wiring:
             self.links[peer].queue = <const Queue*><u64>queue
             self.neighbours[peer].incoming = <Greeting*>(<u64>greetings[rank] + peer * pair)
             self.neighbours[peer].outgoing = <Greeting*>(<u64>greetings[peer] + rank * pair)
+        if crew.spans_machines:
+            self.connect_far(crew, watch.bridge, rank, by_host)
         self.model.rank = rank
         self.model.links, self.model.neighbours = self.links.data(), self.neighbours.data()
         self.model.status = watch.status if by_host else <Status*>watch.for_kernels
@@ -40,3 +47,16 @@ cdef class Wiring:
                 lease, <u64>self.links.data(), size * sizeof(Link))
             self.model.neighbours = <Neighbour*><u64>crew.upload(
                 lease, <u64>self.neighbours.data(), size * sizeof(Neighbour))
+
+    cdef int connect_far(self, crew, bridge, int rank, bint by_host) except -1:
+        cdef u64 pair = 2 * sizeof(Greeting), row = post_bytes(1), ours, theirs
+        posts, for_kernels, for_host = bridge.reserve(post_bytes(self.links.size()))
+        for peer in crew.far_ranks:
+            ours = (for_host if by_host else for_kernels) + peer * row
+            theirs = posts[peer] + rank * row
+            self.links[peer].inbox, self.links[peer].outbox = <u64*>ours, <u64*>theirs
+            self.links[peer].queue = <const Queue*><u64>bridge.queue(by_host)
+            self.neighbours[peer].incoming = <Greeting*>(ours + ROW)
+            self.neighbours[peer].outgoing = <Greeting*>(ours + ROW + pair)
+            self.neighbours[peer].far = theirs + ROW
+        return 0

@@ -5,7 +5,7 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 from libcpp.vector cimport vector
 
-from ..._base.native cimport kWhole, store_system, u32, u64
+from ..._base.native cimport kWhole, load_system, store_system, u32, u64
 from ..._base.reduction cimport Fold
 from ..._transport.contract cimport Transport
 from ..._transport.shm.copy cimport fan_out
@@ -19,9 +19,13 @@ from ..lane cimport hold, release
 from ..p2p.channels cimport Channels, channels_bytes, next_arrival
 from ..p2p.message cimport RECEIVING, SENDING, Message
 from ..p2p.messenger cimport Messenger
-from ..planner cimport BARRIER, BCAST, EAGER, ON_HOST, PUSH, Call, block_bytes, has_common_counts
+from ..planner cimport (
+    ALLTOALL, BARRIER, BCAST, EAGER, ON_HOST, PUSH, Call, block_bytes, has_common_counts,
+    has_own_counts, received_bytes, sent_bytes)
+from ..team cimport FAILED, Presence, is_far
 from ..turns cimport (
-    DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, RELAYING, WAITING, CollectiveLane, Outcome)
+    DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, RELAYING, TAKEN_BACK, WAITING,
+    CollectiveLane, Outcome)
 from ..wait cimport MOVING, OVER, STILL, Sign, now, wait_patiently
 from .ledger cimport MOST_UNCHECKED, Ledger, Log
 from .schedule cimport (
@@ -45,6 +49,8 @@ cdef class RelayLane(CollectiveLane):
     cdef Ledger ledger
     cdef Schedule schedule
     cdef Call barrier
+    cdef Call preface  # checks the layouts or counts of a call on the GPU, before that touches any
+    cdef vector[u64] claims, heard  # its counts: what we send to each rank, and each to us
     cdef u32 unchecked  # calls since the last in which every rank heard of every other
 
     # The current call.
@@ -108,9 +114,43 @@ cdef class RelayLane(CollectiveLane):
         self.tag = mix(self.ledger.digest, self.ledger.sequence) >> 33
         self.areas[<int>INPUT] = <char*>arguments.send.address
         self.areas[<int>OUTPUT] = <char*>arguments.recv.address
-        self.layout = arguments.recv.layout if on_host and call.operation == BCAST else 0
-        self.note = self.layout if on_host else offer_of(self.program)
-        self.begin(call if on_host else &self.barrier)
+        self.layout = arguments.recv.layout if call.operation == BCAST else 0
+        self.note = self.layout
+        if on_host:
+            self.begin(call)
+        elif call.operation == BCAST:
+            self.preface = call[0]
+            self.preface.total = self.preface.largest = 0
+            self.begin(&self.preface)
+        elif has_own_counts(call.operation):
+            self.trade_counts()
+        else:
+            self.compare_offers()
+
+    cdef void trade_counts(self) noexcept nogil:
+        cdef int peer
+        self.claims.resize(self.team.size)
+        self.heard.resize(self.team.size)
+        for peer in range(self.team.size):
+            self.claims[peer] = sent_bytes(self.call, peer)
+        self.areas[<int>INPUT] = <char*>self.claims.data()
+        self.areas[<int>OUTPUT] = <char*>self.heard.data()
+        self.preface = self.barrier
+        self.preface.operation, self.preface.in_place = ALLTOALL, False
+        self.preface.largest, self.preface.total = sizeof(u64), self.team.size * sizeof(u64)
+        self.begin(&self.preface)
+
+    cdef bint counts_differ(self) noexcept nogil:
+        cdef int peer
+        for peer in range(self.team.size if self.preface.operation == ALLTOALL else 0):
+            if peer != self.team.rank and self.heard[peer] != received_bytes(self.call, peer):
+                self.culprit = peer
+                return True
+        return False
+
+    cdef void compare_offers(self) noexcept nogil:
+        self.layout, self.note = 0, offer_of(self.program)
+        self.begin(&self.barrier)
 
     cdef void begin(self, const Call* call) noexcept nogil:
         self.schedule.begin(call)
@@ -141,6 +181,10 @@ cdef class RelayLane(CollectiveLane):
             if self.round < self.schedule.rounds:
                 if not self.start_round():
                     return FAULT
+            elif self.schedule.call == &self.preface:
+                if self.counts_differ():
+                    return DISAGREED
+                self.compare_offers()
             elif self.unchecked >= MOST_UNCHECKED:
                 self.layout = self.note = 0
                 self.begin(&self.barrier)
@@ -217,6 +261,18 @@ cdef class RelayLane(CollectiveLane):
                     ~0u if self.schedule.call.operation == BCAST else self.note)
         self.message_count = 0
 
+    cdef Outcome check_grants(self) noexcept nogil:
+        """Of a call on the GPU. A far rank that gives up sends nothing more, so it needs none."""
+        cdef const Presence* presence
+        cdef int peer
+        for peer in range(self.team.size):
+            presence = self.team.presences[peer]
+            if (not is_far(self.team, peer) and load_system(&presence.state) >= FAILED
+                    and presence.finished < self.ledger.sequence):
+                self.culprit = peer
+                return TAKEN_BACK
+        return DONE
+
     cdef Outcome complete(self) noexcept nogil:
         free(self.areas[<int>KEPT])
         self.areas[<int>KEPT] = NULL
@@ -270,6 +326,10 @@ cdef class RelayLane(CollectiveLane):
     cdef object mismatch_error(self, int peer):
         cdef const Message* message = self.messenger.refused
         cdef int rank = self.team.rank, root = self.call.root
+        if message == NULL and self.failure == DISAGREED:
+            return MismatchError(words.count_mismatch(
+                self.ledger.last_fingerprint_of(rank), peer, self.heard[peer], rank,
+                received_bytes(self.call, peer)))
         if message == NULL:
             ours, theirs = self.ledger.first_difference(peer)
             counts = [block_bytes(self.call, other) for other in range(self.team.size)

@@ -1,0 +1,263 @@
+#include "bridge.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
+
+namespace sdmacoll {
+namespace {
+
+constexpr size_t kLongestBacklog = 1024;
+constexpr u64 kPiecesInLane = 4;    // so that the two copies and the put overlap
+constexpr u64 kShortPut = 8 << 10;  // up to here, the bytes travel in their shipment's parcel
+
+u64 region_of(u64 address) { return (address & ((1ull << kFarRankShift) - 1)) >> kFarRegionShift; }
+
+void copy_on_host(u64 target, u64 source, u64 bytes) {
+  std::memcpy(reinterpret_cast<void*>(target), reinterpret_cast<const void*>(source), bytes);
+}
+
+}  // namespace
+
+Bridge::Bridge(Zone* zone, int rank, int size, const BridgeLayout& layout)
+    : zone_(*zone), rank_(rank), size_(size), layout_(layout), contacts_(size) {}
+
+void Bridge::add_ring(const u32* words, u64 bytes, RingControl* control, u64 quiets) {
+  rings_.push_back({words, bytes, control, quiets, {}});
+}
+
+bool Bridge::is_busy() const {
+  const auto has_packets = [](const Ring& ring) {
+    return load_system(&ring.control->rptr) != load_system(&ring.control->doorbell);
+  };
+  const auto is_awaited = [](const Contact& contact) { return contact.is_awaited.load(); };
+  return std::any_of(rings_.begin(), rings_.end(), has_packets) ||
+         std::any_of(contacts_.begin(), contacts_.end(), is_awaited);
+}
+
+Errand::Outcome Bridge::serve(Copier& copier) {
+  const bool is_closed = load_system(layout_.closed);
+  has_given_up_ = is_closed && !layout_.lingers;
+  try {
+    if (work(copier)) return kWorked;
+  } catch (const std::exception& error) {  // other teams go on
+    fault_ = error.what();
+    faulted_ = true;
+    return kOver;
+  }
+  if (is_closed && !has_left_ && !is_busy()) {
+    has_left_ = true;
+    zone_.leave();
+  }
+  // A rank leaves only with all its receipts, so after the release no copy is under way.
+  return has_left_ && zone_.is_released() ? kOver : kIdle;
+}
+
+bool Bridge::work(Copier& copier) {
+  bool worked = false;
+  for (Ring& ring : rings_) worked |= !has_left_ && fetch(ring);
+  for (int rank = 0; rank < size_; ++rank) {
+    Contact& contact = contacts_[rank];
+    worked |= unload(copier, rank);
+    worked |= acknowledge(copier, rank);
+    if (!contact.is_awaited) continue;
+    worked |= load(copier, rank);
+    worked |= ship(copier, rank);
+    contact.is_awaited =
+        !contact.orders.empty() || !contact.outgoing.empty() || contact.answered != contact.asked;
+  }
+  for (Ring& ring : rings_) worked |= settle(ring);
+  return worked;
+}
+
+bool Bridge::fetch(Ring& ring) {
+  const u64 start = ring.control->rptr, doorbell = read_doorbell(*ring.control, ring.bytes, start);
+  u64 fetched = start;
+  while (fetched < doorbell && backlog_ + ring.quiets.size() < kLongestBacklog) {
+    take_packet(ring, next_command(ring.words, ring.bytes, doorbell, fetched));
+  }
+  if (fetched != start) store_system(&ring.control->rptr, fetched);
+  return fetched != start;
+}
+
+void Bridge::take_packet(Ring& ring, const Command& command) {
+  if (command.op == kOpCopy && command.source & kFar) {
+    const int rank = rank_of(command.source);
+    const u64 target = far_address_of(command.target, command.bytes);
+    ++contacts_[rank].asked;
+    order(rank, {kAsk, command.source, target, command.bytes, 0});
+  } else if (command.op == kOpCopy) {
+    order(rank_of(command.target), {kPut, command.source, command.target, command.bytes, 0});
+  } else if (command.op == kOpAtomic && command.target == ring.quiets_address) {
+    std::vector<Debt>& debts = ring.quiets.emplace_back();
+    for (int rank = 0; rank < size_; ++rank) {
+      const Contact& contact = contacts_[rank];
+      if (contact.is_awaited) debts.push_back({rank, contact.ordered, contact.asked});
+    }
+  } else if (command.op == kOpAtomic && command.value == 1) {
+    const int rank = rank_of(command.target);
+    std::deque<Shipment>& orders = contacts_[rank].orders;
+    if (orders.empty() || orders.back().kind != kPut || orders.back().signal) order(rank, {});
+    orders.back().signal = command.target;
+  } else if (command.op != kOpNop) {
+    reject("only copies and signals cross the network, not this packet of opcode %u", command.op);
+  }
+}
+
+void Bridge::order(int rank, const Shipment& whole) {
+  Contact& to = contacts_[rank];
+  to.orders.push_back(whole);
+  to.is_awaited = true;
+  ++to.ordered;
+  ++backlog_;
+}
+
+bool Bridge::settle(Ring& ring) {
+  const auto is_paid = [this](const Debt& debt) {
+    const Contact& contact = contacts_[debt.rank];
+    return contact.delivered >= debt.ordered && contact.answered >= debt.asked;
+  };
+  const size_t before = ring.quiets.size();
+  while (!ring.quiets.empty() &&
+         std::all_of(ring.quiets.front().begin(), ring.quiets.front().end(), is_paid)) {
+    ring.quiets.pop_front();
+    store_system(&ring.control->quiets_done, ring.control->quiets_done + 1);
+  }
+  return ring.quiets.size() != before;
+}
+
+// Cuts orders into shipments, and starts their copies to the outbox.
+bool Bridge::load(Copier& copier, int rank) {
+  Contact& to = contacts_[rank];
+  const u64 lane = layout_.lane_bytes;
+  const size_t before = to.outgoing.size();
+  if (has_given_up_) {
+    backlog_ -= to.orders.size();
+    to.orders.clear();
+  }
+  while (!to.orders.empty() && to.outgoing.size() < kMostShipments) {
+    Shipment& rest = to.orders.front();
+    Leg leg{rest, 0, to.lane_end, true};
+    if (rest.kind != kAsk && rest.bytes) {
+      const u64 spot = to.lane_end % lane, staged = layout_.outbox + rank * lane + spot;
+      const u64 bytes = std::min({rest.bytes, lane / kPiecesInLane, lane - spot});
+      if (to.lane_end + bytes > to.lane_start + lane) break;
+      if (const u64 in_post = rest.source - layout_.post_for_kernels;
+          in_post < layout_.post.bytes) {
+        copy_on_host(staged, layout_.post.address + in_post, bytes);
+      } else if (rest.source - layout_.post.address < layout_.post.bytes) {
+        copy_on_host(staged, rest.source, bytes);
+      } else {
+        copier.copy(staged, rest.source, bytes);
+        leg.event = copier.mark();
+      }
+      leg.ends_order = bytes == rest.bytes;
+      leg.shipment = {leg.ends_order ? rest.kind : kPut, spot, rest.target, bytes,
+                      leg.ends_order ? rest.signal : 0};
+      leg.lane_end = to.lane_end += (bytes + 63) / 64 * 64;
+      rest = {rest.kind, rest.source + bytes, rest.target + bytes, rest.bytes - bytes, rest.signal};
+    }
+    to.outgoing.push_back(leg);
+    if (leg.ends_order) {
+      to.orders.pop_front();
+      --backlog_;
+    }
+  }
+  return to.outgoing.size() != before;
+}
+
+// Sends the shipments that are loaded, and forgets those that have receipts.
+bool Bridge::ship(Copier& copier, int rank) {
+  Contact& to = contacts_[rank];
+  const u64 before = to.shipped + to.receipts, ours = rank_ * sizeof(Box);
+  for (; to.shipped - to.receipts < to.outgoing.size(); ++to.shipped) {
+    Leg& leg = to.outgoing[to.shipped - to.receipts];
+    // A call that has given up takes its buffers back, and they may have changed under the copy.
+    if (!copier.has_passed(leg.event) || (!layout_.lingers && load_system(layout_.closed))) break;
+    const Shipment& shipment = leg.shipment;
+    const u64 slot = offsetof(Box, shipments) + to.shipped % kMostShipments * sizeof(Shipment);
+    const Cargo pieces[] = {{address_of(&shipment), ours + slot, sizeof shipment},
+                            {layout_.outbox + rank * layout_.lane_bytes + shipment.source,
+                             kInWindow | (rank_ * layout_.lane_bytes + shipment.source),
+                             shipment.kind == kAsk ? 0 : shipment.bytes}};
+    const Cargo& load = pieces[1];
+    if (load.bytes > kShortPut) zone_.transfer(rank, true, load.source, load.place, load.bytes);
+    zone_.put_signal(rank, pieces, load.bytes && load.bytes <= kShortPut ? 2 : 1,
+                     ours + offsetof(Box, shipped));
+  }
+  for (; to.receipts < std::min(to.shipped, load_system(&box(rank).receipts)); ++to.receipts) {
+    to.lane_start = to.outgoing.front().lane_end;
+    to.delivered += to.outgoing.front().ends_order;
+    to.outgoing.pop_front();
+  }
+  return to.shipped + to.receipts != before;
+}
+
+// Starts the copies out of the inbox.
+bool Bridge::unload(Copier& copier, int rank) {
+  Contact& from = contacts_[rank];
+  const u64 before = from.taken, lane = layout_.lane_bytes;
+  for (; holds({&box(rank).shipped, from.taken + 1}); ++from.taken) {
+    const Shipment shipment = box(rank).shipments[from.taken % kMostShipments];
+    const auto [kind, source, target, bytes, signal] = shipment;
+    Leg& leg = from.incoming.emplace_back(Leg{has_given_up_ ? Shipment{} : shipment, 0, 0, false});
+    if (has_given_up_ || bytes == 0) continue;
+    if (kind == kAsk) {
+      order(rank, {kAnswer, locate(source, bytes), target, bytes, 0});
+    } else if (source > lane || bytes > lane - source) {
+      reject("rank %d sent %llu bytes at %llu, outside its lane", rank, bytes, source);
+    } else if (region_of(target) == 0) {
+      copy_on_host(locate(target, bytes), layout_.inbox + rank * lane + source, bytes);
+    } else {
+      copier.copy(locate(target, bytes), layout_.inbox + rank * lane + source, bytes);
+      leg.event = copier.mark();
+    }
+  }
+  return from.taken != before;
+}
+
+bool Bridge::acknowledge(Copier& copier, int rank) {
+  Contact& from = contacts_[rank];
+  const size_t before = from.incoming.size();
+  for (; !from.incoming.empty() && copier.has_passed(from.incoming.front().event);
+       from.incoming.pop_front()) {
+    const Shipment& shipment = from.incoming.front().shipment;
+    if (shipment.signal) {
+      if (region_of(shipment.signal)) reject("rank %d sent a signal to GPU memory", rank);
+      __atomic_fetch_add(reinterpret_cast<u64*>(locate(shipment.signal, sizeof(u64))), 1,
+                         __ATOMIC_SEQ_CST);
+    }
+    from.answered += shipment.kind == kAnswer;
+    zone_.put_signal(rank, nullptr, 0, rank_ * sizeof(Box) + offsetof(Box, receipts));
+  }
+  return from.incoming.size() != before;
+}
+
+int Bridge::rank_of(u64 address) const {
+  const int rank = static_cast<int>((address & ~kFar) >> kFarRankShift);
+  if (!(address & kFar) || rank >= size_) reject("%llX is no address on another machine", address);
+  return rank;
+}
+
+// The address here of a far address that names this rank.
+u64 Bridge::locate(u64 address, u64 bytes) const {
+  const u64 region = region_of(address), offset = address & ((1ull << kFarRegionShift) - 1);
+  Span span = region ? Span{} : layout_.post;
+  if (region && region <= layout_.arenas) {
+    span = {layout_.arena_bases[region - 1], layout_.arena_sizes[region - 1]};
+  }
+  if (rank_of(address) != rank_ || offset > span.bytes || bytes > span.bytes - offset) {
+    reject("the %llu bytes at %llX are not in this rank's shared memory", bytes, address);
+  }
+  return span.address + offset;
+}
+
+u64 Bridge::far_address_of(u64 address, u64 bytes) const {
+  for (u64 arena = 0; arena < layout_.arenas; ++arena) {
+    const u64 offset = address - layout_.arena_bases[arena];
+    if (offset < layout_.arena_sizes[arena]) return far_address(rank_, arena + 1, offset);
+  }
+  reject("the %llu bytes at %llX are not in the GPU heap", bytes, address);
+}
+
+}  // namespace sdmacoll

@@ -1,0 +1,124 @@
+// Carries one team's SDMA packets to ranks on other machines, as an errand of the proxy thread.
+//
+// A COPY is cut into shipments. Each is copied to pinned memory, put into the peer's pinned inbox,
+// and copied to its GPU by the peer's bridge, which then raises any signal and returns a receipt.
+// Receipts are the credits, and what a quiet waits for. Only a rank's own bridge writes its GPU
+// memory, so that memory is safe once the bridge is over.
+#pragma once
+
+#include "proxy_engine.h"
+#include "zone.h"
+
+namespace sdmacoll {
+
+// A far address has the top bit, then a rank, a region, and an offset in that. Region 0 is the
+// rank's post, which is pinned memory for signals and greetings. Region i is its arena i - 1.
+constexpr u32 kFarRegionShift = 40, kFarRankShift = 48;
+constexpr u64 kFar = 1ull << 63;
+constexpr int kMostFarRanks = 1 << 15;
+
+inline u64 far_address(int rank, u64 region, u64 offset) {
+  return kFar | static_cast<u64>(rank) << kFarRankShift | region << kFarRegionShift | offset;
+}
+
+struct BridgeLayout {
+  Span post;
+  u64 post_for_kernels;
+  u64 inbox, outbox;  // pinned. Each has a lane for each rank, and the inbox is the zone's window
+  u64 lane_bytes;
+  u64 mailboxes;
+  const u64* arena_bases;
+  const u64* arena_sizes;  // 0 for those that are yet to come
+  u64 arenas;
+  const u64* closed;  // nonzero once this rank has left the team, or failed
+  bool lingers;       // whether the GPU memory that packets name stays valid after that
+};
+
+class Bridge final : public Errand {
+ public:
+  static u64 box_bytes() { return sizeof(Box); }
+
+  Bridge(Zone* zone, int rank, int size, const BridgeLayout& layout);
+  // Before the proxy has it. A quiet names `control->quiets_done` by the address `quiets`.
+  void add_ring(const u32* words, u64 bytes, RingControl* control, u64 quiets);
+
+  // Any thread may ask these.
+  bool awaits(int rank) const { return contacts_[rank].is_awaited; }
+  bool is_busy() const;
+  const char* fault() const { return faulted_ ? fault_.c_str() : nullptr; }
+
+  Outcome serve(Copier& copier) override;
+
+ private:
+  static constexpr u64 kMostShipments = 64;  // without a receipt, to one rank
+
+  enum Kind : u64 { kPut, kAsk, kAnswer };  // a get is an ask, and the put that answers it
+
+  struct Shipment {
+    Kind kind;
+    u64 source;  // an offset in the lane; of an ask, a far address
+    u64 target, bytes;
+    u64 signal;  // a far address, or 0
+  };
+
+  // In the mailboxes. Only the rank that it is for writes it.
+  struct Box {
+    u64 shipped, receipts;
+    Shipment shipments[kMostShipments];
+  };
+
+  struct Leg {
+    Shipment shipment;
+    u64 event;     // follows its copy
+    u64 lane_end;  // outgoing ones have these two
+    bool ends_order;
+  };
+
+  struct Contact {
+    std::deque<Shipment> orders;  // whole packets, whose source is an address here
+    std::deque<Leg> outgoing, incoming;
+    u64 ordered = 0, delivered = 0, asked = 0, answered = 0;
+    u64 shipped = 0, receipts = 0, taken = 0;
+    u64 lane_start = 0, lane_end = 0;  // what is in use, never wrapped
+    std::atomic<bool> is_awaited{false};
+  };
+
+  struct Debt {
+    int rank;
+    u64 ordered, asked;
+  };
+
+  struct Ring {
+    const u32* words;
+    u64 bytes;
+    RingControl* control;
+    u64 quiets_address;
+    std::deque<std::vector<Debt>> quiets;
+  };
+
+  bool work(Copier& copier);
+  bool fetch(Ring& ring);
+  void take_packet(Ring& ring, const Command& command);
+  void order(int rank, const Shipment& whole);
+  bool settle(Ring& ring);
+  bool load(Copier& copier, int rank);
+  bool ship(Copier& copier, int rank);
+  bool unload(Copier& copier, int rank);
+  bool acknowledge(Copier& copier, int rank);
+  int rank_of(u64 address) const;
+  u64 locate(u64 address, u64 bytes) const;
+  u64 far_address_of(u64 address, u64 bytes) const;
+  Box& box(int rank) const { return reinterpret_cast<Box*>(layout_.mailboxes)[rank]; }
+
+  Zone& zone_;
+  const int rank_, size_;
+  const BridgeLayout layout_;
+  std::vector<Contact> contacts_;
+  std::vector<Ring> rings_;
+  size_t backlog_ = 0;  // orders, to all ranks
+  bool has_given_up_ = false, has_left_ = false;
+  std::atomic<bool> faulted_{false};
+  std::string fault_;  // written once, before faulted_
+};
+
+}  // namespace sdmacoll

@@ -1,0 +1,72 @@
+cimport cython
+from libcpp cimport bool
+
+from ..._base.native cimport u32, u64
+from ..._gpu.device cimport arena_of, offset_of
+from ..._gpu.proxy_thread cimport Errand, RingControl
+from ..._transport.ucx.native cimport Span, Zone
+from ..._transport.ucx.transport cimport UcxTransport
+
+
+cdef extern from "bridge.h" namespace "sdmacoll" nogil:
+    const int kMostFarRanks
+
+    u64 far_address(int rank, u64 region, u64 offset) noexcept
+
+    cdef struct BridgeLayout:
+        Span post
+        u64 post_for_kernels
+        u64 inbox
+        u64 outbox
+        u64 lane_bytes
+        u64 mailboxes
+        const u64* arena_bases
+        const u64* arena_sizes
+        u64 arenas
+        const u64* closed
+        bool lingers
+
+    # Its methods link only into this module.
+    cdef cppclass NativeBridge "sdmacoll::Bridge"(Errand):
+        @staticmethod
+        u64 box_bytes() noexcept
+        NativeBridge(Zone* zone, int rank, int size, BridgeLayout layout) except +
+        void add_ring(const u32* words, u64 nbytes, RingControl* control, u64 quiets) except +
+        bool awaits(int rank) noexcept
+        bool is_busy() noexcept
+        bool is_dismissed() noexcept
+        const char* fault() noexcept
+
+    cdef struct ProducerState:
+        u64 reserved
+
+    cdef struct QueueFields "sdmacoll::Queue":
+        u64* ring
+        u64 bytes
+        const u64* rptr
+        u64* wptr
+        u64* doorbell
+        u64* quiets_done
+        ProducerState* state
+
+
+cdef struct OwnQueue:
+    QueueFields queue
+    ProducerState producers
+
+
+@cython.final
+cdef class Bridge:
+    cdef NativeBridge* native
+    cdef UcxTransport transport
+    cdef object pinned
+    cdef int size
+    cdef u64 reserved  # bytes of the post
+    cdef OwnQueue host_queue
+    cdef u64 kernel_queue
+
+    cdef void add_ring(self, OwnQueue* own, u64 home, u64 offset, u64 base) except *
+
+
+cdef inline u64 far_place(int rank, u64 place) noexcept nogil:
+    return far_address(rank, arena_of(place) + 1, offset_of(place))
