@@ -117,14 +117,16 @@ def across_hosts(gpu_job, hosts, *arguments, env=None, **options):
     return mpirun(ranks, "-m", "mpi4py", job, *arguments, hosts=hosts, env=env, **options)
 
 
-@pytest.mark.parametrize("hosts", ["2+1+1", pytest.param("3+2", marks=full)])
+@full
+@pytest.mark.parametrize("hosts", ["2+1+1", pytest.param("3+2", marks=pytest.mark.matrix)])
 def test_each_byte_enters_each_machine_once(gpu_job, hosts):
     env = {"SDMACOLL_GPU_STAGING": "8M"}
     output = succeeded(across_hosts(gpu_job, hosts, "crosses_once", env=env, interleave=True))
     assert len(reports(output, "exact")) == sum(map(int, hosts.split("+")))
 
 
-@pytest.mark.parametrize("how", ["cut", pytest.param("kill", marks=full)])
+@full
+@pytest.mark.parametrize("how", ["cut", pytest.param("kill", marks=pytest.mark.matrix)])
 def test_no_kernel_waits_for_ever_on_a_lost_host(gpu_job, how):
     wrapper = ["sh", "-c", '"$@" || sleep 5', "sh"]  # hides the death from the launcher
     env = {"SDMACOLL_SILENCE": "1.5"}
