@@ -126,6 +126,13 @@ def test_each_byte_enters_each_machine_once(gpu_job, hosts):
 
 
 @full
+def test_ucx_puts_straight_into_gpu_memory_that_it_can_reach(gpu_job):
+    env = {"SDMACOLL_GPU_STAGING": "16M"} | simulated_gpu.variables(host_visible=True)
+    output = succeeded(across_hosts(gpu_job, "2+2", "goes_directly", env=env))
+    assert reports(output, "exact") == [0, 1, 2, 3]
+
+
+@full
 @pytest.mark.parametrize("how", ["cut", pytest.param("kill", marks=pytest.mark.matrix)])
 def test_no_kernel_waits_for_ever_on_a_lost_host(gpu_job, how):
     wrapper = ["sh", "-c", '"$@" || sleep 5', "sh"]  # hides the death from the launcher

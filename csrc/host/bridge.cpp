@@ -10,6 +10,7 @@ namespace {
 constexpr size_t kLongestBacklog = 1024;
 constexpr u64 kPiecesInLane = 4;    // so that the two copies and the put overlap
 constexpr u64 kShortPut = 8 << 10;  // up to here, the bytes travel in their shipment's parcel
+constexpr u64 kShortestDirect = 256 << 10;  // worth the trips for a key
 
 u64 region_of(u64 address) { return (address & ((1ull << kFarRankShift) - 1)) >> kFarRegionShift; }
 
@@ -137,6 +138,10 @@ bool Bridge::load(Copier& copier, int rank) {
   }
   while (!to.orders.empty() && to.outgoing.size() < kMostShipments) {
     Shipment& rest = to.orders.front();
+    if (layout_.is_direct && rest.kind != kAsk && rest.bytes >= kShortestDirect &&
+        !put_directly(rank, rest)) {
+      break;
+    }
     Leg leg{rest, 0, to.lane_end, true};
     if (rest.kind != kAsk && rest.bytes) {
       const u64 spot = to.lane_end % lane, staged = layout_.outbox + rank * lane + spot;
@@ -166,6 +171,40 @@ bool Bridge::load(Copier& copier, int rank) {
   return to.outgoing.size() != before;
 }
 
+// Returns whether the order can go on. Its bytes have then landed, unless the peer lends nothing.
+bool Bridge::put_directly(int rank, Shipment& order) {
+  Contact& to = contacts_[rank];
+  const Key& key = box(rank).key;
+  if (to.direct == Contact::kReady) {
+    to.outgoing.push_back({{kBorrow, 0, order.target, order.bytes, 0}, 0, to.lane_end, false});
+    to.direct = Contact::kBorrowing;
+  }
+  if (to.direct == Contact::kBorrowing && holds({&box(rank).keys, to.keys + 1})) {
+    ++to.keys;
+    to.direct = key.address ? Contact::kPutting : Contact::kRefused;
+    if (key.address) {
+      to.landing = zone_.push(rank, order.source, key.address, order.bytes, key.packed);
+    }
+  }
+  if (to.direct != Contact::kPutting || !holds(to.landing)) return to.direct == Contact::kRefused;
+  to.direct = Contact::kReady;
+  order.bytes = 0;
+  return true;
+}
+
+void Bridge::lend(int rank, const Shipment& shipment) {
+  Loan& loan = contacts_[rank].loan;
+  const u64 ours = rank_ * sizeof(Box);
+  const u64 target = has_given_up_ ? 0 : locate(shipment.target, shipment.bytes);
+  Key key{};
+  if (target && zone_.lend(target, shipment.bytes, &loan) && loan.key_bytes <= sizeof key.packed) {
+    key.address = target;
+    std::memcpy(key.packed, loan.key, loan.key_bytes);
+  }
+  const Cargo cargo{address_of(&key), ours + offsetof(Box, key), sizeof key};
+  zone_.put_signal(rank, &cargo, 1, ours + offsetof(Box, keys));
+}
+
 // Sends the shipments that are loaded, and forgets those that have receipts.
 bool Bridge::ship(Copier& copier, int rank) {
   Contact& to = contacts_[rank];
@@ -176,10 +215,11 @@ bool Bridge::ship(Copier& copier, int rank) {
     if (!copier.has_passed(leg.event) || (!layout_.lingers && load_system(layout_.closed))) break;
     const Shipment& shipment = leg.shipment;
     const u64 slot = offsetof(Box, shipments) + to.shipped % kMostShipments * sizeof(Shipment);
-    const Cargo pieces[] = {{address_of(&shipment), ours + slot, sizeof shipment},
-                            {layout_.outbox + rank * layout_.lane_bytes + shipment.source,
-                             kInWindow | (rank_ * layout_.lane_bytes + shipment.source),
-                             shipment.kind == kAsk ? 0 : shipment.bytes}};
+    const Cargo pieces[] = {
+        {address_of(&shipment), ours + slot, sizeof shipment},
+        {layout_.outbox + rank * layout_.lane_bytes + shipment.source,
+         kInWindow | (rank_ * layout_.lane_bytes + shipment.source),
+         shipment.kind == kAsk || shipment.kind == kBorrow ? 0 : shipment.bytes}};
     const Cargo& load = pieces[1];
     if (load.bytes > kShortPut) zone_.transfer(rank, true, load.source, load.place, load.bytes);
     zone_.put_signal(rank, pieces, load.bytes && load.bytes <= kShortPut ? 2 : 1,
@@ -201,7 +241,9 @@ bool Bridge::unload(Copier& copier, int rank) {
     const Shipment shipment = box(rank).shipments[from.taken % kMostShipments];
     const auto [kind, source, target, bytes, signal] = shipment;
     Leg& leg = from.incoming.emplace_back(Leg{has_given_up_ ? Shipment{} : shipment, 0, 0, false});
-    if (has_given_up_ || bytes == 0) continue;
+    if (from.loan.memory) zone_.take_back(&from.loan);  // the next shipment follows the put
+    if (kind == kBorrow) lend(rank, shipment);
+    if (has_given_up_ || bytes == 0 || kind == kBorrow) continue;
     if (kind == kAsk) {
       order(rank, {kAnswer, locate(source, bytes), target, bytes, 0});
     } else if (source > lane || bytes > lane - source) {

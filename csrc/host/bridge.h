@@ -2,8 +2,9 @@
 //
 // A COPY is cut into shipments. Each is copied to pinned memory, put into the peer's pinned inbox,
 // and copied to its GPU by the peer's bridge, which then raises any signal and returns a receipt.
-// Receipts are the credits, and what a quiet waits for. Only a rank's own bridge writes its GPU
-// memory, so that memory is safe once the bridge is over.
+// Receipts are the credits, and what a quiet waits for. Where UCX knows the GPU's memory, a long
+// COPY instead borrows a key to its target and is put straight there, and an empty shipment
+// follows. Either way, a rank's GPU memory is safe once its bridge is over.
 #pragma once
 
 #include "proxy_engine.h"
@@ -32,6 +33,7 @@ struct BridgeLayout {
   u64 arenas;
   const u64* closed;  // nonzero once this rank has left the team, or failed
   bool lingers;       // whether the GPU memory that packets name stays valid after that
+  bool is_direct;     // every rank's UCX can reach its GPU's memory
 };
 
 class Bridge final : public Errand {
@@ -52,7 +54,8 @@ class Bridge final : public Errand {
  private:
   static constexpr u64 kMostShipments = 64;  // without a receipt, to one rank
 
-  enum Kind : u64 { kPut, kAsk, kAnswer };  // a get is an ask, and the put that answers it
+  // A get is an ask, and the put that answers it.
+  enum Kind : u64 { kPut, kAsk, kAnswer, kBorrow };
 
   struct Shipment {
     Kind kind;
@@ -61,9 +64,15 @@ class Bridge final : public Errand {
     u64 signal;  // a far address, or 0
   };
 
+  struct Key {
+    u64 address;  // 0 for a refusal
+    char packed[1016];
+  };
+
   // In the mailboxes. Only the rank that it is for writes it.
   struct Box {
-    u64 shipped, receipts;
+    u64 shipped, receipts, keys;
+    Key key;
     Shipment shipments[kMostShipments];
   };
 
@@ -80,6 +89,10 @@ class Bridge final : public Errand {
     u64 ordered = 0, delivered = 0, asked = 0, answered = 0;
     u64 shipped = 0, receipts = 0, taken = 0;
     u64 lane_start = 0, lane_end = 0;  // what is in use, never wrapped
+    enum { kReady, kBorrowing, kPutting, kRefused } direct = kReady;
+    u64 keys = 0;
+    Condition landing{};
+    Loan loan{};
     std::atomic<bool> is_awaited{false};
   };
 
@@ -102,6 +115,8 @@ class Bridge final : public Errand {
   void order(int rank, const Shipment& whole);
   bool settle(Ring& ring);
   bool load(Copier& copier, int rank);
+  bool put_directly(int rank, Shipment& order);
+  void lend(int rank, const Shipment& shipment);
   bool ship(Copier& copier, int rank);
   bool unload(Copier& copier, int rank);
   bool acknowledge(Copier& copier, int rank);

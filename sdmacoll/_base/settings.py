@@ -85,5 +85,8 @@ ENGINE = Setting(
 GPU_STAGING = Setting(
     "SDMACOLL_GPU_STAGING", "128M", parse_size, "bytes of GPU staging for each communicator"
 )
+GPU_DIRECT = Setting(
+    "SDMACOLL_GPU_DIRECT", "1", _switch, "0 keeps UCX from reading and writing GPU memory"
+)
 
-ALL = (TIMEOUT, SILENCE, CMA, POOL, CACHE, ENGINE, GPU_STAGING, MAX_MESSAGE)
+ALL = (TIMEOUT, SILENCE, CMA, POOL, CACHE, ENGINE, GPU_STAGING, GPU_DIRECT, MAX_MESSAGE)

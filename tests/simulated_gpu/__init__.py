@@ -39,6 +39,7 @@ OPTIONS = {
     "doorbells": "erratum",  # or "dead", or "sound"
     "no_engine_mask": False,
     "no_ipc": False,  # hipIpcGetMemHandle fails
+    "host_visible": False,  # the CPU reaches device memory, as a UCX with GPU support would
     "hardware_queues": 4,  # for each device and priority
     "latency_us": 0,  # delays each kernel and copy, to expose missing waits
 }

@@ -70,16 +70,17 @@ class Bed:
     def share_memory(self) -> str:
         self.comm = Comm(MPI.COMM_WORLD)
         connection = self.comm._connected()
-        if not connection.lanes:
+        if not connection.lanes or len(connection.machines) > 1:
             raise Failed(f"{connection.describe()}. Run the selftest on one machine at a time")
-        device, processes = self.gpu.device, connection.lanes.machine.processes
+        device = self.gpu.device
+        heaps = [process.heap for process in connection.lanes.machine.processes if process.heap]
         self._area = together(partial(gpu_bytes.shared, 8 * WORDS + ROW * self.size))
         self._area.set(np.zeros(len(self._area), np.uint8))
         exports = MPI.COMM_WORLD.allgather(device.export(self._area.address))
         areas = together(
             lambda: [
-                self._area.address if rank == self.rank else device.attach(process.heap, *export)
-                for rank, (process, export) in enumerate(zip(processes, exports, strict=True))
+                self._area.address if rank == self.rank else device.attach(heap, *export)
+                for rank, (heap, export) in enumerate(zip(heaps, exports, strict=True))
             ]
         )
         for distance in range(self.size):

@@ -25,6 +25,7 @@ cdef extern from "bridge.h" namespace "sdmacoll" nogil:
         u64 arenas
         const u64* closed
         bool lingers
+        bool is_direct
 
     # Its methods link only into this module.
     cdef cppclass NativeBridge "sdmacoll::Bridge"(Errand):

@@ -9,7 +9,7 @@ from ..team cimport Team
 
 from ..._base import settings
 from ..._base.errors import Error
-from ..._transport.ucx.connect import fresh_ids, share_window
+from ..._transport.ucx.connect import fresh_ids, reaches_gpu_memory, share_window
 
 
 cdef enum:
@@ -37,6 +37,8 @@ cdef class Bridge:
         post_bytes = (post_bytes // PAGE + 1) * PAGE
         if team.size > kMostFarRanks:
             raise Error(f"GPU arrays reach at most {kMostFarRanks} ranks, not {team.size}")
+        is_direct = all(boot.share(
+            settings.GPU_DIRECT.get() and reaches_gpu_memory(crew.gpu.runtime.vendor)))
         team.transport.renumber(fresh_ids(boot))
         self.size, self.transport = team.size, team.transport.sibling()
         taken = []
@@ -57,7 +59,7 @@ cdef class Bridge:
             post=Span(start, post_bytes), post_for_kernels=self.pinned.for_kernels, inbox=inbox,
             outbox=inbox + team.size * lane, lane_bytes=lane, mailboxes=mailboxes,
             arena_bases=&device.bases[0], arena_sizes=&device.sizes[0], arenas=MOST_ARENAS,
-            closed=<u64*>closed, lingers=lingers))
+            closed=<u64*>closed, lingers=lingers, is_direct=is_direct))
         self.add_ring(&self.host_queue, <u64>&self.host_queue, post_bytes, start)
         self.kernel_queue = block.address
         self.add_ring(&for_kernels, block.address, post_bytes + RING_ROOM, self.pinned.for_kernels)

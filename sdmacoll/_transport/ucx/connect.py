@@ -17,6 +17,7 @@ _DEFAULTS = {
     "MM_ERROR_HANDLING": "y",  # or endpoints that detect failure cannot use shared memory
     "KEEPALIVE_INTERVAL": "500ms",
     "TLS": "^cma",  # with which a put to a process that has died aborts this one
+    "TCP_CONN_NB": "y",  # or connecting over a cut link blocks, with the wire's lock held
     "TCP_RX_SEG_SIZE": "264K",  # so that the longest parcel takes one system call
 }
 # A network card's atomics are not atomic with those of the target machine's CPUs.
@@ -42,6 +43,10 @@ def network() -> Network:
                 raise NoUcxError(str(error)) from None
             _networks[os.getpid()] = Network(context)
         return _networks[os.getpid()]
+
+
+def reaches_gpu_memory(vendor: str) -> bool:
+    return {"amd": "rocm", "nvidia": "cuda"}[vendor] in network().context.memory_types()
 
 
 def meet_peers(boot: Bootstrap) -> list[int]:

@@ -92,7 +92,7 @@ void release(const void* pointer, Allocation::Kind kind, Error otherwise = kInva
   const auto allocation = entry->second;
   allocation->freed = true;
   ask(Verb::kUnmap, allocation->address);
-  if (kind == Allocation::kPinned) {
+  if (kind == Allocation::kPinned || (kind == Allocation::kDevice && enabled("HOST_VISIBLE"))) {
     const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
     mmap(at(allocation->address), allocation->bytes, PROT_NONE, flags, -1, 0);
   }
@@ -111,9 +111,9 @@ int allocate(void** pointer, u64 bytes, Allocation::Kind kind, bool cached) {
     const File file(new_memory_file(whole_pages(bytes)));
     const auto made = add(kind, bytes, cached, file.fd);
     fill_with_garbage(made->alias, bytes);
-    if (kind == Allocation::kPinned) {
-      made->host = made->address;
-      mmap(at(made->host), bytes, kReadWrite, MAP_SHARED | MAP_FIXED, file.fd, 0);
+    if (kind == Allocation::kPinned) made->host = made->address;
+    if (kind == Allocation::kPinned || enabled("HOST_VISIBLE")) {
+      mmap(at(made->address), bytes, kReadWrite, MAP_SHARED | MAP_FIXED, file.fd, 0);
     }
     *pointer = at(made->address);
   });
