@@ -155,10 +155,10 @@ def test_the_root_keeps_to_the_faster_route_and_still_tries_the_other():
         return [call for call, second in enumerate(trial_choices(costs), 1) if second]
 
     first_wins, second_wins = [(1, 2)], [(2, 1)]
-    assert second_in(first_wins * 130) == [2, 4, 64, 128]
-    assert second_in(second_wins * 66) == [2, *range(4, 64), 65, 66]
+    assert second_in(first_wins * 130) == [2, 4, 64, 65, 128, 129]
+    assert second_in(second_wins * 66) == [2, *range(4, 64), 66]
     assert second_in(first_wins * 10 + [(1000, 2)] + first_wins * 10) == [2, 4]  # an accident
-    assert second_in(first_wins * 10 + [(1, 0.5)] * 56) == [2, 4, 64, 65, 66]
+    assert second_in(first_wins * 10 + [(1, 0.5)] * 57) == [2, 4, 64, 66, 67]
     assert second_in(first_wins * 10 + [(4, 2)] * 10) == [2, 4, 17, 18, 19, 20]
 
 

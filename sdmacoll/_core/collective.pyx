@@ -404,6 +404,7 @@ cdef class CollectiveExecutor(CollectiveLane):
     cdef object count_error(self):
         ranks = sorted([self.opening.steps[index].peer for index in range(self.opening.count)])
         call = self.board.fingerprint_of(self.team.rank, self.board.sequence)
+        sent = expected = 0
         for sender, receiver in permutations(ranks, 2):
             sent = terms_after(header_of(self.board, sender))[<int>receiver].sent_bytes
             expected = terms_after(header_of(self.board, receiver))[<int>sender].received_bytes

@@ -17,7 +17,7 @@ cdef enum:
 
 
 # The head of a rank's part of the segment. Only that rank writes it, but for the bell. A notice of
-# the team's user may follow. Of a rank on another machine we have a mirror of both, from `state` on.
+# the team's user may follow. Of a far rank we have a mirror of both, from `state` on.
 cdef struct Presence:
     Bell bell
     char bell_line[124]

@@ -14,6 +14,7 @@ cdef extern from * nogil:
 cdef enum:
     FIRST_TRIALS = 4
     TRIAL_EVERY = 64
+    TRIAL_CALLS = 2  # since the first finds the caches as the other route left them
 
 
 # For one operation, and sizes within a factor of two.
@@ -30,7 +31,7 @@ cdef inline bint takes_second(Trials* trials) noexcept nogil:
     trials.calls += 1
     if trials.calls <= FIRST_TRIALS:
         return trials.calls % 2 == 0
-    return (trials.cost[1] < trials.cost[0]) != (trials.calls % TRIAL_EVERY == 0)
+    return (trials.cost[1] < trials.cost[0]) != (trials.calls % TRIAL_EVERY < TRIAL_CALLS)
 
 
 cdef inline void record(Trials* trials, bint second, float cost) noexcept nogil:
