@@ -5,7 +5,7 @@ import re
 
 import pytest
 import simulated_gpu
-from support.launch import JOBS, ROOT, TWO_MACHINES, mpirun, succeeded
+from support.launch import BY_MPI, JOBS, ROOT, mpirun, succeeded
 
 from sdmacoll._cli.selftest.command import STAGES
 
@@ -122,7 +122,7 @@ def test_a_command_takes_the_gpu_and_says_what_ran(simulate, command, engine, tr
 
 
 def test_a_command_says_when_gpu_arrays_pass_through_the_host(simulate):
-    output = succeeded(simulate(2, "-m", "sdmacoll.p2p", "--rounds", "2", env=TWO_MACHINES))
+    output = succeeded(simulate(2, "-m", "sdmacoll.p2p", "--rounds", "2", env=BY_MPI))
     assert "GPU arrays pass through a host copy" in output
     assert "PASS" in output
 

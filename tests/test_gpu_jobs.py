@@ -117,8 +117,8 @@ def across_hosts(gpu_job, hosts, *arguments, env=None, **options):
     return mpirun(ranks, "-m", "mpi4py", job, *arguments, hosts=hosts, env=env, **options)
 
 
-@full
-@pytest.mark.parametrize("hosts", ["2+1+1", pytest.param("3+2", marks=pytest.mark.matrix)])
+@pytest.mark.matrix
+@pytest.mark.parametrize("hosts", ["2+1+1", "3+2"])
 def test_each_byte_enters_each_machine_once(gpu_job, hosts):
     env = {"SDMACOLL_GPU_STAGING": "8M"}
     output = succeeded(across_hosts(gpu_job, hosts, "crosses_once", env=env, interleave=True))

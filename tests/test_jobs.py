@@ -182,10 +182,9 @@ def test_the_launcher_of_another_mpi_is_named():
     ("path", "mpi"),
     [
         ("shm", "mpich"),
-        ("sdma+shared", "mpich"),
         *(
             pytest.param(path, "mpich", marks=pytest.mark.matrix)
-            for path in ("shm+shared", "staged", "sdma")
+            for path in ("shm+shared", "staged", "sdma", "sdma+shared")
         ),
         ("mpi", "openmpi"),
     ],

@@ -98,7 +98,7 @@ def test_untidy_programs_end_in_silence(hosts, arguments, env, expected):
     assert sorted(output.splitlines()) == [f"rank {rank}: {expected}" for rank in (0, 1)]
 
 
-@full
+@pytest.mark.matrix
 @pytest.mark.xdist_group("gibibytes")
 def test_sizes_past_two_gibibytes():
     process = job("1+1", "hosts", program=("-m", "mpi4py", "huge.py"), deadline=300)

@@ -23,15 +23,21 @@ with pytest.raises(sdmacoll.Error, match=advice):
     ("ranks", "placement", "keywords"),
     [
         (2, {"mpi": "openmpi"}, ""),
-        (4, {}, "not (programs or gloo or compiled)"),
-        (2, {"hosts": "1+1"}, "not (programs or gloo or compiled or shm or straight)"),
+        pytest.param(4, {}, "not (programs or gloo or compiled)", marks=pytest.mark.matrix),
+        pytest.param(
+            2,
+            {"hosts": "1+1"},
+            "not (programs or gloo or compiled or shm or straight)",
+            marks=pytest.mark.matrix,
+        ),
     ],
     ids=["2-openmpi", "4-mpich", "2-hosts"],
 )
 def test_suite(ranks, placement, keywords):
     arguments = ["-m", "mpi4py", "-m", "pytest", "tests/pytorch/ranks", "--with-mpi", "-xq"]
     arguments += ["--color=no", "-p", "no:cacheprovider", "-k", keywords]
-    output = succeeded(mpirun(ranks, *arguments, env=LOOPBACK, deadline=300, **placement))
+    env = {"GLOO_SOCKET_IFNAME": "eth0"} if "hosts" in placement else LOOPBACK
+    output = succeeded(mpirun(ranks, *arguments, env=env, deadline=300, **placement))
     assert len(re.findall(r"\d+ passed", output)) == ranks
     assert "skipped" not in output
 

@@ -29,6 +29,8 @@ def pytest_collection_modifyitems(config, items):
         parameters = getattr(item, "callspec", None)
         if item.get_closest_marker("any_route") and parameters and "staged" in parameters.id:
             return False
+        if any(marker.args[1] == [] for marker in item.iter_markers("parametrize")):
+            return False  # it is only for paths that this job does not have
         needs = [marker.kwargs.get("min_size", 1) for marker in item.iter_markers("mpi")]
         return max(needs, default=1) <= MPI.COMM_WORLD.size and not any(
             item.get_closest_marker(name) for name in unfit if unfit[name]

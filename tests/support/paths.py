@@ -13,7 +13,7 @@ from sdmacoll._transport.sdma.transport import packets_executed
 from sdmacoll._transport.ucx import connect as ucx
 from sdmacoll._ucx.library import NoUcxError
 
-from .arrays import ON_GPU, empty
+from .arrays import ON_GPU, empty, xp
 
 # "staged" is shm without process_vm_readv. "mpi" is what machines without UCX use.
 # "ucx" uses UCX between all ranks. "hosts" is `auto`, in a job that spans machines.
@@ -94,6 +94,8 @@ def takes_route(comm, route, sends=False):
     calls = comm._connected().calls
     before, packets = calls.routes(), packets_executed()["atomic"]
     by_gpu, was_set_up = calls.by_gpu, calls.gpu is not None
+    if ENGINE:  # launches count as they run, and the test's own must not
+        xp.cuda.Device().synchronize()
     counted = simulated_gpu.counters() if ENGINE else {}
     yield
     taken = [name for name, count in calls.routes().items() if count != before[name]]

@@ -101,7 +101,7 @@ cdef class Network:
         return self.wire.connections()
 
 
-def release_memory():
+cpdef release_memory():
     """Free what belonged to teams that all ranks have left."""
     for transport in leaving[:]:
         if (<UcxTransport>transport).reap():
