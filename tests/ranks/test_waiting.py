@@ -203,10 +203,14 @@ def test_waiting_keeps_mpi_moving(comm):
 
 @pytest.mark.host_memory
 def test_a_waiter_sleeps(own_path):
+    """A busy machine can inflate one round's CPU time, but a waiter that spins fails them all."""
     with connect(own_path) as comm:
-        comm.Barrier()
-        cpu, start = time.process_time(), time.monotonic()
-        if comm.rank == 0:
-            time.sleep(0.6)
-        comm.Barrier()
-        assert time.process_time() - cpu < 0.1 * max(time.monotonic() - start, 0.6)
+        shares = []
+        while len(shares) < 4 and comm.allreduce(min(shares, default=1) >= 0.1):
+            comm.Barrier()
+            cpu, start = time.process_time(), time.monotonic()
+            if comm.rank == 0:
+                time.sleep(0.6)
+            comm.Barrier()
+            shares.append((time.process_time() - cpu) / max(time.monotonic() - start, 0.6))
+        assert min(shares) < 0.1, shares
