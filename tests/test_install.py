@@ -43,6 +43,7 @@ def test_an_sdist_builds_from_nothing(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.matrix
 def test_the_sdist_has_every_source_and_the_wheel_runs(tmp_path):
     """The wheel is made of the modules that are built already, so nothing is compiled."""
     checkout = shutil.copytree(ROOT, tmp_path / "checkout", ignore=SOURCES)

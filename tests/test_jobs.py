@@ -53,7 +53,8 @@ def test_a_killed_rank_is_noticed_when_the_launcher_does_not(transport):
     job = scenario(3, "one_rank_goes", transport, "kill", wrapper=LINGERING_SHELL)
     assert job.returncode != 0
     assert reports(job.stdout, r"PeerLostError: .*rank 1 .* was killed") == [0, 2]
-    assert not [name for name in set(os.listdir("/dev/shm")) - before if "mpich" not in name]
+    new = set(os.listdir("/dev/shm")) - before  # other tests' MPIs may have made some meanwhile
+    assert not [name for name in new if "mpich" not in name and not name.startswith("sm_segment")]
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -181,10 +182,9 @@ def test_the_launcher_of_another_mpi_is_named():
 @pytest.mark.parametrize(
     ("path", "mpi"),
     [
-        ("shm", "mpich"),
         *(
             pytest.param(path, "mpich", marks=pytest.mark.matrix)
-            for path in ("shm+shared", "staged", "sdma", "sdma+shared")
+            for path in ("shm", "shm+shared", "staged", "sdma", "sdma+shared")
         ),
         ("mpi", "openmpi"),
     ],

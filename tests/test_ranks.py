@@ -26,8 +26,8 @@ NETWORK_JOBS = [  # network, UCX, and keywords for the tests
     *(
         pytest.param(network, ucx, "", id=f"{network}-{ucx}", marks=matrix)
         for network, ucx in product(NETWORKS, ["1.20", "1.22"])
-        if (network, ucx) != ("2+2", "1.20")
     ),
+    pytest.param("2+2", "1.20", f"{DATA} or disagreements or remote_memory", id="2+2-1.20-brief"),
     pytest.param("3+1", "1.20", f"{SUMS} or (mpi4py and 1)", id="3+1-1.20-brief", marks=full),
     pytest.param("tcp", "1.22", DATA, id="tcp-1.22-brief", marks=full),
     pytest.param("shared-memory", "1.20", DATA, id="shared-memory-1.20-brief"),
@@ -41,7 +41,8 @@ JOBS = [  # ranks, MPI, paths, and keywords
     pytest.param(3, "openmpi", "shm mpi", "", marks=matrix),
     pytest.param(2, "openmpi", "shm mpi", "requests or remote_memory or mpi4py", marks=full),
     (2, "mpich", "shm staged mpi", ""),
-    (3, "mpich", "sdma", ""),
+    pytest.param(3, "mpich", "sdma", "", marks=matrix),
+    (3, "mpich", "sdma", f"{DATA} or {SUMS}"),
     (1, "mpich", "shm mpi", ""),
     pytest.param(5, "mpich", "shm", SUMS, id="5-mpich-shm-brief"),
 ]
@@ -54,8 +55,8 @@ SIMULATED_JOBS = [  # ranks, engine, paths, and keywords for the tests
     pytest.param(3, "proxy", "gpu", f"not ({BRIEF})", id="3-proxy-rest", marks=matrix),
     pytest.param(3, "proxy", "gpu", BRIEF, id="3-proxy-brief"),
     pytest.param(4, "hardware", "gpu", BRIEF, id="4-hardware-brief", marks=matrix),
-    pytest.param(2, "host", "gpu", f"{BRIEF} or {CORNERS}", id="2-host-brief", marks=full),
-    pytest.param(2, "host", "shm mpi", THROUGH_HOST, id="2-through-host-memory", marks=full),
+    pytest.param(2, "host", "gpu", f"{BRIEF} or {CORNERS}", id="2-host-brief", marks=matrix),
+    pytest.param(2, "host", "shm mpi", THROUGH_HOST, id="2-through-host-memory", marks=matrix),
 ]
 FAR = "lands_before or training_step or long_reductions or (mpi4py and 1)"
 FAR_GPU_JOBS = [  # network, engine, and keywords for the tests

@@ -42,6 +42,7 @@ def test_suite(ranks, placement, keywords):
     assert "skipped" not in output
 
 
+@pytest.mark.matrix
 def test_a_rank_that_raises_ends_the_others_backward_pass():
     process = mpirun(2, JOBS / "torch_endings.py", deadline=120)
     assert process.returncode
