@@ -42,7 +42,6 @@ def test_an_sdist_builds_from_nothing(tmp_path):
     install_and_run(tmp_path, next(tmp_path.glob("*.tar.gz")), jobs)
 
 
-@pytest.mark.full
 @pytest.mark.matrix
 def test_the_sdist_has_every_source_and_the_wheel_runs(tmp_path):
     """The wheel is made of the modules that are built already, so nothing is compiled."""

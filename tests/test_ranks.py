@@ -22,7 +22,6 @@ ONLY = {"tcp": {"SDMACOLL_UCX_TLS": "tcp"}, "shared-memory": {"SDMACOLL_UCX_TLS"
 DATA = "(mpi4py and 1) or each_route or lands_before or agrees_with_numpy or many_pending"
 SUMS = "models_bits or exact_bytes_at_each_size"
 NETWORK_JOBS = [  # network, UCX, and keywords for the tests
-    pytest.param("2+2", "1.20", "", id="2+2-1.20", marks=full),
     *(
         pytest.param(network, ucx, "", id=f"{network}-{ucx}", marks=matrix)
         for network, ucx in product(NETWORKS, ["1.20", "1.22"])
