@@ -48,6 +48,21 @@ def run(command, *, deadline=60, env=None, cwd=ROOT):
     return subprocess.CompletedProcess(command, process.returncode, output)
 
 
+def launcher(ranks, mpi="mpich", hosts=None, interleave=False, python=sys.executable):
+    """The command that starts the ranks, and the variables that it needs."""
+    if mpi == "openmpi":
+        command = [OPEN_MPI / "bin" / "mpirun", "--allow-run-as-root", "--oversubscribe"]
+    else:
+        command = [Path(python).with_name("mpirun")]
+    if hosts:
+        assert sum(map(int, hosts.split("+"))) == ranks
+        placement = [hosts, *["--interleave"] * interleave]
+        command = [HOSTS, *placement, "--mpi", mpi, "--launcher", command[0], "--"]
+    else:
+        command += ["-np", ranks]
+    return command, OPEN_MPI_LIBRARY if mpi == "openmpi" else {}
+
+
 def mpirun(
     ranks,
     *arguments,
@@ -60,18 +75,8 @@ def mpirun(
     **options,
 ):
     """`hosts`, such as "3+1", puts the ranks on test hosts: see scripts/hosts."""
-    if mpi == "openmpi":
-        launcher = [OPEN_MPI / "bin" / "mpirun", "--allow-run-as-root", "--oversubscribe"]
-        env = OPEN_MPI_LIBRARY | (env or {})
-    else:
-        launcher = [Path(python).with_name("mpirun")]
-    if hosts:
-        assert sum(map(int, hosts.split("+"))) == ranks
-        placement = [hosts, *["--interleave"] * interleave]
-        launcher = [HOSTS, *placement, "--mpi", mpi, "--launcher", launcher[0], "--"]
-    else:
-        launcher += ["-np", ranks]
-    return run([*launcher, *wrapper, python, *arguments], env=env, **options)
+    command, needs = launcher(ranks, mpi, hosts, interleave, python)
+    return run([*command, *wrapper, python, *arguments], env=needs | (env or {}), **options)
 
 
 def reports(output, text):
