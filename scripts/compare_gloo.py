@@ -1,12 +1,14 @@
 """Times torch.distributed's calls over sdmacoll and over Gloo, interleaved, on one machine.
 
-Run `scripts/setup full`, and then `.venv/bin/mpirun -np 2 .venv/bin/python -m mpi4py
-scripts/compare_gloo.py`. Sizes are each rank's input, in float32. Gloo uses the loopback interface.
+It is one of the jobs of compare.py: `compare.py --peers gloo` runs it alone. Sizes are each
+rank's input, in float32. Gloo uses the loopback interface.
 """
 
+import json
 import os
 from argparse import ArgumentParser
 from itertools import repeat
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,7 +16,6 @@ import torch.distributed as dist
 from mpi4py import MPI
 
 import sdmacoll.torch
-from sdmacoll._base.sizes import format_bytes
 from sdmacoll._cli import common, timing
 from sdmacoll._cli.workloads import Workload
 
@@ -63,8 +64,9 @@ class AllReduce(Workload):
 
 def main():
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", default="4k,64k,1M,16M")
-    parser.add_argument("--samples", type=common.positive, default=11)
+    parser.add_argument("--sizes", required=True)
+    parser.add_argument("--samples", type=common.positive, required=True)
+    parser.add_argument("--json", type=Path, required=True)
     options = parser.parse_args()
     sizes = [common.positive(text) for text in options.sizes.split(",")]
     if any(nbytes % 4 for nbytes in sizes):
@@ -75,16 +77,19 @@ def main():
     sdmacoll.torch.init_process_group()
     ours, gloo = dist.group.WORLD, dist.new_group(backend="gloo")
     contenders = [(gloo, "torch"), (ours, "torch"), (ours, "shared")]
+    results = []
     with sdmacoll.Comm(MPI.COMM_WORLD) as comm:
-        common.say_facts(common.describe_run(comm) | {"torch": torch.__version__})
-        common.say(f"\n{'':26}{'Gloo':>12}{'sdmacoll':>20}{'on empty() tensors':>20}   (us)")
         for name, make in {"all_reduce": AllReduce, "all_gather_single": AllGather}.items():
             for nbytes in sizes:
                 workloads = [make(group, nbytes, ALLOCATORS[kind]) for group, kind in contenders]
                 theirs, *times = timing.medians(comm, workloads, options.samples, touch=False)
-                cells = "".join(f"{1e6 * time:12.1f}{theirs / time:7.1f}x" for time in times)
-                common.say(f"{name:<17}{format_bytes(nbytes):>9}{1e6 * theirs:12.1f}{cells}")
+                numpy, shared = ({"seconds": time, "ratio": theirs / time} for time in times)
+                case = {"operation": name, "bytes": nbytes, "mpi_seconds": theirs}
+                results.append(case | {"numpy": numpy, "shared": shared})
     dist.destroy_process_group()
+    if MPI.COMM_WORLD.rank == 0:  # in the form of `bench --json`
+        job = {"MPI": f"Gloo of torch {torch.__version__}", "results": results}
+        options.json.write_text(json.dumps(job))
 
 
 if __name__ == "__main__":

@@ -42,6 +42,13 @@ def define(parser: ArgumentParser, name: str) -> None:
         "--touch", action="store_true", help="rewrite the input and read the output in each round"
     )
     parser.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        choices=["numpy", "floor"],
+        help="do not time sdmacoll on NumPy arrays, or the local copy; it may be repeated",
+    )
+    parser.add_argument(
         "--json",
         metavar="FILE",
         nargs="?",
@@ -74,6 +81,9 @@ def main(options: Namespace) -> int:
     ]
     results = []
     device = choose_device(options, with_vendor=True)
+    if "numpy" in options.skip:
+        device.arrays.pop("numpy", None)
+    floor = "floor" not in options.skip
     with Comm(MPI.COMM_WORLD, transport=options.transport) as comm:
         touch = "with --touch" if options.touch else "without --touch"
         method = f"{comm.size} ranks, medians of {options.samples} interleaved samples, {touch}"
@@ -82,9 +92,7 @@ def main(options: Namespace) -> int:
             say_facts(facts)
         for index, (operation, nbytes) in enumerate(cases):
             _progress(f"[{index + 1}/{len(cases)}] {operation} {format_bytes(nbytes)}", show)
-            result = measure(
-                comm, device, operation, nbytes, options.samples, options.touch, floor=True
-            )
+            result = measure(comm, device, operation, nbytes, options.samples, options.touch, floor)
             _progress("", show)
             if show and (index == 0 or cases[index - 1][0] != operation):
                 say(report.heading(result))

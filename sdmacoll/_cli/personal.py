@@ -5,7 +5,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from .workloads import Allocator, Workload, as_int32, uneven
+from .workloads import Allocator, Workload, as_int32, local_copies, uneven
 
 
 class Personal(Workload):
@@ -53,6 +53,9 @@ class Scatter(Personal):
 class Alltoall(Personal):
     def block(self, sender: int, receiver: int) -> int:
         return self._nbytes
+
+    def floors(self) -> list[Workload]:
+        return local_copies(self.comm, len(self.input), 1) if self._nbytes else []
 
 
 class Gatherv(Gather):

@@ -23,7 +23,7 @@ def heading(result: Measurement) -> str:
     return (
         f"\n{title}: ratio is mpi4py's time over ours; alg and bus are bandwidths in GB/s\n"
         f"{'':>9}{'mpi4py':>10}{other:>10} |{kinds}\n"
-        f"{'per rank':>9}{'us':>10}{'us':>10} |{_OURS} |{_OURS}"
+        f"{'per rank':>9}{'us':>10}{'us':>10}{f' |{_OURS}' * len(result.routes)}"
     )
 
 

@@ -80,6 +80,10 @@ class Allreduce(Sum):
     def bus_share(self) -> float:
         return 2 * super().bus_share()
 
+    def floors(self) -> list[Workload]:
+        """Folding a slice from every input into every output moves the bytes of one copy."""
+        return Workload.floors(self)
+
 
 class Reduce(Sum):
     def __init__(self, comm: MPI.Intracomm, nbytes: int, allocate: Allocator) -> None:

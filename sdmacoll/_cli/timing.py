@@ -1,6 +1,7 @@
 """Times contenders in turn, so that a noisy machine treats them alike."""
 
 import gc
+import math
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -15,7 +16,6 @@ from .operations import OPERATIONS
 from .workloads import Workload
 
 _SAMPLE_SECONDS = 0.01
-_FEWEST_CALLS = 3
 
 
 class WrongResult(ValueError):
@@ -102,20 +102,21 @@ def _route_of(comm: Comm, workload: Workload) -> str:
 
 
 def _calls_per_sample(comm: Comm, workload: Workload, touch: bool) -> int:
-    calls = _FEWEST_CALLS
+    def slowest() -> float:
+        return float(MPI.COMM_WORLD.allreduce(_time(comm, workload, calls, touch), MPI.MAX))
+
+    calls, enough = 1, _SAMPLE_SECONDS / 4
     workload.refill()
-    workload.run(1)
-    while True:
-        seconds = MPI.COMM_WORLD.allreduce(_time(comm, workload, calls, touch), MPI.MAX)
-        if seconds * calls > _SAMPLE_SECONDS / 4:
-            return max(_FEWEST_CALLS, int(_SAMPLE_SECONDS / seconds))
+    # Twice, since page faults or the scheduler may have slowed the first.
+    while slowest() * calls < enough or (seconds := slowest()) * calls < enough:
         calls *= 8
+    return math.ceil(_SAMPLE_SECONDS / seconds)
 
 
 def _sample(comm: Comm, workload: Workload, calls: int, touch: bool) -> float:
     workload.refill()
     comm.Barrier()  # no rank is still checking an output that a put could reach
-    workload.run(2)  # so that the caches are as the contender itself leaves them
+    workload.run(min(calls, 2))  # so that the caches are as the contender itself leaves them
     workload.spoil()
     seconds = _time(comm, workload, calls, touch)
     comm.Barrier()  # checking would compete with ranks that are still being timed

@@ -1,6 +1,8 @@
 """The operations that the commands run, with data that changes and results that are checked."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
+from functools import lru_cache
 from itertools import accumulate, repeat
 from typing import Any
 
@@ -18,13 +20,18 @@ Allocator = Callable[[int, type], Any]  # it gives a NumPy array or GpuBytes
 
 _PIECE_BYTES = 128 << 10  # data is made and checked in pieces that stay in cache
 _SPOIL_STRIDE = 4099  # a prime, and sparse enough to leave the caches as they were
+_WORD_STEP = 2654435761
+
+
+@lru_cache(maxsize=8)
+def _ramp(count: int) -> NDArray[np.uint32]:
+    return np.arange(count, dtype=np.uint32) * np.uint32(_WORD_STEP)
 
 
 def pattern(start: int, end: int, rank: int, turn: int) -> Bytes:
     """Bytes that depend on the index, the rank and the turn."""
-    words = np.arange(start // 4, -(-end // 4), dtype=np.int64).astype(np.uint32)
-    words *= np.uint32(2654435761)
-    words += np.uint32((rank * 0x01010123 + turn * 0x3B9ACA07 + 1) % 2**32)
+    first = start // 4 * _WORD_STEP + rank * 0x01010123 + turn * 0x3B9ACA07 + 1
+    words = _ramp(-(-end // 4) - start // 4) + np.uint32(first % 2**32)
     return words.view(np.uint8)[start % 4 :][: end - start]
 
 
@@ -113,11 +120,7 @@ class Workload:
     def floors(self) -> list["Workload"]:
         """The same work without communication. The floor is the fastest of them."""
         blocks = sum(count > 0 for count in self.counts)
-        if not blocks:
-            return []
-        nbytes = sum(self.counts) // blocks
-        streamed = sorted({0, blocks - 1, blocks})
-        return [Floor(self.comm, nbytes, blocks, count) for count in streamed]
+        return local_copies(self.comm, sum(self.counts) // blocks, blocks) if blocks else []
 
     def close(self) -> None:
         """Collective."""
@@ -185,16 +188,26 @@ class Barrier(Workload):
 class Floor(Workload):
     """No communication: each rank fills an output of `blocks` blocks from its own input."""
 
-    def __init__(self, comm: MPI.Intracomm, nbytes: int, blocks: int, streamed: int) -> None:
-        super().__init__(comm, [nbytes] * comm.size, empty)
-        self.counts = [nbytes] * blocks
-        self.output = self.output[: nbytes * blocks]
-        self._copy = LocalCopy(self.output.reshape(blocks, nbytes), self.input, streamed)
+    _copy: LocalCopy
+
+    def __init__(self, comm: MPI.Intracomm, nbytes: int, blocks: int) -> None:
+        super().__init__(comm, [nbytes] * blocks, empty, nbytes)
+
+    def streaming(self, blocks: int) -> "Floor":
+        """A floor on the same arrays, whose stores to that many blocks bypass the cache."""
+        floor = copy(self)
+        floor._copy = LocalCopy(self.output.reshape(len(self.counts), -1), self.input, blocks)
+        return floor
 
     def run(self, times: int) -> None:
-        copy = self._copy
+        local = self._copy
         for _ in repeat(None, times):
-            copy.run()
+            local.run()
 
     def sources(self) -> list[int]:
         return [self.comm.rank] * len(self.counts)
+
+
+def local_copies(comm: MPI.Intracomm, nbytes: int, blocks: int) -> list[Workload]:
+    floor = Floor(comm, nbytes, blocks)
+    return [floor.streaming(count) for count in sorted({0, blocks - 1, blocks})]
