@@ -15,11 +15,12 @@ __all__ = [
     "TimeoutError",
     "empty",
     "get_include",
+    "shared_arrays",
     "zeros",
 ]
 
 if TYPE_CHECKING:
-    from ._api.arrays import empty, zeros
+    from ._api.arrays import empty, shared_arrays, zeros
     from ._api.comm import Comm
     from ._base.errors import Error, MismatchError, PeerLostError, TimeoutError
 else:

@@ -2,14 +2,15 @@
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .._memory import pool
+from .._memory import numpy_hook, pool
 from . import cupy_arrays
 
 Shape = SupportsIndex | Iterable[SupportsIndex]
@@ -67,8 +68,18 @@ def zeros(shape: Shape, dtype: DTypeLike = float, *, device: str = "cpu") -> Any
     spec = ArraySpec.checked(shape, dtype, device)
     if spec.on_gpu:
         return cupy_arrays.allocate(spec.shape, spec.dtype, zeroed=True)
-    block = pool.allocate(spec.nbytes)
-    memory = np.asarray(block)
-    if not block.is_zero:
-        memory[: spec.nbytes] = 0
-    return spec.over(memory)
+    return spec.over(np.asarray(pool.allocate(spec.nbytes, zeroed=True)))
+
+
+@contextmanager
+def shared_arrays() -> Iterator[None]:
+    """Inside the block, NumPy puts its arrays of 4 KiB or more in memory that peers can map.
+
+    This is a local call, for the current thread or asyncio task. The arrays outlive the block.
+    Where shared memory cannot be had, they are ordinary ones.
+    """
+    previous = numpy_hook.install()
+    try:
+        yield
+    finally:
+        numpy_hook.restore(previous)

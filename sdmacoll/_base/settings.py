@@ -75,6 +75,9 @@ SILENCE = Setting(
 )
 CMA = Setting("SDMACOLL_CMA", "1", _switch, "0 stages ordinary arrays without process_vm_readv")
 POOL = Setting("SDMACOLL_POOL", "256M", parse_size, "bytes of freed shared arrays kept for reuse")
+HUGE_PAGES = Setting(
+    "SDMACOLL_HUGE_PAGES", "1", _switch, "0 does not ask for huge pages for shared arrays"
+)
 CACHE = Setting("SDMACOLL_CACHE", "auto", _cache_folder, "folder for compiled GPU kernels, or none")
 MAX_MESSAGE = Setting(
     "SDMACOLL_MAX_MESSAGE", "1G", parse_size, "bytes that an endpoint allocates for one receive"
@@ -89,4 +92,4 @@ GPU_DIRECT = Setting(
     "SDMACOLL_GPU_DIRECT", "1", _switch, "0 keeps UCX from reading and writing GPU memory"
 )
 
-ALL = (TIMEOUT, SILENCE, CMA, POOL, CACHE, ENGINE, GPU_STAGING, GPU_DIRECT, MAX_MESSAGE)
+ALL = (TIMEOUT, SILENCE, CMA, POOL, HUGE_PAGES, CACHE, ENGINE, GPU_STAGING, GPU_DIRECT, MAX_MESSAGE)

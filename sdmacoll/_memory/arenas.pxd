@@ -1,11 +1,19 @@
 from .._base.native cimport u64
 
 
+cdef extern from * nogil:
+    int leading_zeros "__builtin_clzll"(u64 value) noexcept
+    int trailing_zeros "__builtin_ctzll"(u64 value) noexcept
+
+
+cdef inline int arena_at(u64 offset) noexcept nogil:
+    return 63 - leading_zeros(offset)
+
+
 cdef class Arenas:
     cdef readonly object file
     cdef int descriptor
     cdef bint own
-    cdef list mappings
     cdef u64 mapped     # of our own heap, bit k says that arena k is mapped
     cdef u64 bases[64]  # where each arena is mapped, or 0
 

@@ -1,44 +1,49 @@
-"""A shared mapping of part of a memory file."""
+"""Shared mappings of parts of memory files.
 
-import errno
+One that holds users' arrays is *user-visible*: a forked child gets a copy-on-write view in its
+place. Its file must stay open.
+"""
+
 import os
-import weakref
 
 from cpython.buffer cimport PyBuffer_FillInfo
-from libc cimport errno as c_errno
+from libc.errno cimport ENOMEM, errno
+from libc.stdlib cimport free, malloc
 from posix.mman cimport (
-    MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap,
-    munmap)
+    MADV_HUGEPAGE, MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED,
+    PROT_NONE, PROT_READ, PROT_WRITE, madvise, mmap, munmap)
 
-_user_visible = weakref.WeakSet()
+from .._base.native cimport Lock, lock_briefly, unlock
+
+from .._base import settings
+
+
+cdef struct View:
+    char* data
+    u64 nbytes
+    u64 offset
+    int descriptor
+    View* next
+
+cdef View* user_views = NULL
+cdef Lock views_lock  # held across a fork
+cdef bint wants_huge_pages = settings.HUGE_PAGES.text() != "0"
 
 
 cdef class Mapping:
-    """Unlike `mmap.mmap`, it may reach past the end of the file and duplicates no descriptor.
-
-    A mapping that holds users' arrays is `user_visible`. It keeps its file open, so that a forked
-    child can be given a copy-on-write view.
-    """
+    """Unlike `mmap.mmap`, it may reach past the end of the file and duplicates no descriptor."""
 
     def __cinit__(self, file, Py_ssize_t offset, Py_ssize_t nbytes, bint user_visible=False):
-        cdef int fd = file.fileno()
-        cdef void* data = mmap(NULL, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, offset)
-        cdef int code = c_errno.errno
-        if data == MAP_FAILED:
-            if code == errno.ENOMEM:
-                raise MemoryError(
-                    f"cannot map {nbytes} bytes of shared memory; raise `ulimit -v` if it is set")
-            raise OSError(code, f"mmap: {os.strerror(code)}")
-        self.data = <char*>data
+        self.data = map_file(file.fileno(), offset, nbytes, user_visible)
+        if self.data == NULL:
+            raise unmappable(nbytes, errno)
         self.nbytes = nbytes
-        self.offset = offset
         if user_visible:
             self.file = file
-            _user_visible.add(self)
 
     def __dealloc__(self):
         if self.data != NULL:
-            munmap(self.data, self.nbytes)
+            unmap(self.data, self.nbytes)
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         PyBuffer_FillInfo(view, self, self.data, self.nbytes, False, flags)
@@ -48,12 +53,86 @@ cdef class Mapping:
         return <size_t>self.data
 
 
-def _detach_from_parent():
-    cdef Mapping mapping
-    for mapping in _user_visible:
-        mmap(mapping.data, mapping.nbytes, PROT_READ | PROT_WRITE,
-             MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, mapping.file.fileno(), mapping.offset)
-    _user_visible.clear()
+def unmappable(nbytes, code):
+    """Explains the errno of a mapping that failed."""
+    if code != ENOMEM:
+        return OSError(code, f"mmap: {os.strerror(code)}")
+    return MemoryError(
+        f"cannot map {nbytes} bytes of shared memory; raise `ulimit -v` if it is set")
 
 
-os.register_at_fork(after_in_child=_detach_from_parent)
+cdef char* map_file(int descriptor, u64 offset, u64 nbytes, bint user_visible) noexcept nogil:
+    """NULL, with errno set, if it fails."""
+    cdef char* data = map_aligned(descriptor, offset, nbytes)
+    global user_views
+    if data == NULL or not user_visible:
+        return data
+    cdef View* view = <View*>malloc(sizeof(View))
+    if view == NULL:
+        munmap(data, nbytes)
+        return NULL
+    lock_briefly(&views_lock)
+    view[0] = View(data, nbytes, offset, descriptor, user_views)
+    user_views = view
+    unlock(&views_lock)
+    return data
+
+
+cdef void unmap(char* data, u64 nbytes) noexcept nogil:
+    cdef View** link = &user_views
+    lock_briefly(&views_lock)
+    while link[0] != NULL and link[0].data != data:
+        link = &link[0].next
+    cdef View* view = link[0]
+    if view != NULL:
+        link[0] = view.next
+    unlock(&views_lock)
+    free(view)
+    munmap(data, nbytes)
+
+
+cdef char* map_aligned(int descriptor, u64 offset, u64 nbytes) noexcept nogil:
+    """A huge page of the file can be mapped as one only at an address that is a multiple of it."""
+    cdef char* data
+    if nbytes < HUGE_PAGE:
+        data = <char*>mmap(NULL, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, offset)
+        return <char*>NULL if data == MAP_FAILED else data
+    cdef u64 size = round_up(nbytes, getpagesize())
+    cdef char* room = <char*>mmap(
+        NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
+    if room == MAP_FAILED:
+        return NULL
+    data = <char*>round_up(<u64>room, HUGE_PAGE)
+    if mmap(data, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, descriptor, offset) != data:
+        munmap(room, size + HUGE_PAGE)
+        return NULL
+    if data != room:
+        munmap(room, data - room)
+    munmap(data + size, room + HUGE_PAGE - data)
+    if wants_huge_pages:
+        madvise(data, size, MADV_HUGEPAGE)
+    return data
+
+
+cdef void before_fork() noexcept nogil:
+    lock_briefly(&views_lock)
+
+
+cdef void after_fork() noexcept nogil:
+    unlock(&views_lock)
+
+
+cdef void detach_from_parent() noexcept nogil:
+    global user_views
+    cdef int flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE
+    cdef View* view
+    while user_views != NULL:  # emptied, since a grandchild must keep this child's writes
+        view, user_views = user_views, user_views.next
+        # Strict overcommit may refuse. A write had then better fault than reach the parent.
+        if mmap(view.data, view.nbytes, PROT_READ | PROT_WRITE, flags, view.descriptor,
+                view.offset) == MAP_FAILED:
+            mmap(view.data, view.nbytes, PROT_READ, flags, view.descriptor, view.offset)
+    unlock(&views_lock)
+
+
+pthread_atfork(before_fork, after_fork, detach_from_parent)

@@ -127,7 +127,7 @@ class Crew:
 
         def attach() -> None:
             for process, offset in zip(self._machine.processes, offsets, strict=True):
-                targets.append(process.heap.locate(offset) if process.heap else 0)
+                targets.append(process.heap.address_of(offset) if process.heap else 0)
                 if process.heap:
                     self.proxy.register_signals(owner, targets[-1], targets[-1], nbytes)
 
