@@ -20,13 +20,15 @@ NETWORKS = {  # ranks, path, and placement
 }
 ONLY = {"tcp": {"SDMACOLL_UCX_TLS": "tcp"}, "shared-memory": {"SDMACOLL_UCX_TLS": "sm"}}
 DATA = "(mpi4py and 1) or each_route or lands_before or agrees_with_numpy or many_pending"
-SUMS = "models_bits or exact_bytes_at_each_size"
+SUMS = "models_bits or bfloat16 or exact_bytes_at_each_size"
 NETWORK_JOBS = [  # network, UCX, and keywords for the tests
     *(
         pytest.param(network, ucx, "", id=f"{network}-{ucx}", marks=matrix)
         for network, ucx in product(NETWORKS, ["1.20", "1.22"])
     ),
-    pytest.param("2+2", "1.20", f"{DATA} or disagreements or remote_memory", id="2+2-1.20-brief"),
+    pytest.param(
+        "2+2", "1.20", f"{DATA} or disagreements or the_log or remote_memory", id="2+2-1.20-brief"
+    ),
     pytest.param("3+1", "1.20", f"{SUMS} or (mpi4py and 1)", id="3+1-1.20-brief", marks=full),
     pytest.param("tcp", "1.22", DATA, id="tcp-1.22-brief", marks=full),
     pytest.param("shared-memory", "1.20", DATA, id="shared-memory-1.20-brief"),

@@ -1,13 +1,16 @@
 """The communicator."""
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
 from mpi4py import MPI
 from numpy.typing import DTypeLike
 
+from .._base import log
 from .._base.average import AVG
 from .._base.errors import Error
 from .._core.calls import Calls
@@ -19,26 +22,43 @@ from .._core.planner import Operation
 from .._core.window import Tally, Window
 from .arrays import ArraySpec, Shape
 from .connection import Connection, Options
-from .rendezvous import check_launcher, rendezvous
+from .rendezvous import Parent, check_launcher, rendezvous
 from .windows import open_window
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 CommT = TypeVar("CommT", bound="Comm")
 
 
-def _deriving(make: Method, by_all_ranks: bool = True) -> Method:
+def _deriving(
+    make: Method, by_all_ranks: bool = True, check: Callable[..., None] | None = None
+) -> Method:
     """Wrap an mpi4py method that makes a communicator, so that it returns a Comm."""
 
     @functools.wraps(make)
     def method(self: "Comm", /, *args: Any, **kwargs: Any) -> Any:
+        parent = None
+        if check:
+            with self._noting_refusal():
+                check(*args, **kwargs)
         if by_all_ranks:
             self._connected().calls.meet(Operation.NEW_COMMUNICATOR)
+            parent = self._connected().as_parent(self)
         made = _adopt(make(self, *args, **kwargs), self._options)
         if made:
-            made._connected()
+            made._connected(parent)
         return made
 
     return cast(Method, method)
+
+
+def _check_split(color: int = 0, key: int = 0) -> None:
+    """What MPI refuses on one rank leaves the others inside its Split, which nothing can end."""
+    color, key = operator.index(color), operator.index(key)
+    if not (0 <= color < 1 << 31 or color == MPI.UNDEFINED) or not -(1 << 31) <= key < 1 << 31:
+        raise ValueError(
+            f"Split got color {color} and key {key}, but both must fit a C int, and a color is 0 "
+            "or more; to leave a rank out, use MPI.UNDEFINED"
+        )
 
 
 def _deriving_later(start: Method) -> Method:
@@ -167,7 +187,8 @@ class Comm(Collectives, MPI.Intracomm):
 
         Each rank has `signals` counters for each peer.
         """
-        spec = ArraySpec.checked(shape, dtype, device)
+        with self._noting_refusal():
+            spec = ArraySpec.checked(shape, dtype, device)
         timeout = self._options.timeout
         return open_window(self, self._connected(), spec, signals, timeout, self._transfers)
 
@@ -193,7 +214,7 @@ class Comm(Collectives, MPI.Intracomm):
     Dup_with_info = _deriving(MPI.Intracomm.Dup_with_info)
     Idup = _deriving_later(MPI.Intracomm.Idup)
     Idup_with_info = _deriving_later(MPI.Intracomm.Idup_with_info)
-    Split = _deriving(MPI.Intracomm.Split)
+    Split = _deriving(MPI.Intracomm.Split, check=_check_split)
     Split_type = _deriving(MPI.Intracomm.Split_type)
     Create = _deriving(MPI.Intracomm.Create)
     Create_group = _deriving(MPI.Intracomm.Create_group, by_all_ranks=False)
@@ -217,23 +238,34 @@ class Comm(Collectives, MPI.Intracomm):
             self._refuse_null()
             self._early_calls = Calls(self.rank, self.size, self._options.timeout)
             self._early_calls.machines = self._machines
+            self._early_calls.is_logged = log.is_wanted()
         return cast(Calls, self._calls or self._early_calls)
 
     def _set_up_gpu(self) -> GpuCollectives:
         connection = self._connected()
         assert connection.lanes
-        with rendezvous(self, self._options.timeout) as boot:
+        parent = connection.as_parent(self)
+        with rendezvous(self, self._options.timeout, "the GPUs", parent) as boot:
             return GpuCollectives(boot, connection.lanes.collectives.team, connection.crew(boot))
+
+    @contextmanager
+    def _noting_refusal(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self._calls:
+                self._calls.note_refusal(error)
+            raise
 
     def _refuse_null(self) -> None:
         if not self:
             raise ValueError("the communicator is MPI.COMM_NULL, so it has no ranks")
 
-    def _connected(self) -> Connection:
+    def _connected(self, parent: Parent | None = None) -> Connection:
         if self._connection is None:
             self._refuse_null()
             check_launcher()
-            with rendezvous(self, self._options.timeout) as boot:
+            with rendezvous(self, self._options.timeout, parent=parent) as boot:
                 self._connection = Connection(boot, self._options, self.p2p)
             self._calls = self._connection.calls
         return self._connection

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from mpi4py import MPI
 
-from .._base import settings
+from .._base import log, settings
 from .._base.bootstrap import Bootstrap
 from .._base.errors import Error, MismatchError, SetupError
 from .._core.calls import Calls
+from .._core.explain import link_collectives
 from .._core.fallback.collectives import MpiCollectives
 from .._core.fallback.folds import Machines, machines_of
 from .._core.fallback.messages import MpiMessages
@@ -18,6 +19,7 @@ from .._core.gpu.crew import Crew
 from .._core.p2p.calls import PointToPoint
 from .._core.team import watch_finalize
 from .lanes import Lanes, join_machine, join_network
+from .rendezvous import Parent, remember
 
 TRANSPORTS = ("auto", "shm", "sdma", "ucx")
 
@@ -99,6 +101,22 @@ class Connection:
             options.timeout,
             self.serves_gpus,
         )
+        if self.lanes:
+            remember(boot.comm, self.lanes.machine.processes)
+            link_collectives(self.lanes.messages.team, self.whereabouts)
+        self.calls.is_logged = p2p._counts.is_logged = log.is_wanted()
+        if self.calls.is_logged:
+            log.write(
+                boot.rank,
+                f"a communicator of {boot.size} ranks, {len(here)} of them on this machine"
+                f"{', who outnumber its CPUs' * crowded}, uses {self.path}: {self.describe()}",
+            )
+
+    def whereabouts(self, peer: int) -> str:
+        return self.calls.whereabouts(peer)
+
+    def as_parent(self, comm: MPI.Intracomm) -> Parent | None:
+        return Parent(comm, self.lanes.collectives.team) if self.lanes else None
 
     @property
     def path(self) -> str:

@@ -1,29 +1,129 @@
-"""Brings the ranks of an MPI communicator together for set-up."""
+"""Brings the ranks of an MPI communicator together for set-up, and notices those that go."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 
 from mpi4py import MPI
 
 from .._base.bootstrap import Bootstrap
 from .._base.errors import Error
 from .._base.installation import launcher_mismatch
+from .._core.team import Team, ending_of
 from .._core.wait import wait_request
+from .._memory.processes import Process
+
+_LOOK_EVERY = 0.1
+_FIRST_LOOK = 0.3  # since asking a far rank connects to it
+_SIGHTINGS = 5  # a rank may have gone after doing its part, which is then still on its way
+
+_met: dict[int, Process] = {}  # by rank in COMM_WORLD
+
+
+@dataclass(frozen=True)
+class Parent:
+    """A communicator through which all ranks have just agreed to enter the set-up."""
+
+    comm: MPI.Intracomm
+    team: Team
 
 
 @contextmanager
-def rendezvous(comm: MPI.Intracomm, timeout: float | None) -> Iterator[Bootstrap]:
+def rendezvous(
+    comm: MPI.Intracomm,
+    timeout: float | None,
+    of: str = "a communicator",
+    parent: Parent | None = None,
+) -> Iterator[Bootstrap]:
     """Collective. Each set-up has a duplicate of its own, so it meets neither the user's messages
     nor those of a set-up that was given up on, and it keeps none of MPI's few contexts."""
-    what = f"sdmacoll's set-up on rank {comm.rank} is waiting for all {comm.size} ranks to join it"
+    doing = f"sdmacoll's set-up of {of} on rank {comm.rank}"
+
+    def give_up(error: BaseException) -> None:
+        if parent:
+            parent.team.give_up(error)
+
+    def wait(request: MPI.Request, need: str, has_joined: bool) -> None:
+        def find_loss() -> Error | None:
+            if parent and (failure := _failure(comm, parent, doing)) is not None:
+                return failure
+            # Once it has joined, a rank that ends may well have finished.
+            return None if has_joined else _ending(comm, doing)
+
+        what = f"{doing} is waiting for all {comm.size} ranks to {need}"
+        try:
+            wait_request(request, what, timeout, _Lookout(find_loss))
+        except BaseException as error:
+            give_up(error)
+            raise
+
     private, request = MPI.Intracomm(comm).Idup()
-    wait_request(request, what, timeout)
+    wait(request, "join it, and MPI does not say which have", False)
     try:
-        yield Bootstrap(private, lambda request: wait_request(request, what, timeout))
+        yield Bootstrap(private, partial(wait, need="finish a step of it", has_joined=True))
+    except (KeyboardInterrupt, SystemExit) as error:
+        give_up(error)
+        raise
     finally:
         private.Free()
+
+
+def remember(comm: MPI.Intracomm, processes: list[Process]) -> None:
+    """So that a later set-up can tell that one of them has ended."""
+    for rank, process in zip(_ranks_in(MPI.COMM_WORLD, comm), processes, strict=True):
+        if rank != MPI.UNDEFINED and (process.heap or rank not in _met):
+            _met[rank] = process
 
 
 def check_launcher() -> None:
     if problem := launcher_mismatch(MPI.COMM_WORLD.size, MPI.get_vendor()[0]):
         raise Error(problem)
+
+
+class _Lookout:
+    def __init__(self, find_loss: Callable[[], Error | None]) -> None:
+        self._find_loss = find_loss
+        self._due, self._sightings = time.monotonic() + _FIRST_LOOK, 0
+
+    def __call__(self) -> None:
+        if time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + _LOOK_EVERY
+        if (loss := self._find_loss()) is not None:
+            self._sightings += 1
+            if self._sightings == _SIGHTINGS:
+                raise loss
+
+
+def _failure(comm: MPI.Intracomm, parent: Parent, doing: str) -> Error | None:
+    for rank, peer in enumerate(_ranks_in(parent.comm, comm)):
+        is_watched = _is_watched(comm, rank, parent.team.processes[peer])
+        if is_watched and (failure := parent.team.failure_of(peer, doing)) is not None:
+            return failure
+    return None
+
+
+def _ending(comm: MPI.Intracomm, doing: str) -> Error | None:
+    for rank, process in enumerate(map(_met.get, _ranks_in(MPI.COMM_WORLD, comm))):
+        if process is None or not _is_watched(comm, rank, process):
+            continue
+        if (ending := ending_of(process, rank, doing)) is not None:
+            return ending
+    return None
+
+
+def _is_watched(comm: MPI.Intracomm, rank: int, process: Process) -> bool:
+    """Of far ranks only the neighbours are, and the news of a loss passes on from those."""
+    distance = abs(rank - comm.rank)
+    return distance > 0 and (process.heap is not None or distance in (1, comm.size - 1))
+
+
+def _ranks_in(whole: MPI.Intracomm, part: MPI.Intracomm) -> list[int]:
+    groups = part.Get_group(), whole.Get_group()
+    try:
+        return groups[0].Translate_ranks(None, groups[1])
+    finally:
+        for group in groups:
+            group.Free()

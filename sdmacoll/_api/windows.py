@@ -8,6 +8,7 @@ from mpi4py import MPI
 
 from .._base.bootstrap import Bootstrap
 from .._base.errors import Error, MismatchError
+from .._core.explain import link_collectives
 from .._core.fallback.windows import MpiWindow
 from .._core.gpu.window import GpuWindow
 from .._core.one_sided import WindowExecutor
@@ -44,7 +45,7 @@ def open_window(
             "'shm'; use device='cpu', which GPU arrays can be put into too"
         )
     connection.calls.meet(Operation.NEW_WINDOW)
-    with rendezvous(comm, timeout) as boot:
+    with rendezvous(comm, timeout, "a window", connection.as_parent(comm)) as boot:
         lengths = _agree(boot, spec, signals)
         sizes = [length * spec.dtype.itemsize for length in lengths]
         executor = fallback = gpu = None
@@ -60,6 +61,9 @@ def open_window(
             boot.attempt("reserve memory", lambda: require_memory(spec.nbytes))
             fallback = MpiWindow(boot.comm.Dup(), spec.nbytes, signals, timeout)
             local = spec.over(fallback.local)
+    if executor:
+        link_collectives(executor.team, connection.whereabouts)
+    tally.is_logged = connection.calls.is_logged
     return Window(local, boot.rank, lengths, signals, timeout, tally, executor, fallback, gpu)
 
 

@@ -54,6 +54,12 @@ def _switch(text: str) -> bool:
     return text == "1"
 
 
+def _log_level(text: str) -> bool:
+    if text not in ("off", "debug"):
+        raise ValueError("expected off or debug")
+    return text == "debug"
+
+
 def _cache_folder(text: str) -> Path | None:
     if text == "auto":
         text = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sdmacoll")
@@ -73,6 +79,7 @@ TIMEOUT = Setting(
 SILENCE = Setting(
     "SDMACOLL_SILENCE", "60", _limit, "seconds without an answer after which a far rank is lost"
 )
+LOG = Setting("SDMACOLL_LOG", "off", _log_level, "debug logs each choice and call")
 CMA = Setting("SDMACOLL_CMA", "1", _switch, "0 stages ordinary arrays without process_vm_readv")
 POOL = Setting("SDMACOLL_POOL", "256M", parse_size, "bytes of freed shared arrays kept for reuse")
 HUGE_PAGES = Setting(
@@ -92,4 +99,16 @@ GPU_DIRECT = Setting(
     "SDMACOLL_GPU_DIRECT", "1", _switch, "0 keeps UCX from reading and writing GPU memory"
 )
 
-ALL = (TIMEOUT, SILENCE, CMA, POOL, HUGE_PAGES, CACHE, ENGINE, GPU_STAGING, GPU_DIRECT, MAX_MESSAGE)
+ALL = (
+    TIMEOUT,
+    SILENCE,
+    LOG,
+    CMA,
+    POOL,
+    HUGE_PAGES,
+    CACHE,
+    ENGINE,
+    GPU_STAGING,
+    GPU_DIRECT,
+    MAX_MESSAGE,
+)

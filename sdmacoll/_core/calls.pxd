@@ -15,6 +15,7 @@ cdef class CollectiveTask(Task):
     cdef Arguments arguments
     cdef Program program
     cdef Calls calls
+    cdef u64 sequence  # for the log
 
 
 @cython.final
@@ -27,6 +28,8 @@ cdef class Calls:
     cdef CollectiveTask last  # the newest nonblocking call, until it is concluded
     cdef CollectiveTask last_on_gpu
     cdef bint busy
+    cdef public bint is_logged
+    cdef u64 sequence  # of the last call, kept up only for the log
     cdef u64 by_route[5]
     cdef readonly u64 by_mpi
     cdef readonly u64 by_gpu  # which count in their routes too
@@ -43,6 +46,7 @@ cdef class Calls:
     cdef int run_on_gpu(self, Arguments arguments) except -1
     cdef void count_on_gpu(self, Route route) noexcept
     cdef inline int run(self, Arguments arguments) except -1
+    cdef int write_log(self, Arguments arguments, u64 sequence, how) except -1
     cdef int give_up(self, error, Arguments arguments) except -1
     cdef int finish_queue(self, CollectiveTask last) except -1
     cdef CollectiveTask enqueue(self, Arguments arguments, Program program, bint in_background)

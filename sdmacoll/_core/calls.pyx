@@ -5,6 +5,7 @@ cimport cython
 from .._base.native cimport lock_briefly, unlock
 from . cimport lane as lanes
 from .arguments cimport drop_buffers, main_buffer, new_arguments
+from .board cimport fingerprint_of
 from .buffers cimport READ
 from .chain cimport remove
 from .habits cimport WORTH_A_THREAD
@@ -14,11 +15,13 @@ from .mover cimport attend
 from .planner cimport (
     BARRIER, DEVICE_CALL, MPI_REDUCTION, ON_GPU, ON_GPU_NONBLOCKING, ON_HOST)
 from .requests cimport detach, hand_over, open_request, step_back
-from .team cimport leave
+from .team cimport is_far, leave
 
 from mpi4py import MPI
 
+from .._base import log
 from .._base.errors import Error
+from . import explain as words
 from .fallback.collectives import MpiStarter
 from .gpu.order import Order
 from .planner import Route as Routes
@@ -63,8 +66,12 @@ cdef class CollectiveTask(Task):
                 pass
             elif self.program is not None:
                 self.calls.count_on_gpu(self.program.route)
+                if self.calls.is_logged:
+                    self.calls.write_log(self.arguments, self.sequence, self.program.route)
             elif self.arguments.call.residence == ON_HOST:
                 self.calls.by_route[<int>self.queued.route] += 1
+                if self.calls.is_logged:
+                    self.calls.write_log(self.arguments, self.sequence, self.queued.route)
         finally:
             self.program = None
             drop_buffers(self.arguments)
@@ -88,6 +95,19 @@ cdef class Calls:
         """Calls finished on our own transport, by route."""
         return {route.name.lower(): self.by_route[<int>route] for route in Routes}
 
+    def whereabouts(self, int peer):
+        """Of a rank on this machine. What we have of a far one may be old."""
+        if self.executor is None or self.executor.team.closed or is_far(self.executor.team, peer):
+            return ""
+        return self.executor.whereabouts(peer)
+
+    def note_refusal(self, error):
+        """This rank stays in step, but its peers may be waiting in the call that it refused."""
+        if self.executor is not None and self.executor.team.refusal is None:
+            self.executor.team.remark(
+                f"{self.whereabouts(self.executor.team.rank)}, and whose next call raised "
+                + words.cause(error).rstrip("."))
+
     def meet(self, Operation operation):
         """Check that all ranks are about to enter the same MPI call, where MPI would hang."""
         self.begin()
@@ -106,6 +126,7 @@ cdef class Calls:
             # A header may be from a rank that has since given up. A second one shows it has not.
             for _ in range(2):
                 self.run(arguments)
+                self.sequence += 1
         except BaseException as error:
             self.give_up(error, arguments)
             raise
@@ -158,9 +179,12 @@ cdef class Calls:
                 return self.run_on_gpu(arguments)
             if self.last_on_gpu is not None:  # they share the staging
                 self.finish_queue(self.last_on_gpu)
-            self.count_on_gpu(self.gpu.put_on_stream(arguments))
+            route = self.gpu.put_on_stream(arguments)
+            self.count_on_gpu(route)
             # Its header still goes out, so that a peer in another call hears of it.
             detach(self.enqueue(arguments, None, True))
+            if self.is_logged:
+                self.write_log(arguments, self.sequence, route)
             return 0
         except BaseException as error:
             self.give_up(error, arguments)
@@ -184,11 +208,16 @@ cdef class Calls:
                 starter = MpiStarter(comm, self.timeout, arguments.recv.copies, self.machines)
                 request = hand_to(starter, arguments)
                 self.by_mpi += 1
+                if self.is_logged:
+                    self.write_log(arguments, 0, why_started_in_mpi(self))
                 return request
             if (arguments.recv.on_gpu or arguments.send.on_gpu) and self.stays_on_gpu(
                     comm, arguments, ON_GPU_NONBLOCKING):
                 program = self.gpu.prepare(arguments)
             return hand_over(self.enqueue(arguments, program, True))
+        except BaseException as error:
+            self.note_refusal(error)
+            raise
         finally:
             self.end()
 
@@ -210,11 +239,17 @@ cdef class Calls:
         return True
 
     cdef inline int run_on_host(self, Arguments arguments) except -1:
+        cdef int route = 0
         if self.executor is not None:
-            self.by_route[self.run(arguments)] += 1
+            route = self.run(arguments)
+            self.by_route[route] += 1
         else:
             hand_to(self.fallback, arguments)
             self.by_mpi += 1
+        if self.is_logged:
+            self.sequence += 1
+            self.write_log(
+                arguments, self.sequence, self.fallback.reason if self.executor is None else route)
         return 0 if arguments.recv.copies is None else arguments.recv.deliver()
 
     cdef int run_on_gpu(self, Arguments arguments) except -1:
@@ -240,10 +275,23 @@ cdef class Calls:
             self.finish_queue(self.last)
         return self.executor.run(arguments)
 
+    cdef int write_log(self, Arguments arguments, u64 sequence, how) except -1:
+        """`how` is the route, or the reason that the call went to MPI."""
+        if isinstance(how, str):
+            how = f"through MPI, since {how}"
+        else:
+            on_host = arguments.call.residence == ON_HOST
+            way = self.executor.team.transport.name if on_host else f"engine {self.gpu.crew.name}"
+            how = f"route {Routes(how).name.lower()} by {way}"
+        call = words.describe_numbered(fingerprint_of(&arguments.call, sequence))
+        log.write(arguments.call.rank, f"{call}: {how}")
+        return 0
+
     cdef int give_up(self, error, Arguments arguments) except -1:
         if (self.executor is not None and arguments.call.residence == ON_HOST
                 and self.executor.is_in(arguments)):
             self.executor.abandon(error, arguments)
+        self.note_refusal(error)
         return 0
 
     cdef int finish_queue(self, CollectiveTask last) except -1:
@@ -271,6 +319,8 @@ cdef class Calls:
                 open_request(task, max(arguments.call.total, arguments.call.largest)
                              * (arguments.call.residence == ON_HOST))
             self.last = task
+        self.sequence += 1
+        task.sequence = self.sequence
         self.executor.enqueue(&task.queued)
         drive_lightly(self.executor)
         return task
@@ -312,7 +362,17 @@ cdef class Calls:
             header.read(MPI_REDUCTION, None, None, 0)
             agreement = hand_over(self.enqueue(header, None, True))
         self.by_mpi += 1
+        if self.is_logged:
+            log.write(arguments.call.rank, f"{name}: through MPI, which alone has its op or type")
         if not blocks:
             return MpiStarter(comm, self.timeout, None, None).as_given(name, rest, agreement)
         getattr(MPI.Intracomm, name)(comm, *rest)
         arguments.recv.deliver()
+
+
+cdef str why_started_in_mpi(Calls calls):
+    if calls.executor is not None:
+        return "a rank's MPI lacks MPI_THREAD_MULTIPLE"
+    if calls.fallback is not None:
+        return calls.fallback.reason
+    return "the result of Idup is set up only by its first blocking collective"

@@ -391,15 +391,16 @@ cdef class CollectiveExecutor(CollectiveLane):
     cdef object mismatch_error(self, int peer):
         cdef Header* header = header_of(self.board, peer)
         cdef int rank = self.team.rank
+        processes = self.team.processes
         ours, theirs = self.board.first_difference(peer)
         if header.digest != self.board.digest:
             counts = [block_bytes(self.call, other) for other in range(self.team.size)]
-            return MismatchError(words.mismatch(rank, ours, peer, theirs, counts))
+            return MismatchError(words.mismatch(processes, rank, ours, peer, theirs, counts))
         if has_own_counts(self.call.operation):
             return self.count_error()
         if header.layout & FORTRAN_ORDER:
-            return MismatchError(words.layout_mismatch(ours, peer, rank))
-        return MismatchError(words.layout_mismatch(ours, rank, peer))
+            return MismatchError(words.layout_mismatch(processes, ours, peer, rank))
+        return MismatchError(words.layout_mismatch(processes, ours, rank, peer))
 
     cdef object count_error(self):
         ranks = sorted([self.opening.steps[index].peer for index in range(self.opening.count)])
@@ -410,7 +411,8 @@ cdef class CollectiveExecutor(CollectiveLane):
             expected = terms_after(header_of(self.board, receiver))[<int>sender].received_bytes
             if sent != expected:
                 break
-        return MismatchError(words.count_mismatch(call, sender, sent, receiver, expected))
+        return MismatchError(
+            words.count_mismatch(self.team.processes, call, sender, sent, receiver, expected))
 
     cdef str doing(self):
         call = self.board.fingerprint_of(self.team.rank, self.board.sequence)

@@ -49,9 +49,15 @@ cdef class TeamStall(Stall):
     cdef str waiting_for(self, list peers):
         missing = [
             self.team.name(peer)
-            + (self.whereabouts(peer) if self.team.has_answered(peer) else NO_ANSWER)
+            + (latest_of(self, peer) if self.team.has_answered(peer) else NO_ANSWER)
             for peer in peers]
         return f"{self.doing()} is waiting for {'; '.join(missing) or 'its own copy engine'}"
+
+
+cdef str latest_of(TeamStall stall, int peer):
+    """A remark begins with where its rank was, so an old one does not fit."""
+    where, remark = stall.whereabouts(peer), stall.team.remark_of(peer)
+    return remark if remark.startswith(where) and remark else where
 
 
 cdef class Executor(TeamStall):

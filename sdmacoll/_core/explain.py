@@ -1,7 +1,10 @@
 """Puts calls, and the ways in which they disagree, into words."""
 
+from collections.abc import Callable, Sequence
 from typing import TypedDict
+from weakref import WeakKeyDictionary, WeakMethod
 
+from .._memory.processes import Process
 from .planner import Operation, Residence
 from .reductions import op_name, type_name
 
@@ -44,6 +47,37 @@ _RESIDENCES = {
     Residence.ON_GPU_NONBLOCKING: " on the GPU, nonblocking",
 }
 
+# For the team of a communicator's messages or windows: what tells a rank's last collective.
+_collectives: WeakKeyDictionary[object, WeakMethod[Callable[[int], str]]] = WeakKeyDictionary()
+
+
+def name(rank: int, process: Process) -> str:
+    return f"rank {rank} (pid {process.pid} on {process.host})"
+
+
+def cause(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def loss(doing: str, who: str, reason: str, orderly: bool) -> str:
+    text = f"{doing} needs {who}, which {reason}"
+    if reason.endswith("."):  # it quotes an error of ours, with its remedy
+        return text
+    if orderly:
+        return f"{text}. Every rank must do its part before it leaves."
+    return f"{text}. Look for the cause in that rank's output, or its host's kernel log."
+
+
+def link_collectives(team: object, whereabouts_of: Callable[[int], str]) -> None:
+    _collectives[team] = WeakMethod(whereabouts_of)
+
+
+def among_collectives(team: object, peer: int) -> str:
+    """A rank that sends no message or signal is often stuck in a collective."""
+    tell = _collectives[team]() if team in _collectives else None
+    where = tell(peer) if tell else ""
+    return where and f". Among collectives, rank {peer}{where.removeprefix(', which')}"
+
 
 def describe(call: Fingerprint) -> str:
     where = _RESIDENCES[Residence(call["residence"])]
@@ -63,7 +97,12 @@ def whereabouts(last_call: Fingerprint | None) -> str:
 
 
 def mismatch(
-    rank: int, ours: Fingerprint, peer: int, theirs: Fingerprint, counts: list[int]
+    processes: Sequence[Process],
+    rank: int,
+    ours: Fingerprint,
+    peer: int,
+    theirs: Fingerprint,
+    counts: list[int],
 ) -> str:
     """`counts` are the bytes that we expect from each rank in the current call."""
     remedy = "Every rank must make the same calls in the same order, with equal sizes and roots"
@@ -86,21 +125,36 @@ def mismatch(
     call = f"call {ours['sequence']}" if ours["sequence"] else "a call on a stream"
     return (
         f"ranks disagree on {call}: rank {rank} made {describe(ours)}, but "
-        f"rank {peer} made {describe(theirs)}. {remedy}."
+        f"rank {peer} made {describe(theirs)}. {remedy}. {_between(processes, rank, peer)}"
     )
 
 
-def count_mismatch(call: Fingerprint, sender: int, sent: int, receiver: int, expected: int) -> str:
+def count_mismatch(
+    processes: Sequence[Process],
+    call: Fingerprint,
+    sender: int,
+    sent: int,
+    receiver: int,
+    expected: int,
+) -> str:
     return (
         f"ranks disagree on {describe_numbered(call)}: rank {sender} sends {sent} bytes to rank "
         f"{receiver}, which expects {expected}. Each send count must equal its receiver's count; "
-        "exchange the counts first if only the senders know them."
+        "exchange the counts first if only the senders know them. "
+        + _between(processes, sender, receiver)
     )
 
 
-def layout_mismatch(call: Fingerprint, fortran_rank: int, c_rank: int) -> str:
+def layout_mismatch(
+    processes: Sequence[Process], call: Fingerprint, fortran_rank: int, c_rank: int
+) -> str:
     return (
         f"ranks disagree on the layout in {describe_numbered(call)}: the arrays have one shape, "
         f"but rank {fortran_rank}'s is in Fortran order and rank {c_rank}'s in C order, so the "
-        "elements would be scrambled. Use one order on all ranks, as np.ascontiguousarray gives."
+        "elements would be scrambled. Use one order on all ranks, as np.ascontiguousarray gives. "
+        + _between(processes, fortran_rank, c_rank)
     )
+
+
+def _between(processes: Sequence[Process], *ranks: int) -> str:
+    return f"They are {' and '.join(name(rank, processes[rank]) for rank in ranks)}."

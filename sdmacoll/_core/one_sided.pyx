@@ -16,6 +16,7 @@ from .wait cimport wait
 import numpy as np
 
 from .._base.errors import PeerLostError
+from . import explain as words
 
 
 @cython.final
@@ -30,7 +31,8 @@ cdef class SignalStall(TeamStall):
         return [] if holds(self.need) else [self.peer]
 
     cdef str whereabouts(self, int peer):
-        return f", whose count is {load_system(self.need.word)}"
+        return (f", whose count is {load_system(self.need.word)}"
+                + words.among_collectives(self.team, peer))
 
 
 @cython.final
@@ -38,9 +40,10 @@ cdef class FarStall(TeamStall):
     """A wait for an operation on a far rank's memory, which outlasts its part in the window."""
 
     cdef int peer
+    cdef str operation
 
     cdef str doing(self):
-        return f"a window operation on rank {self.team.rank}"
+        return f"a window's {self.operation} on rank {self.team.rank}"
 
     cdef list lacking(self):
         return [self.peer]
@@ -51,15 +54,16 @@ cdef class FarStall(TeamStall):
         cdef Standing standing = self.team.network.inquire(self.peer)
         if standing < kBroken or holds(self.need):
             return None
-        return PeerLostError(f"{self.doing()} needs {self.team.name(self.peer)}, which "
-                             f"{self.team.network.loss(self.peer, standing)}")
+        reason = self.team.network.loss(self.peer, standing)
+        return PeerLostError(words.loss(self.doing(), self.team.name(self.peer), reason, False))
 
 
-cdef int await_far(Team team, int peer, Condition need) except -1:
+cdef int await_far(Team team, str operation, int peer, Condition need) except -1:
     if holds(need):
         return 0
     cdef FarStall stall = FarStall.__new__(FarStall)
     stall.team, stall.need, stall.peer, stall.bell = team, need, peer, team.bell_of(peer)
+    stall.operation = operation
     try:
         return wait(stall, team.timeout, 0)
     except BaseException as error:
@@ -106,7 +110,7 @@ cdef class WindowExecutor(Executor):
         cdef u64 word = self.team.payload_of(peer) + offset
         cdef bint swaps = op == UCP_ATOMIC_OP_CSWAP
         if is_far(self.team, peer):
-            await_far(self.team, peer, self.team.network.atomic(
+            await_far(self.team, "atomic", peer, self.team.network.atomic(
                 peer, op, offset, width, compare if swaps else operand, operand if swaps else 0))
             return self.team.network.atomic_reply(peer) & (~0ULL >> 64 - 8 * width)
         if width == 4:
@@ -131,7 +135,7 @@ cdef class WindowExecutor(Executor):
         for peer in self.unquiet:  # start them all first
             self.team.network.quiet(peer)
         for peer in self.unquiet:
-            await_far(self.team, peer, self.team.network.quiet(peer))
+            await_far(self.team, "quiet", peer, self.team.network.quiet(peer))
         self.unquiet.clear()
         return 0
 
@@ -146,4 +150,4 @@ cdef class WindowExecutor(Executor):
         return wait(stall, timeout, self.team.spins)
 
     cdef str doing(self):
-        return f"a window operation on rank {self.team.rank}"
+        return f"a window's transfer on rank {self.team.rank}"

@@ -16,12 +16,15 @@ from .._transport.ucx.native cimport Span, kAnswering
 from mpi4py import MPI
 
 from .._base.errors import Error, MismatchError, PeerLostError
+from .._base.exits import watch_exit
+from . import explain as words
 
 
 cdef enum:
     LINE_PAIR = 128  # what the adjacent-line prefetcher shares between cores
     SPINS = 256      # a few microseconds
 
+FINALIZED = "called MPI.Finalize"
 finalize_hooks = []  # called at the start of MPI.Finalize
 
 cdef object teams = weakref.WeakSet()
@@ -201,7 +204,7 @@ cdef class Team:
         """A call was cut short, so this rank is out of step for good. Tell the peers why."""
         if self.refusal is not None:
             return 0
-        cause = f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+        cause = words.cause(error)
         self.stop(
             type(error) if isinstance(error, Error) else Error,
             f"the {self.noun} failed earlier and can only be freed; the failure was {cause}")
@@ -212,6 +215,19 @@ cdef class Team:
             origin = cause[max(cause.rfind("PeerLostError: "), 0):]
             self.announce(FAILED, f"gave up with {origin}", False)
         return 0
+
+    def give_up(self, error):
+        self.fail(error)
+
+    def remark(self, str text):
+        """Leave word for peers that wait in vain. It follows the end of an empty reason."""
+        cdef bytes encoded = text.encode(errors="replace")[:REASON_BYTES - 2]
+        if self.refusal is None and self.presences[self.rank].reason[0] == 0:
+            memcpy(self.presences[self.rank].reason + 1, <char*>encoded, len(encoded) + 1)
+
+    def remark_of(self, int peer):
+        cdef const char* reason = self.presences[peer].reason
+        return "" if reason[0] else (reason + 1).decode(errors="replace")
 
     cdef void announce(self, State state, str reason, bint orderly) noexcept:
         cdef Presence* presence = self.presences[self.rank]
@@ -229,24 +245,58 @@ cdef class Team:
         cdef u64 state = load_system(&presence.state)
         if running and state == PRESENT:
             return None
-        reason = presence.reason.decode(errors="replace") or (
-            self.network.loss(peer, self.network.inquire(peer)) if is_far(self, peer)
-            else "was killed or crashed")
+        reason = reason_of(self, peer)
         if state == MISMATCHED:
             return MismatchError(f"{doing} cannot finish, because rank {peer} found that {reason}")
-        return PeerLostError(f"{doing} needs {self.name(peer)}, which {reason}")
+        return PeerLostError(words.loss(doing, self.name(peer), reason, presence.orderly))
+
+    def failure_of(self, int peer, str doing):
+        """Likewise, but a rank that went in good order is taken to have done its part."""
+        if self.closed or not self.is_gone(peer) or self.presences[peer].orderly:
+            return None
+        return self.loss_of(peer, doing)
 
     cdef str name(self, int peer):
-        return f"rank {peer} (pid {self.processes[peer].pid} on {self.processes[peer].host})"
+        return words.name(peer, self.processes[peer])
 
 
-def _note_exit():
+cdef str reason_of(Team team, int peer):
+    return team.presences[peer].reason.decode(errors="replace") or (
+        team.network.loss(peer, team.network.inquire(peer)) if is_far(team, peer)
+        else "was killed or crashed")
+
+
+def ending_of(process, int rank, str doing):
+    """The exception to raise if the process has ended, or else None. Open teams may know why."""
+    cdef Team team
+    cdef int peer
+    cdef bint has_ended = process.heap is not None and not (<Arenas>process.heap).has_owner()
+    name = words.name(rank, process)
+    for team in list(teams):
+        if team.closed or process not in team.processes:
+            continue
+        peer = team.processes.index(process)
+        if not team.is_gone(peer):
+            continue
+        reason = reason_of(team, peer)
+        if reason != FINALIZED and team.is_running(peer):
+            continue
+        has_ended = True
+        if load_system(&team.presences[peer].state) != LEFT or reason.startswith(
+                ("exited", FINALIZED)):  # or else it left that team earlier
+            return PeerLostError(words.loss(doing, name, reason, team.presences[peer].orderly))
+    return PeerLostError(words.loss(doing, name, "has ended", False)) if has_ended else None
+
+
+def _note_exit(str cause=None):
     """Leave word of why we are going. Later exit handlers may still communicate."""
     global exit_error, farewell
     cdef Team team
-    error = getattr(sys, "last_value", None)
-    exit_error = error is not None
-    farewell = "exited" if error is None else f"exited with {type(error).__name__}: {error}"
+    if cause is None and (error := getattr(sys, "last_value", None)) is not None:
+        cause = words.cause(error)
+    if not exit_error:
+        exit_error = cause is not None
+        farewell = f"exited with {cause}" if exit_error else "exited"
     for team in list(teams):
         if team.refusal is None:
             team.announce(PRESENT, farewell, not exit_error)
@@ -256,7 +306,7 @@ def _close_all(*_):
     for hook in finalize_hooks:
         hook()
     for team in list(teams):
-        team.close("called MPI.Finalize")
+        team.close(FINALIZED)
 
 
 def _disown():
@@ -276,6 +326,7 @@ def watch_finalize():
     global watching_finalize
     if not watching_finalize:
         watching_finalize = True
+        watch_exit(_note_exit)
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_close_all), True)
 
 

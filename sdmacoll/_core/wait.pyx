@@ -135,27 +135,32 @@ cdef int wait_patiently(Stall stall, double timeout) except -1:
 
 
 cdef class Polled(Stall):
-    cdef object test
+    cdef object test, lookout
     cdef str what
 
     cdef bint is_over(self) except -1:
         return self.test()
 
+    cdef int check(self) except -1:
+        if self.lookout is not None:
+            self.lookout()
+        return 0
+
     cdef str explain(self):
         return self.what
 
 
-def wait_until(test, str what, timeout):
-    """Wait for something that only MPI can see: `test` is polled."""
+def wait_until(test, str what, timeout, lookout=None):
+    """Wait for something that only MPI can see: `test` is polled, and `lookout` may raise."""
     cdef Polled stall = Polled()
-    stall.test, stall.what = test, what
+    stall.test, stall.what, stall.lookout = test, what, lookout
     if not test():
         wait_patiently(stall, INFINITY if timeout is None else timeout)
 
 
-def wait_request(request, str what, timeout):
+def wait_request(request, str what, timeout, lookout=None):
     try:
-        wait_until(request.Test, what, timeout)
+        wait_until(request.Test, what, timeout, lookout)
     except BaseException:
         abandoned_requests.append(request)
         raise

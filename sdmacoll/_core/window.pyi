@@ -10,6 +10,7 @@ from .one_sided import WindowExecutor
 from .remote import RemoteMemory
 
 class Tally:
+    is_logged: bool
     @property
     def count(self) -> int: ...
     @property

@@ -14,6 +14,7 @@ from .team cimport enter, leave
 
 from mpi4py import MPI
 
+from .._base import log
 from .._base.errors import Error
 from .._base.settings import check_timeout
 from .._ucx.abi import ATOMICS
@@ -33,6 +34,7 @@ cdef class Tally:
 
     cdef readonly u64 count
     cdef readonly u64 on_gpu  # of those
+    cdef public bint is_logged
 
 
 @cython.final
@@ -144,6 +146,8 @@ cdef class Window:
                 old = self.executor.atomic(peer, atomic.start, ATOMICS[atomic.update], atomic.width,
                                            atomic.value, atomic.expected, atomic.fetches)
             self.tally.count += 1
+            if self.tally.is_logged:
+                log.write(self.rank, f"atomic {atomic.update}, byte {atomic.start} of rank {peer}")
             return old
         finally:
             self.end()
@@ -199,6 +203,7 @@ cdef class Window:
 
     cdef int transfer(self, u8 kind, memory, int peer, long long offset, int signal,
                       stream) except -1:
+        cdef u64 nbytes
         self.check_peer(peer)
         order = self.order_for(stream)
         self.begin()
@@ -208,6 +213,7 @@ cdef class Window:
             take(self.buffer, memory, READ if kind == kPut else WRITE, 1, True)
             self.check_fit(memory, peer, offset)
             offset *= cnp.PyArray_ITEMSIZE(self.model)
+            nbytes = self.buffer.nbytes
             if self.gpu is not None:
                 self.gpu.transfer(kind, self.buffer, peer, offset, signal)
                 self.tally.on_gpu += 1
@@ -216,6 +222,9 @@ cdef class Window:
                     self.buffer.move_to_host(READ if kind == kPut else WRITE)
                 self.move(kind, peer, offset, signal)
             self.tally.count += 1
+            if self.tally.is_logged:
+                name = "get" if kind == kGet else "put" if signal == kNoSignal else "put_signal"
+                log.write(self.rank, f"{name} of {nbytes} bytes at byte {offset} of rank {peer}")
         finally:
             self.end()
         return 0

@@ -97,6 +97,14 @@ def test_exact_bytes_at_each_size(comm):
         exchange(comm, name, root, matrix, turn, sharing[comm.rank], in_place, blocks)
 
 
+def test_a_rank_with_nothing_to_exchange_stays_in_step(comm):
+    ranks = range(comm.size)
+    for turn, (idle, nbytes) in enumerate(product(ranks, [5, 20_000])):
+        matrix = [[nbytes * (idle not in (i, j)) for j in ranks] for i in ranks]
+        exchange(comm, "Alltoallv", 0, matrix, turn, [False, False])
+    exchange(comm, "Alltoallv", 0, [[3 + i + j for j in ranks] for i in ranks], 0, [False, False])
+
+
 @pytest.mark.host_memory
 @pytest.mark.mpi(min_size=2)
 @pytest.mark.parametrize(

@@ -108,6 +108,30 @@ def test_with_no_timeout_a_long_wait_warns_once(own_path, monkeypatch):
             comm.Barrier()
 
 
+@pytest.mark.parametrize("call", ["Barrier", "Wait", "Recv", "wait_signal"])
+def test_a_handler_runs_in_each_kind_of_wait(path, call):
+    """Only the handler lets the peers come. MPI's own blocking calls need a timeout for this."""
+    with connect(path, timeout=60) as comm, comm.window(1, device=device_of(path)) as win:
+        if comm.rank:
+            WORLD.recv(source=0)
+            comm.p2p.Send(b"", 0)
+            win.put_signal(b"", 0)
+        ends = {
+            "Barrier": comm.Barrier,
+            "Wait": lambda: comm.Ibarrier().Wait(),
+            "Recv": lambda: comm.rank or comm.p2p.Recv(bytearray(), 1),
+            "wait_signal": lambda: comm.rank or win.wait_signal(1, 1),
+        }
+        ran = []
+        with alarm(lambda: comm.rank or ran.append(release(range(1, comm.size)))):
+            ends.pop(call)()
+        assert comm.rank or ran
+        for end in ends.values():
+            end()
+        for peer in range(2, comm.size) if comm.rank == 0 else ():
+            comm.p2p.Recv(bytearray(), peer)
+
+
 def test_ctrl_c_ends_a_wait_and_peers_hear_of_it(own_path):
     with connect(own_path) as comm:
         if comm.rank == 0:

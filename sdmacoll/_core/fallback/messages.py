@@ -2,6 +2,7 @@
 
 from mpi4py import MPI
 
+from ..._base import log
 from ..._base.errors import TimeoutError
 from ..datatypes import Bytes, byte_message
 from ..wait import wait_until
@@ -16,14 +17,21 @@ class MpiMessages:
         self._comm, self._timeout = collectives.comm, timeout
         self._collectives = collectives
         self.check_open = collectives.check_open
+        self._is_logged = log.is_wanted()
 
     def send(self, data: Bytes, dest: int, tag: int) -> MpiRequest:
         what = f"a send through MPI from rank {self._comm.rank} to rank {dest}"
+        if self._is_logged:
+            self._write_log(f"sending {data.nbytes} bytes to rank {dest} with tag {tag}")
         with byte_message(data) as message:
             return adopt(self._comm.Isend(message, dest, tag), what, self._timeout)
 
     def receive(self, data: Bytes, source: int, tag: int, copies: Copies | None) -> MpiRequest:
         what = f"a receive of up to {data.nbytes} bytes through MPI on rank {self._comm.rank}"
+        if self._is_logged:
+            self._write_log(
+                f"receiving up to {data.nbytes} bytes from rank {source} with tag {tag}"
+            )
         with byte_message(data) as message:
             request = adopt(self._comm.Irecv(message, source, tag), what, self._timeout)
         copy_out_at_completion(data, copies)
@@ -56,3 +64,6 @@ class MpiMessages:
         what = f"a probe through MPI on rank {self._comm.rank} is waiting for a message"
         wait_until(lambda: self._comm.Iprobe(source, tag, status), what, self._timeout)
         return True
+
+    def _write_log(self, what: str) -> None:
+        log.write(self._comm.rank, f"{what}: through MPI, since {self._collectives.reason}")

@@ -14,6 +14,8 @@ from ..wait import wait_until
 
 Copies = Sequence[Callable[[], None]]
 
+_EAGER_TESTS = 200_000  # before a wait with no timeout starts to rest, and so can warn
+
 # Requests that the program let go of. They hold buffers that MPI may still be using.
 _orphans: list[MPI.Request] = []
 
@@ -33,9 +35,9 @@ class MpiRequest(MPI.Request):
             self.agreement.Wait()
         if self.timeout is None:
             with explaining_truncation(self.what):
-                while not MPI.Request.Test(self, status):  # MPI's Wait would hold up signals
-                    pass
-            return True
+                for _ in range(_EAGER_TESTS):  # MPI's Wait would hold up signals
+                    if MPI.Request.Test(self, status):
+                        return True
         wait_until(lambda: self.Test(status), f"{self.what} is waiting for a peer", self.timeout)
         return True
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..._base import settings
+from ..._base import log, settings
 from ..._base.bootstrap import Bootstrap
 from ..._base.errors import MismatchError, SetupError
 from ..._gpu.context import Pinned, this_gpu
@@ -64,6 +64,8 @@ class Crew:
         self.engine: Engine = self.proxy
         if self.name == "hardware":
             self.engine = HardwareEngine.of(self.gpu.ordinal)
+        if log.is_wanted():
+            log.write(boot.rank, f"GPU {self.gpu.bus}: {self.describe()}")
 
     def describe(self) -> str:
         return f"{ENGINES[self.name]} ({self.why})" if self.why else ENGINES[self.name]

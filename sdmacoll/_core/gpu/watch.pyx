@@ -153,13 +153,14 @@ cdef class Watch:
         cdef u64 failure = load_system(&self.status.failure)
         cdef const u64* detail = self.status.detail
         cdef int peer = <int>self.status.peer, rank = self.team.rank
+        processes = self.team.processes
         if failure == kDisagreement:
             ours, theirs = fingerprint(detail), fingerprint(detail + 4)
-            return MismatchError(explain.mismatch(rank, ours, peer, theirs, []))
+            return MismatchError(explain.mismatch(processes, rank, ours, peer, theirs, []))
         if failure == kOtherCounts:
             sides = ((rank, detail[4], peer, detail[7]) if detail[4] != detail[7]
                      else (peer, detail[6], rank, detail[5]))
-            return MismatchError(explain.count_mismatch(fingerprint(detail), *sides))
+            return MismatchError(explain.count_mismatch(processes, fingerprint(detail), *sides))
         if failure == kNoSuchPeer:
             what = f"named rank {peer}, but the window has ranks 0 to {self.team.size - 1}"
         elif failure == kNoSuchSignal:

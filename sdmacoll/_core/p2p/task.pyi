@@ -1,4 +1,5 @@
 class Counts:
+    is_logged: bool
     @property
     def by_mpi(self) -> int: ...
     @property

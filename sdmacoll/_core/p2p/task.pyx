@@ -16,8 +16,10 @@ from .messenger cimport Arrival, Messenger
 
 from mpi4py import MPI
 
+from ..._base import log
 from ..._base.errors import PeerLostError, TruncationError
 from ..._gpu.context import this_gpu
+from .. import explain as words
 from ..executor import NO_ANSWER
 from ..planner import Route
 
@@ -32,6 +34,15 @@ cdef class Counts:
 
     def routes(self):
         return {route.name.lower(): self.by_route[<int>route] for route in Route}
+
+
+cdef int write_log(MessageTask task) except -1:
+    cdef Message* message = &task.message
+    what = (f"sent {message.nbytes} bytes to" if message.role == SENDING
+            else f"received {message.length} bytes from")
+    log.write(task.lane.team.rank, f"{what} rank {message.peer} with tag {message.tag}: "
+              f"route {Route(message.route).name.lower()}{' on the GPU' * task.buffer.on_gpu}")
+    return 0
 
 
 @cython.final
@@ -113,6 +124,8 @@ cdef class MessageTask(Task):
             elif message.role != PROBING:
                 self.counts.by_route[<int>message.route] += 1
                 self.counts.by_gpu += self.buffer.on_gpu
+                if self.counts.is_logged:
+                    write_log(self)
         finally:
             self.let_go()
         return 0
@@ -190,7 +203,11 @@ cdef class MessageTask(Task):
             need = "receive it" if message.committed else "receive the messages before it"
         text = f"{self.doing()} is waiting for {who} to {need}{self.near_misses()}"
         gone = [peer for peer in self.lacking() if self.is_lost(peer)]
-        return f"{text}; ranks {gone} have left" if gone else text
+        if gone:
+            return f"{text}; ranks {gone} have left"
+        if message.peer == ANY:
+            return text
+        return text + words.among_collectives(self.lane.team, message.peer)
 
     cdef str near_misses(self):
         """A wrong tag or source is the usual reason that a receive waits."""

@@ -326,22 +326,23 @@ cdef class RelayLane(CollectiveLane):
     cdef object mismatch_error(self, int peer):
         cdef const Message* message = self.messenger.refused
         cdef int rank = self.team.rank, root = self.call.root
+        processes = self.team.processes
         if message == NULL and self.failure == DISAGREED:
             return MismatchError(words.count_mismatch(
-                self.ledger.last_fingerprint_of(rank), peer, self.heard[peer], rank,
+                processes, self.ledger.last_fingerprint_of(rank), peer, self.heard[peer], rank,
                 received_bytes(self.call, peer)))
         if message == NULL:
             ours, theirs = self.ledger.first_difference(peer)
             counts = [block_bytes(self.call, other) for other in range(self.team.size)
                       if has_common_counts(self.call.operation)]
-            return MismatchError(words.mismatch(rank, ours, peer, theirs, counts))
+            return MismatchError(words.mismatch(processes, rank, ours, peer, theirs, counts))
         call = self.ledger.last_fingerprint_of(rank)
         if message.length != message.nbytes:
             return MismatchError(
-                words.count_mismatch(call, peer, message.length, rank, message.nbytes))
+                words.count_mismatch(processes, call, peer, message.length, rank, message.nbytes))
         if message.note & FORTRAN_ORDER:
-            return MismatchError(words.layout_mismatch(call, root, rank))
-        return MismatchError(words.layout_mismatch(call, rank, root))
+            return MismatchError(words.layout_mismatch(processes, call, root, rank))
+        return MismatchError(words.layout_mismatch(processes, call, rank, root))
 
     cdef object fault_error(self):
         return self.messenger.halt_error(self.doing())
