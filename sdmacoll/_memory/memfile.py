@@ -1,8 +1,11 @@
 """Memory files. They have no name, so nothing outlives the processes that hold them."""
 
+import contextlib
 import errno
 import fcntl
 import os
+import resource
+from collections.abc import Iterator
 
 from .._base.sizes import format_bytes
 from .headroom import has_room, headroom
@@ -14,7 +17,10 @@ class MemoryFile:
 
     @classmethod
     def create(cls, label: str) -> "MemoryFile":
-        return cls(os.memfd_create(f"sdmacoll-{label}"))
+        with explaining_shortage():
+            file = cls(os.memfd_create(f"sdmacoll-{label}"))
+        os.fchmod(file.fileno(), 0o600)  # a second guard for its link in /proc
+        return file
 
     def __del__(self, close: object = os.close) -> None:
         close(self._descriptor)  # type: ignore[operator]  # bound early, for interpreter shutdown
@@ -33,6 +39,22 @@ class MemoryFile:
     def hold(self) -> None:
         """Take a lock that the kernel drops when this process ends. No child inherits it."""
         fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@contextlib.contextmanager
+def explaining_shortage() -> Iterator[None]:
+    """Adds the limit and the remedy to an error for want of descriptors."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EMFILE:
+            raise
+        raise OSError(
+            errno.EMFILE,
+            f"all {resource.getrlimit(resource.RLIMIT_NOFILE)[0]} file descriptors are in use. "
+            "sdmacoll holds one for each rank of the machine and one for each window whose array "
+            "is alive; raise `ulimit -n`, or close windows and drop their arrays",
+        ) from None
 
 
 def require_memory(nbytes: int) -> None:

@@ -46,6 +46,7 @@ def meet_processes(boot: Bootstrap) -> list[Process]:
 
     names = boot.attempt("create a memory file", introduce)
     if any(boot.share(not _known.keys() >= set(names))):
-        for rank, (file, pid) in hand_over(boot, own_heap().file).items():
+        known = {rank for rank, name in enumerate(names) if name in _known}
+        for rank, (file, pid) in hand_over(boot, lambda: own_heap().file, known).items():
             _known.setdefault(names[rank], Process(names[rank], pid, Arenas(file)))
     return [_known[name] for name in names]

@@ -1,13 +1,19 @@
 """Memory that all ranks of a communicator or window map, with one part for each."""
 
+import contextlib
+import functools
 import mmap
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 
 from .._base.bootstrap import Bootstrap
 from .handover import hand_over
 from .mapping import Mapping
 from .memfile import MemoryFile, require_memory
+
+# A communicator's part grows with the ranks, by channels and lanes of which most are never used.
+_MOST_RESERVED = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -36,22 +42,35 @@ class Segment:
 
 
 def create_segment(boot: Bootstrap, part_bytes: list[int], user_visible: bool = False) -> Segment:
-    """Collective: zero-filled memory. Each rank reserves its own part, on its own NUMA node."""
+    """Collective: zero-filled memory. Each rank reserves its own part, on its own NUMA node.
+
+    Of a long part that is not the user's, it reserves the start. The rest gets pages as it is used.
+    """
     sizes = [-(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE for nbytes in part_bytes]
     *offsets, total = accumulate(sizes, initial=0)
-    files: list[MemoryFile] = []
+    most = total if user_visible or _may_refuse_pages() else _MOST_RESERVED
     mappings: list[Mapping] = []
 
-    def create() -> None:
-        if boot.rank == 0:
-            require_memory(total)
-            files.append(MemoryFile.create("segment"))
+    def create() -> MemoryFile | None:
+        if boot.rank != 0:
+            return None
+        require_memory(sum(min(nbytes, most) for nbytes in sizes))
+        return MemoryFile.create("segment")
 
     def attach() -> None:
-        files[0].reserve(offsets[boot.rank], sizes[boot.rank])
-        mappings.append(Mapping(files[0], 0, total, user_visible))
+        file.reserve(offsets[boot.rank], min(sizes[boot.rank], most))
+        if boot.rank == 0 and sizes[-1] > most:
+            file.reserve(total - 1, 1)  # which gives the file its length
+        mappings.append(Mapping(file, 0, total, user_visible))
 
-    boot.attempt("create shared memory", create)
-    files += [file for file, _ in hand_over(boot, files[0] if files else None).values()]
+    file, _ = hand_over(boot, create)[0]
     boot.attempt("reserve shared memory", attach)
     return Segment(mappings[0], offsets, sizes)
+
+
+@functools.cache
+def _may_refuse_pages() -> bool:
+    """Only under strict accounting can the first touch of a memory file's page end in SIGBUS."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2"
+    return True
