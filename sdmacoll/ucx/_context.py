@@ -22,6 +22,8 @@ _DEFAULTS = {
     "RNDV_THRESH": "8192",
     # A server that restarts can have its port back at once.
     "TCP_CM_REUSEADDR": "y",
+    # Other users of our group could attach its segments.
+    "TLS": "^sysv",
 }
 _CONNECT_SECONDS = 5.0
 

@@ -16,7 +16,8 @@ from .transport import Network, UcxTransport, release_memory
 _DEFAULTS = {
     "MM_ERROR_HANDLING": "y",  # or endpoints that detect failure cannot use shared memory
     "KEEPALIVE_INTERVAL": "500ms",
-    "TLS": "^cma",  # with which a put to a process that has died aborts this one
+    # With cma, a put to a dead process aborts this one. sysv's segments are open to our group.
+    "TLS": "^cma,sysv",
     "TCP_CONN_NB": "y",  # or connecting over a cut link blocks, with the wire's lock held
     "TCP_RX_SEG_SIZE": "264K",  # so that the longest parcel takes one system call
 }
