@@ -59,15 +59,31 @@ def rendezvous(
             give_up(error)
             raise
 
-    private, request = MPI.Intracomm(comm).Idup()
-    wait(request, "join it, and MPI does not say which have", False)
+    with _explaining_mpi():
+        private, request = MPI.Intracomm(comm).Idup()
+        wait(request, "join it, and MPI does not say which have", False)
+        try:
+            yield Bootstrap(private, partial(wait, need="finish a step of it", has_joined=True))
+        except (KeyboardInterrupt, SystemExit) as error:
+            give_up(error)
+            raise
+        finally:
+            private.Free()
+
+
+@contextmanager
+def _explaining_mpi() -> Iterator[None]:
+    """When Idup finds no context left, MPICH says only "Other MPI error"."""
     try:
-        yield Bootstrap(private, partial(wait, need="finish a step of it", has_joined=True))
-    except (KeyboardInterrupt, SystemExit) as error:
-        give_up(error)
+        yield
+    except Error:
         raise
-    finally:
-        private.Free()
+    except MPI.Exception as error:
+        raise Error(
+            f"MPI failed in sdmacoll's set-up: {str(error).splitlines()[-1]}. The usual cause is "
+            "that it has no communicators left (MPICH has 2048, and set-up borrows up to 4); call "
+            "Free on those that are no longer used"
+        ) from error
 
 
 def remember(comm: MPI.Intracomm, processes: list[Process]) -> None:

@@ -38,7 +38,10 @@ def open_window(
 ) -> Window:
     signals = operator.index(signals)
     if not 0 <= signals <= MOST_SIGNALS:
-        raise ValueError(f"signals is {signals}, but a window has 0 to {MOST_SIGNALS}")
+        raise ValueError(
+            f"signals is {signals}, but a window has 0 to {MOST_SIGNALS} for each peer; a counter "
+            "can be reused, as it only grows"
+        )
     if spec.on_gpu and not connection.serves_gpus:
         raise Error(
             "a window in GPU memory needs a communicator that uses neither MPI nor transport "

@@ -211,6 +211,8 @@ cdef bint visit(Lane lane, Bell** bells, int* count) noexcept nogil:
         if count[0] < kMostBells:
             bells[count[0]] = lane.bell
             count[0] += 1
+        else:
+            must_poll = True
         more = drive(lane, kWhole)
     must_poll |= lane.polls
     inspect(lane, now())

@@ -12,7 +12,8 @@ from .errors import GpuError
 _ALIGNMENT = 512
 _PAGE = 2 << 20
 _SMALLEST_ARENA = 32 << 20
-_LARGEST_STEP = 1 << 30  # arenas double up to here, unless one block needs more
+# Arenas double up to here, and later add a sixteenth each, so that their number never limits a GPU.
+_LARGE_ARENA = 1 << 30
 
 
 class Block:
@@ -94,7 +95,8 @@ class Heap:
 
     def _grow(self, size: int) -> None:
         runtime, needed = self._device.runtime, _round_up(size, _PAGE)
-        nbytes = max(needed, _SMALLEST_ARENA, min(self._total, _LARGEST_STEP))
+        share = _round_up(self._total // 16, _PAGE)
+        nbytes = max(needed, _SMALLEST_ARENA, min(self._total, _LARGE_ARENA), share)
         try:
             base = runtime.allocate(nbytes, uncached=True)
         except MemoryError:

@@ -58,7 +58,8 @@ def unmappable(nbytes, code):
     if code != ENOMEM:
         return OSError(code, f"mmap: {os.strerror(code)}")
     return MemoryError(
-        f"cannot map {nbytes} bytes of shared memory; raise `ulimit -v` if it is set")
+        f"cannot map {nbytes} bytes of shared memory; raise `ulimit -v` if it is set, or "
+        "vm.max_map_count if thousands of communicators and windows are alive")
 
 
 cdef char* map_file(int descriptor, u64 offset, u64 nbytes, bint user_visible) noexcept nogil:

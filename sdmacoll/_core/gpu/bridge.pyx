@@ -36,7 +36,9 @@ cdef class Bridge:
         lane = min(max(lane // team.size // PAGE * PAGE, <u64>SHORTEST_LANE), <u64>LONGEST_LANE)
         post_bytes = (post_bytes // PAGE + 1) * PAGE
         if team.size > kMostFarRanks:
-            raise Error(f"GPU arrays reach at most {kMostFarRanks} ranks, not {team.size}")
+            raise Error(
+                f"GPU arrays reach at most {kMostFarRanks} ranks, not {team.size}; Split the "
+                "communicator, or pass host arrays")
         is_direct = all(boot.share(
             settings.GPU_DIRECT.get() and reaches_gpu_memory(crew.gpu.runtime.vendor)))
         team.transport.renumber(fresh_ids(boot))

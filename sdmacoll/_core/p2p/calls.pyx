@@ -2,6 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
+from libc.limits cimport INT_MAX
 from libc.string cimport memset
 
 from ..._base.native cimport back_off, load_system, u64
@@ -39,6 +40,7 @@ cdef class PointToPoint:
     cdef bint serves_gpus   # or else GPU arrays pass through host memory
     cdef object order
     cdef int size
+    cdef u64 highest_tag
     cdef double next_inspection
     cdef MessageTask spare, second_spare  # so that blocking calls allocate nothing
     cdef readonly Counts _counts
@@ -49,11 +51,12 @@ cdef class PointToPoint:
     def _connect(self, int size, Messenger messenger, fallback, str no_requests, timeout,
                  bint serves_gpus):
         self.size, self.messenger, self.fallback = size, messenger, fallback
+        self.highest_tag = INT_MAX if fallback is None else MPI.COMM_WORLD.Get_attr(MPI.TAG_UB)
         self.no_requests, self.order = no_requests, Order(timeout)
         self.serves_gpus = serves_gpus and messenger is not None
         self.spare = self.second_spare = None
 
-    def Send(self, buf, int dest, int tag=0):
+    def Send(self, buf, int dest, long tag=0):
         """Send, and return once the buffer may be reused."""
         if self.messenger is None:
             request = self.start_in_mpi(SENDING, buf, dest, tag)
@@ -61,7 +64,7 @@ cdef class PointToPoint:
         else:
             self.perform(SENDING, buf, dest, tag, None)
 
-    def Recv(self, buf, int source=ANY_SOURCE, int tag=ANY_TAG, status=None):
+    def Recv(self, buf, int source=ANY_SOURCE, long tag=ANY_TAG, status=None):
         """Receive a message, which may be shorter than the buffer."""
         if status is not None:
             check_status(status)
@@ -71,16 +74,16 @@ cdef class PointToPoint:
         else:
             self.perform(RECEIVING, buf, source, tag, status)
 
-    def Isend(self, buf, int dest, int tag=0):
+    def Isend(self, buf, int dest, long tag=0):
         """Start a Send, and return its request."""
         return self.start(SENDING, buf, dest, tag)
 
-    def Irecv(self, buf, int source=ANY_SOURCE, int tag=ANY_TAG):
+    def Irecv(self, buf, int source=ANY_SOURCE, long tag=ANY_TAG):
         """Start a Recv, and return its request."""
         return self.start(RECEIVING, buf, source, tag)
 
-    def Sendrecv(self, sendbuf, int dest, int sendtag=0, recvbuf=None, int source=ANY_SOURCE,
-                 int recvtag=ANY_TAG, status=None):
+    def Sendrecv(self, sendbuf, int dest, long sendtag=0, recvbuf=None, int source=ANY_SOURCE,
+                 long recvtag=ANY_TAG, status=None):
         """Send and receive at once. The buffers may overlap."""
         cdef MessageTask send = self.borrow(), recv = self.borrow()
         check_status(status)
@@ -116,15 +119,15 @@ cdef class PointToPoint:
             self.give_back(recv)
             self.end()
 
-    def Probe(self, int source=ANY_SOURCE, int tag=ANY_TAG, status=None):
+    def Probe(self, int source=ANY_SOURCE, long tag=ANY_TAG, status=None):
         """Wait until a message could be received, and describe it in `status`."""
         return self.probe(source, tag, status, True)
 
-    def Iprobe(self, int source=ANY_SOURCE, int tag=ANY_TAG, status=None):
+    def Iprobe(self, int source=ANY_SOURCE, long tag=ANY_TAG, status=None):
         """Say whether a message could be received now, and describe it in `status`."""
         return self.probe(source, tag, status, False)
 
-    cdef inline int perform(self, Role role, buf, int peer, int tag, status) except -1:
+    cdef inline int perform(self, Role role, buf, int peer, long tag, status) except -1:
         admit(self.messenger)
         cdef MessageTask task = self.borrow()
         try:
@@ -137,7 +140,7 @@ cdef class PointToPoint:
             self.give_back(task)
             self.end()
 
-    cdef object start(self, Role role, buf, int peer, int tag):
+    cdef object start(self, Role role, buf, int peer, long tag):
         if self.messenger is None:
             return self.start_in_mpi(role, buf, peer, tag)
         if self.no_requests is not None:
@@ -155,7 +158,7 @@ cdef class PointToPoint:
         finally:
             leave(self.messenger.team)
 
-    cdef bint probe(self, int source, int tag, status, bint blocking) except -1:
+    cdef bint probe(self, int source, long tag, status, bint blocking) except -1:
         check_status(status)
         cdef MessageTask task = self.borrow()
         self.begin()
@@ -190,13 +193,13 @@ cdef class PointToPoint:
                 task.cancel()
         return 0
 
-    cdef inline int prepare(self, MessageTask task, Role role, buf, int peer, int tag,
+    cdef inline int prepare(self, MessageTask task, Role role, buf, int peer, long tag,
                             str name) except -1:
         cdef Message* message = &task.message
         memset(message, 0, sizeof(Message))
         message.role, message.peer, message.tag = role, peer, tag
-        if not 0 <= peer < self.size or tag < 0:
-            self.read_specials(message)
+        if not 0 <= peer < self.size or <u64>tag > self.highest_tag:
+            self.read_specials(message, tag)
         if message.peer != NOBODY and role != PROBING:
             if task.buffer.role is not name:
                 task.buffer.role = name
@@ -211,7 +214,7 @@ cdef class PointToPoint:
             task.use_gpu()
         return 0
 
-    cdef int read_specials(self, Message* message) except -1:
+    cdef int read_specials(self, Message* message, long tag) except -1:
         cdef bint sending = message.role == SENDING
         if message.peer == PROC_NULL:
             message.peer = NOBODY
@@ -221,12 +224,12 @@ cdef class PointToPoint:
             raise ValueError(
                 f"{'dest' if sending else 'source'} is {message.peer}, but the communicator has "
                 f"ranks 0 to {self.size - 1}; for no rank, use MPI.PROC_NULL")
-        if message.tag == ANY_TAG and not sending:
+        if tag == ANY_TAG and not sending:
             message.tag = ANY
-        elif message.tag < 0:
+        elif <u64>tag > self.highest_tag:
             raise ValueError(
-                f"tag is {message.tag}, but tags are 0 or more, and only a receive or a probe "
-                "takes MPI.ANY_TAG")
+                f"tag is {tag}, but tags are 0 to {self.highest_tag}, and only a receive or a "
+                "probe takes MPI.ANY_TAG")
         return 0
 
     cdef inline int submit(self, MessageTask task) except -1:
@@ -258,7 +261,7 @@ cdef class PointToPoint:
             raise task.error
         return 0
 
-    cdef object start_in_mpi(self, Role role, buf, int peer, int tag):
+    cdef object start_in_mpi(self, Role role, buf, int peer, long tag):
         cdef MessageTask task = self.borrow()
         self.begin()
         try:
