@@ -176,9 +176,18 @@ def the_cache_is_private():
         assert cached(ours, b"key", lambda: b"again") == b"ours"
 
 
+def ranks_of_two_users_use_mpi():
+    ours, warning = os.geteuid(), pytest.warns(RuntimeWarning, match="a peer runs as user")
+    os.seteuid(NOBODY if WORLD.rank else ours)
+    with contextlib.nullcontext() if WORLD.rank else warning:
+        comm = sdmacoll.Comm(WORLD, timeout=20)
+    os.seteuid(ours)
+    gather(comm, "mpi")
+
+
 def credentials_with_a_foreign_child(connection, real=handover._credentials):
     pid, uid = real(connection)
-    return pid, uid + (pid == CHILD.pid)
+    return pid, uid + (pid in CHILDREN)
 
 
 PIPE, their_end = multiprocessing.Pipe()
@@ -192,6 +201,7 @@ if not IS_FOREIGN:
     handover._credentials = credentials_with_a_foreign_child
 MPI.Init_thread()
 WORLD = MPI.COMM_WORLD
+CHILDREN = WORLD.allgather(CHILD.pid)
 
 callers_who_come_first_change_nothing()
 a_listener_in_a_ranks_place_gets_nothing(False, r"rank 0 could not .* a peer runs as user \d+")
@@ -199,6 +209,7 @@ a_listener_in_a_ranks_place_gets_nothing(True, r"ranks \[0, 1\] could not .* flo
 our_memory_is_closed()
 if IS_FOREIGN:
     the_cache_is_private()
+    ranks_of_two_users_use_mpi()
 PIPE.send(None)
 CHILD.join()
 os.write(1, f"rank {WORLD.rank}: isolated\n".encode())
