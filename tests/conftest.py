@@ -12,6 +12,7 @@ LONGEST_FIRST = ["test_ranks", "test_torch_jobs", "test_install", "test_network"
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run `full` tests too, and fail on skips")
     parser.addoption("--matrix", action="store_true", help="--all, and `matrix` tests too")
+    parser.addoption("--fuzz", type=int, default=1, help="make the fuzzers run N times as long")
 
 
 def pytest_configure(config):

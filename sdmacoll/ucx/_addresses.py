@@ -70,9 +70,13 @@ def resolve(host: str, flags: int = 0) -> str:
     if not isinstance(host, str):
         raise TypeError(f"a host is a name or an address as a string, not {host!r}")
     try:
+        if "\0" in host:  # at which the C library would stop reading
+            raise UnicodeError("it holds a null character")
         found: Sequence[Any] = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM, flags=flags)
     except socket.gaierror as error:
         raise socket.gaierror(error.errno, f"cannot resolve {host!r}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise socket.gaierror(socket.EAI_NONAME, f"cannot resolve {host!r}: {error}") from None
     address = min(found, key=lambda entry: entry[0] != socket.AF_INET)[4]
     return socket.getnameinfo(address, socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)[0]
 

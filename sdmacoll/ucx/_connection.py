@@ -89,6 +89,11 @@ class Connection:
             return ConnectionResetError(f"{self} was closed or lost by the peer{reason}")
         return ConnectionAbortedError(f"{self} {self.ending}")
 
+    def broken(self, fault: str) -> ConnectionError:
+        """Abort, as the peer has sent what no sdmacoll would and the two are out of step."""
+        self.abort(f"was aborted, because {fault}; check that the peer is sdmacoll.ucx")
+        return self.error()
+
     def check_readable(self) -> None:
         self.driver.attach()
         if self.ending and not self.lost:

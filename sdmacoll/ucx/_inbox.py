@@ -81,6 +81,11 @@ class Inbox:
             )
         return length
 
+    async def exactly(self, tag: int, view: memoryview, what: str) -> None:
+        """For a message whose length the protocol fixes."""
+        if (length := await self._receive(tag, view)) != len(view):
+            raise self._connection.broken(f"{what} had {length} bytes, not {len(view)}")
+
     async def allocated(self, tag: int) -> Bytes:
         length = await self.peek(tag)
         while True:  # with force_tag, another endpoint may take the message that was seen
@@ -125,7 +130,11 @@ class Inbox:
 
     async def stream(self, tag: int, view: memoryview) -> None:
         while len(self._inflow) < len(view):
-            piece = _buffers.allocate(min(await self.peek(tag), STREAM_PIECE)).data
+            if (length := await self.peek(tag)) > STREAM_PIECE:
+                raise self._connection.broken(
+                    f"a piece of the stream had {length} bytes, over {STREAM_PIECE}"
+                )
+            piece = _buffers.allocate(length).data
             await self.into(tag, piece)
             self._inflow += piece
         view[:] = memoryview(self._inflow)[: len(view)]

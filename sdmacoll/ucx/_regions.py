@@ -80,7 +80,8 @@ class Regions:
         self._connection.tags_in_use.add(tag)
         request = memoryview(bytearray(REQUEST.size))
         try:
-            while await self._inbox.into(tag, request) == REQUEST.size:
+            while True:
+                await self._inbox.exactly(tag, request, "a remote-memory request")
                 fields = REQUEST.unpack(request)
                 done = asyncio.get_running_loop().create_future()
                 self._serving = fields[1], done
@@ -95,7 +96,7 @@ class Regions:
         except asyncio.CancelledError:  # the loop is ending, and the next one takes over
             self._connection.driver.on_attach.add(self._start)
             raise
-        except (ConnectionError, ValueError, IndexError):
+        except ConnectionError:
             pass
         self._views.clear()
         if not self._connection.ending:
@@ -104,7 +105,10 @@ class Regions:
     async def _answer(
         self, number: int, token: int, code: int, start: int, nbytes: int, value: int, expected: int
     ) -> None:
-        connection, verb, old = self._connection, VERBS[code], 0
+        connection, old = self._connection, 0
+        if code >= len(VERBS):
+            raise connection.broken(f"a remote-memory request had the unknown verb {code}")
+        verb = VERBS[code]
         view = self._views.get(token)
         part = view[start : start + nbytes] if view and start + nbytes <= len(view) else None
         if verb == "put":
@@ -113,10 +117,10 @@ class Regions:
                 await self._inbox.peek(tag)
                 connection.driver.board.discard(tag)
             else:
-                await self._inbox.into(tag, part)
+                await self._inbox.exactly(tag, part, "the data of a remote-memory request")
         elif verb != "get" and part is not None:
             if nbytes not in (4, 8):
-                raise ValueError(nbytes)
+                raise connection.broken(f"a remote-memory request named a word of {nbytes} bytes")
             # Nothing is awaited in here, which makes it atomic among all of this loop's peers.
             old = int.from_bytes(part, sys.byteorder)
             new = UPDATES[verb](old, value, expected) % (1 << 8 * nbytes)

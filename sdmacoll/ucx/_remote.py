@@ -46,13 +46,20 @@ class Requests:
                     raise
         tag = numbered(connection.receive_tag, "reply", number)
         reply = memoryview(bytearray(REPLY.size))
-        await self._inbox.into(tag, reply)
+        await self._inbox.exactly(tag, reply, "a remote-memory reply")
         done, old = REPLY.unpack(reply)
         if not done:
             raise PermissionError(f"{connection.peer} has closed this region; ask it for a new key")
         if verb == "get" and data is not None:
-            await self._inbox.into(tag, data)
+            await self._inbox.exactly(tag, data, "a remote-memory reply")
         return int(old)
+
+
+def _dtype_named(name: str) -> np.dtype[Any] | None:
+    try:
+        return np.dtype(name) if re.fullmatch(r"[<>|]?[biufcV]\d+", name) else None
+    except TypeError:
+        return None
 
 
 class RemoteMemory(AtomicMethods[Coroutine[Any, Any, None], Coroutine[Any, Any, int]]):
@@ -62,14 +69,14 @@ class RemoteMemory(AtomicMethods[Coroutine[Any, Any, None], Coroutine[Any, Any, 
         if len(key) != KEY.size:
             raise ValueError(f"a key has {KEY.size} bytes, not {len(key)}; send a region's `key`")
         owner, self._token, skew, nbytes, name = KEY.unpack(key)
-        name = name.rstrip(b"\0").decode("latin-1")
-        if owner != requests.connection.send_tag or not re.fullmatch(r"[<>|]?[biufcV]\d+", name):
+        dtype = _dtype_named(name.rstrip(b"\0").decode("latin-1"))
+        if owner != requests.connection.send_tag or dtype is None:
             raise ValueError(
                 f"the key is not from {requests.connection.peer}; a key works only at the other "
                 "end of the endpoint that registered the buffer"
             )
         self._requests, self._endpoint = requests, endpoint
-        self._extent = Extent(skew, nbytes, np.dtype(name))
+        self._extent = Extent(skew, nbytes, dtype)
 
     async def put(self, buffer: Any, offset: int = 0) -> None:
         await self._transfer("put", _buffers.source(buffer), offset)
