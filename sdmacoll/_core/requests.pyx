@@ -22,6 +22,7 @@ from mpi4py import MPI
 
 from .._base.errors import Error
 from .._base.threads import start_thread
+from . import wait
 from .mover import move_for_ever
 from .team import finalize_hooks
 
@@ -32,6 +33,7 @@ cdef dict outstanding = {}  # the tasks that are not concluded, oldest first
 Py_INCREF(outstanding)      # the mover goes on while the interpreter shuts down
 cdef bint is_finalizing = False, is_child = False
 cdef int completions_under_way = 0
+cdef double last_warning = 0
 
 
 cdef int open_request(Task task, u64 nbytes) except -1:
@@ -146,7 +148,26 @@ cdef int drive_for_mpi(Ticket ticket, bint patiently) except -1:
         complete_finished()
     elif patiently:
         poke_mpi()
+        warn_if_stuck(task)
     return step_back(task.lane)
+
+
+cdef int warn_if_stuck(Task task) except -1:
+    """Nothing can be raised through MPI's wait, so it is logged, for one request of the many."""
+    global last_warning
+    cdef double moment = now()
+    if task.has_moved() or task.began == 0:
+        task.began, task.warned = moment, False
+    elif not task.warned and moment - task.began >= wait.WARN_AFTER_SECONDS:
+        task.warned = True
+        _mapped = task.lane.team.segment
+        if last_warning < task.began and not load_system(&task.job.done):
+            last_warning = moment
+            logging.getLogger("sdmacoll").warning(
+                f"sdmacoll: after {wait.WARN_AFTER_SECONDS:g} s in one of MPI's waits, "
+                f"{task.explain()}. It will go on waiting; with a timeout, the request's own Wait "
+                "gives an error instead.")
+    return 0
 
 
 cdef int examine_suspects() except -1:

@@ -1,5 +1,6 @@
 """The wait routine: deadlines, warnings, signals, lost peers and MPI's progress."""
 
+import re
 import signal
 import threading
 import time
@@ -18,7 +19,7 @@ from support.arrays import (
     xp,
     zeros,
 )
-from support.paths import NETWORK_PATHS, connect, device_of, set_up_gpu
+from support.paths import NETWORK_PATHS, OWN_PATHS, connect, device_of, set_up_gpu
 
 import sdmacoll
 from sdmacoll._core import wait
@@ -106,6 +107,24 @@ def test_with_no_timeout_a_long_wait_warns_once(own_path, monkeypatch):
             time.sleep(0.02)
             release(range(comm.rank + 1, comm.size)[:1])
             comm.Barrier()
+
+
+@pytest.mark.host_memory
+@pytest.mark.parametrize("path", OWN_PATHS * (MPI.get_vendor()[0] == "MPICH"))
+def test_a_long_wait_inside_mpich_is_logged_once(path, monkeypatch, caplog):
+    monkeypatch.setattr(wait, "WARN_AFTER_SECONDS", 0.2)
+    with connect(path) as comm:
+        if comm.rank == 0:
+            requests = [comm.p2p.Irecv(bytearray(), 1, tag) for tag in (5, 6)]
+            monkeypatch.setattr(caplog.handler, "filters", [lambda _: release([1]) or True])
+            MPI.Request.Waitall(requests)
+            (message,) = caplog.messages
+            assert re.search(r"MPI's waits, a receive with tag [56] .* for rank 1 \(pid", message)
+        elif comm.rank == 1:
+            WORLD.recv(source=0)
+            for tag in (6, 5):
+                comm.p2p.Send(b"", 0, tag)
+        comm.Barrier()
 
 
 @pytest.mark.parametrize("call", ["Barrier", "Wait", "Recv", "wait_signal"])
