@@ -6,6 +6,7 @@ import threading
 import time
 import warnings
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -112,12 +113,12 @@ def test_with_no_timeout_a_long_wait_warns_once(own_path, monkeypatch):
 @pytest.mark.host_memory
 @pytest.mark.parametrize("path", OWN_PATHS * (MPI.get_vendor()[0] == "MPICH"))
 def test_a_long_wait_inside_mpich_is_logged_once(path, monkeypatch, caplog):
-    monkeypatch.setattr(wait, "WARN_AFTER_SECONDS", 0.2)
     with connect(path) as comm:
         if comm.rank == 0:
             requests = [comm.p2p.Irecv(bytearray(), 1, tag) for tag in (5, 6)]
             monkeypatch.setattr(caplog.handler, "filters", [lambda _: release([1]) or True])
-            MPI.Request.Waitall(requests)
+            with mock.patch.object(wait, "WARN_AFTER_SECONDS", 0.2):
+                MPI.Request.Waitall(requests)
             (message,) = caplog.messages
             assert re.search(r"MPI's waits, a receive with tag [56] .* for rank 1 \(pid", message)
         elif comm.rank == 1:
