@@ -1,9 +1,13 @@
 """Builds the Cython core. It needs a C++17 compiler, and neither MPI nor a GPU toolkit."""
 
 import copy
+import functools
+import gc
 import multiprocessing
 import os
+import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy
@@ -11,6 +15,7 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
+from setuptools.modified import newer_group
 
 NETWORK = ["csrc/host/wire.cpp", "csrc/host/zone.cpp"]
 CPP_SOURCES = {
@@ -33,6 +38,10 @@ EXTRA_FLAGS = {"sdmacoll._transport.shm.reduce": ["-ffp-contract=off"]}
 # It overrides Python's own level, but not the user's.
 LEVEL = [] if "-O" in os.environ.get("CXXFLAGS", "") else ["-O2"]
 FLAGS = ["-std=c++17", *LEVEL, "-g0", "-fno-plt", "-pthread", "-Wno-unused"]
+HEADER_FOLDERS = ["csrc/include", "csrc/host"]
+# Parsing these is half the cost of compiling a typical module, so they are precompiled.
+COMMON_HEADERS = "Python.h atomic cmath deque ios map memory mutex string thread vector"
+FEWEST_TO_PRECOMPILE_FOR = 4
 
 
 def extension(source: Path) -> Extension:
@@ -41,12 +50,20 @@ def extension(source: Path) -> Extension:
         name,
         [str(source), *CPP_SOURCES.get(name, [])],
         language="c++",
-        include_dirs=["csrc/include", "csrc/host", numpy.get_include()],
-        depends=sorted(map(str, Path("csrc").rglob("*.h"))),
+        include_dirs=[*HEADER_FOLDERS, numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
         extra_compile_args=[*FLAGS, *EXTRA_FLAGS.get(name, [])],
         extra_link_args=["-pthread", "-ldl"],
     )
+
+
+@functools.cache
+def headers_of(source: Path) -> set[Path]:
+    """Ours that it includes, directly or not."""
+    names = re.findall(r'#\s*include ["<]([\w/]+\.h)', source.read_text("utf-8"))
+    places = (Path(folder, name) for name in names for folder in [source.parent, *HEADER_FOLDERS])
+    direct = {place for place in places if place.parts[0] == "csrc" and place.is_file()}
+    return direct.union(*map(headers_of, direct))
 
 
 class BuildWithKernelSources(build_py):
@@ -61,17 +78,48 @@ class BuildWithKernelSources(build_py):
                 shutil.copytree(Path("csrc", folder), shipped / folder)
 
 
-class BuildApart(build_ext):
-    """Extensions that share a C++ source must not write its object file at the same time."""
+class BuildQuickly(build_ext):
+    def build_extensions(self) -> None:
+        for ext in self.extensions:
+            headers = set().union(*(headers_of(Path(source)) for source in ext.sources))
+            ext.depends = sorted(map(str, headers))
+        # So that no core is left alone with a long one at the end.
+        self.extensions.sort(key=lambda ext: -len(ext.sources))
+        alike = [ext for ext in self.extensions if ext.name not in EXTRA_FLAGS and self.is_due(ext)]
+        if len(alike) >= FEWEST_TO_PRECOMPILE_FOR and (header := self.precompile()):
+            for ext in alike:
+                ext.extra_compile_args += ["-include", str(header)]
+        super().build_extensions()
+
+    def is_due(self, ext: Extension) -> bool:
+        return self.force or newer_group(ext.sources + ext.depends, self.get_ext_fullpath(ext.name))
+
+    def precompile(self) -> Path | None:
+        compiler = self.compiler.compiler_so_cxx
+        if any("ccache" in word for word in compiler):  # it would then cache nothing
+            return None
+        header = Path(self.build_temp, "common.h")
+        header.parent.mkdir(parents=True, exist_ok=True)
+        includes = "".join(f"#include <{name}>\n" for name in COMMON_HEADERS.split())
+        header.write_text(f"#define PY_SSIZE_T_CLEAN\n{includes}")
+        folders = [f"-I{folder}" for folder in self.include_dirs]
+        command = [*compiler, *folders, *FLAGS, "-x", "c++-header", header, "-o", f"{header}.gch"]
+        try:
+            subprocess.run(command, check=True, capture_output=True)
+        except (OSError, subprocess.CalledProcessError):  # the build itself will say what is wrong
+            return None
+        return header
 
     def build_extension(self, ext: Extension) -> None:
+        """Extensions that share a C++ source must not write its object file at the same time."""
         private = copy.copy(self)
         private.build_temp = os.path.join(self.build_temp, ext.name)
         build_ext.build_extension(private, ext)
 
 
+gc.set_threshold(200_000)  # or Cython spends a fifth of its time walking its own syntax trees
 setup(
-    cmdclass={"build_py": BuildWithKernelSources, "build_ext": BuildApart},
+    cmdclass={"build_py": BuildWithKernelSources, "build_ext": BuildQuickly},
     ext_modules=cythonize(
         [extension(source) for source in sorted(Path("sdmacoll").rglob("*.pyx"))],
         build_dir="build/cython",
