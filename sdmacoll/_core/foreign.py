@@ -7,7 +7,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from .dlpack import export, view_capsule
+from .._base.dlpack import export, view_capsule
 from .gpu.order import Order
 from .gpu.views import GPU_DEVICES, view_on_gpu
 

@@ -11,8 +11,8 @@ import numpy as np
 from mpi4py import MPI
 
 from .._base.average import AVG
+from .._base.dlpack import BFLOAT16
 from .datatypes import PREDEFINED, basic_type, element_of
-from .dlpack import BFLOAT16
 
 cnp.import_array()
 

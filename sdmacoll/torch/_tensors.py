@@ -8,17 +8,16 @@ from mpi4py import MPI
 from torch.distributed import ReduceOp
 from torch.utils.dlpack import to_dlpack
 
-import sdmacoll
-
+from .._base.average import AVG
+from .._base.dlpack import view_capsule
 from .._core.addresses import array_at
-from .._core.dlpack import view_capsule
 from .._core.reductions import TYPE_NAMES
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _OPS = {
     ReduceOp.SUM: MPI.SUM,
     ReduceOp.PREMUL_SUM: MPI.SUM,
-    ReduceOp.AVG: sdmacoll.AVG,
+    ReduceOp.AVG: AVG,
     ReduceOp.PRODUCT: MPI.PROD,
     ReduceOp.MIN: MPI.MIN,
     ReduceOp.MAX: MPI.MAX,

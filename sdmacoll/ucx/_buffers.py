@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._core.dlpack import view_capsule
+from .._base.dlpack import view_capsule
 from .._gpu import discovery
 from .._gpu.runtime import Runtime
 

@@ -7,7 +7,7 @@ from mpi4py import MPI
 from support.folds import DTYPES, OPS, is_defined
 
 import sdmacoll
-from sdmacoll._core.dlpack import BFLOAT16
+from sdmacoll._base.dlpack import BFLOAT16
 from sdmacoll._core.reductions import op_name, reduction_of, type_name
 
 pytestmark = pytest.mark.mpi

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ..._base.dlpack import export, view_capsule
 from ..._gpu.context import this_gpu
-from ..dlpack import export, view_capsule
 from .order import Order
 
 GPU_DEVICES = (2, 10, 13)  # DLPack's CUDA, ROCm and CUDA managed memory
