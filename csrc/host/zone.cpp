@@ -137,7 +137,8 @@ bool Zone::lend(u64 address, u64 bytes, Loan* loan) {
                             at<void>(address), bytes, 0};
   *loan = {};
   if (wire_.ucp->ucp_mem_map(wire_.context, &params, &loan->memory) != UCS_OK) {
-    return loan->memory = nullptr;
+    loan->memory = nullptr;
+    return false;
   }
   ++wire_.rma_users;
   if (wire_.ucp->ucp_rkey_pack(wire_.context, loan->memory, &loan->key, &loan->key_bytes)) {

@@ -24,11 +24,11 @@ from .planner cimport (
     result_bytes, sent_bytes, sent_offset, staging_bytes)
 from .reduction_plans cimport (
     REACHABLE, plan_reduction, plan_reduction_opening, reduction_offer, reduction_route)
-from .team cimport FAILED, Presence, Team, part_bytes
+from .team cimport Team, part_bytes
 from .trials cimport record, size_class, takes_second
 from .turns cimport (
     BODY, DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, OPENING, TAKEN_BACK, UNMAPPABLE,
-    WAITING)
+    WAITING, grants_hold)
 from .wait cimport now, wait
 
 from .._base.errors import MismatchError
@@ -378,15 +378,7 @@ cdef class CollectiveExecutor(CollectiveLane):
         return place != 0
 
     cdef Outcome check_grants(self) noexcept nogil:
-        """A rank that gives up on a call takes its buffers back, and may be changing them."""
-        cdef Presence* presence
-        cdef int peer
-        for peer in range(self.team.size):
-            presence = self.team.presences[peer]
-            if load_system(&presence.state) >= FAILED and presence.finished < self.board.sequence:
-                self.culprit = peer
-                return TAKEN_BACK
-        return DONE
+        return grants_hold(self, self.board.sequence)
 
     cdef object mismatch_error(self, int peer):
         cdef Header* header = header_of(self.board, peer)

@@ -1,9 +1,10 @@
-from .._base.native cimport Lock, u32, u64
+from .._base.native cimport Lock, load_system, u32, u64
 from .arguments cimport Arguments
 from .chain cimport Node
 from .gpu.watch cimport Watch
 from .lane cimport Job, Lane
 from .planner cimport Call, Route
+from .team cimport FAILED, Presence, is_far
 
 
 cdef enum Phase:
@@ -63,3 +64,19 @@ cdef class CollectiveLane(Lane):
     cdef Outcome begin_program(self, u64 most) noexcept nogil
     cdef Outcome run_program(self, u64 most) noexcept nogil
     cdef object failure_error(self)
+
+
+cdef inline Outcome grants_hold(CollectiveLane lane, u64 sequence) noexcept nogil:
+    """A rank that gives up on a call takes its buffers back, and may be changing them.
+
+    A far one then sends nothing more, so it needs no check.
+    """
+    cdef const Presence* presence
+    cdef int peer
+    for peer in range(lane.team.size):
+        presence = lane.team.presences[peer]
+        if (load_system(&presence.state) >= FAILED and not is_far(lane.team, peer)
+                and presence.finished < sequence):
+            lane.culprit = peer
+            return TAKEN_BACK
+    return DONE

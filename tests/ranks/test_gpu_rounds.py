@@ -7,25 +7,17 @@ import pytest
 from mpi4py import MPI
 from support import data, folds, order
 from support.arrays import Bfloat16Tensor, Guarded, host, place, same, values, zeros
-from support.gpu import captured, new_stream
-from support.paths import connect, only, set_up_gpu, takes_route
+from support.gpu import both_routes, captured, new_stream, ready_comm
+from support.paths import only, takes_route
 
 import sdmacoll
 
 pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.gpu]
+comm = pytest.fixture(ready_comm, name="comm")
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 MACHINES = order.machines_of(MPI.COMM_WORLD)
 COUNT = 9000 * SIZE  # several rounds of staging, and enough for ranks to share the folding
-
-both_routes = pytest.mark.parametrize("shared", [False, True], ids=["staged", "push"])
-
-
-@pytest.fixture
-def comm():
-    with connect("gpu") as comm:
-        set_up_gpu(comm)
-        yield comm
 
 
 def test_the_kernel_has_the_cpus_bits_for_every_op_and_type(comm):

@@ -8,27 +8,19 @@ import pytest
 from mpi4py import MPI
 from support import data
 from support.arrays import Tensor, empty, gathered, host, same, values, xp, zeros
-from support.gpu import captured, gate, new_stream
-from support.paths import ENGINE, connect, only, set_up_gpu
+from support.gpu import both_routes, captured, gate, new_stream, ready_comm
+from support.paths import ENGINE, only, set_up_gpu
 
 import sdmacoll
 from sdmacoll._core.planner import HEADER_SLOTS
 
 pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.gpu]
+comm = pytest.fixture(ready_comm, name="comm")
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
 LEFT, RIGHT = (RANK - 1) % SIZE, (RANK + 1) % SIZE
 COUNT = 20_000  # several rounds of staging
-
-both_routes = pytest.mark.parametrize("shared", [False, True], ids=["staged", "push"])
-
-
-@pytest.fixture
-def comm():
-    with connect("gpu") as comm:
-        set_up_gpu(comm)
-        yield comm
 
 
 def with_interface_only(array):

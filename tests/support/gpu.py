@@ -5,13 +5,24 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import sdmacoll
 from sdmacoll._gpu.context import this_gpu
 
 from .arrays import xp
+from .paths import connect, set_up_gpu
 
 SOURCE = Path(__file__).parents[1] / "native" / "user_kernels.cpp"
+
+both_routes = pytest.mark.parametrize("shared", [False, True], ids=["staged", "push"])
+
+
+def ready_comm():
+    """For a fixture. Its set-up for the GPU is over, so that no call of the test blocks for it."""
+    with connect("gpu") as comm:
+        set_up_gpu(comm)
+        yield comm
 
 
 @cache

@@ -161,6 +161,7 @@ cdef class GpuWindow:
 
     cdef int get_far(self, Buffer buffer, int peer, u64 offset) except -1:
         """The peer puts the bytes into uncached memory here."""
+        cdef bint captured = False
         order, landing = buffer.order, private_view([buffer.nbytes], np.dtype("u1"))
         with self.crew.gpu.current():
             captured = self.begin(order)

@@ -5,7 +5,7 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 from libcpp.vector cimport vector
 
-from ..._base.native cimport kWhole, load_system, store_system, u32, u64
+from ..._base.native cimport kWhole, store_system, u32, u64
 from ..._base.reduction cimport Fold
 from ..._transport.contract cimport Transport
 from ..._transport.shm.copy cimport fan_out
@@ -20,14 +20,13 @@ from ..p2p.channels cimport Channels, channels_bytes, next_arrival
 from ..p2p.message cimport RECEIVING, SENDING, Message
 from ..p2p.messenger cimport Messenger
 from ..planner cimport (
-    ALLTOALL, BARRIER, BCAST, EAGER, ON_HOST, PUSH, Call, block_bytes, has_common_counts,
-    has_own_counts, received_bytes, sent_bytes)
-from ..team cimport FAILED, Presence, is_far
+    BARRIER, BCAST, EAGER, ON_HOST, PUSH, Call, block_bytes, has_common_counts, received_bytes)
 from ..turns cimport (
-    DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, RELAYING, TAKEN_BACK, WAITING,
-    CollectiveLane, Outcome)
+    DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, RELAYING, WAITING, CollectiveLane, Outcome,
+    grants_hold)
 from ..wait cimport MOVING, OVER, STILL, Sign, now, wait_patiently
 from .ledger cimport MOST_UNCHECKED, Ledger, Log
+from .preface cimport Preface
 from .schedule cimport (
     COPY, FOLD, INPUT, KEPT, OPERAND, OUTPUT, SEND, WORK, WORK_BYTES, Move, Schedule)
 
@@ -49,8 +48,7 @@ cdef class RelayLane(CollectiveLane):
     cdef Ledger ledger
     cdef Schedule schedule
     cdef Call barrier
-    cdef Call preface  # checks the layouts or counts of a call on the GPU, before that touches any
-    cdef vector[u64] claims, heard  # its counts: what we send to each rank, and each to us
+    cdef Preface preface
     cdef u32 unchecked  # calls since the last in which every rank heard of every other
 
     # The current call.
@@ -75,7 +73,7 @@ cdef class RelayLane(CollectiveLane):
         channels = Channels(machine, transport, segment, "communicator", sizeof(Log))
         self.messenger, self.schedule = Messenger(channels), Schedule(machine_of)
         self.team = self.messenger.team
-        self.ledger = Ledger(self.team)
+        self.ledger, self.preface = Ledger(self.team), Preface()
         self.barrier.operation, self.barrier.in_place = BARRIER, True
         self.barrier.rank, self.barrier.size = self.team.rank, self.team.size
 
@@ -118,35 +116,13 @@ cdef class RelayLane(CollectiveLane):
         self.note = self.layout
         if on_host:
             self.begin(call)
-        elif call.operation == BCAST:
-            self.preface = call[0]
-            self.preface.total = self.preface.largest = 0
-            self.begin(&self.preface)
-        elif has_own_counts(call.operation):
-            self.trade_counts()
+        elif self.preface.prepare(call):
+            if call.operation != BCAST:
+                self.areas[<int>INPUT] = <char*>self.preface.claims.data()
+                self.areas[<int>OUTPUT] = <char*>self.preface.heard.data()
+            self.begin(&self.preface.call)
         else:
             self.compare_offers()
-
-    cdef void trade_counts(self) noexcept nogil:
-        cdef int peer
-        self.claims.resize(self.team.size)
-        self.heard.resize(self.team.size)
-        for peer in range(self.team.size):
-            self.claims[peer] = sent_bytes(self.call, peer)
-        self.areas[<int>INPUT] = <char*>self.claims.data()
-        self.areas[<int>OUTPUT] = <char*>self.heard.data()
-        self.preface = self.barrier
-        self.preface.operation, self.preface.in_place = ALLTOALL, False
-        self.preface.largest, self.preface.total = sizeof(u64), self.team.size * sizeof(u64)
-        self.begin(&self.preface)
-
-    cdef bint counts_differ(self) noexcept nogil:
-        cdef int peer
-        for peer in range(self.team.size if self.preface.operation == ALLTOALL else 0):
-            if peer != self.team.rank and self.heard[peer] != received_bytes(self.call, peer):
-                self.culprit = peer
-                return True
-        return False
 
     cdef void compare_offers(self) noexcept nogil:
         self.layout, self.note = 0, offer_of(self.program)
@@ -160,6 +136,7 @@ cdef class RelayLane(CollectiveLane):
     cdef Outcome step(self, u64 most) noexcept nogil:
         cdef u64 before
         cdef bint more
+        cdef int peer
         if self.phase == ON_THE_GPU:
             return self.run_program(most)
         if max(self.schedule.call.total, self.schedule.call.largest) >= most:
@@ -181,8 +158,10 @@ cdef class RelayLane(CollectiveLane):
             if self.round < self.schedule.rounds:
                 if not self.start_round():
                     return FAULT
-            elif self.schedule.call == &self.preface:
-                if self.counts_differ():
+            elif self.schedule.call == &self.preface.call:
+                peer = self.preface.dissenter(self.call)
+                if peer >= 0:
+                    self.culprit = peer
                     return DISAGREED
                 self.compare_offers()
             elif self.unchecked >= MOST_UNCHECKED:
@@ -262,16 +241,7 @@ cdef class RelayLane(CollectiveLane):
         self.message_count = 0
 
     cdef Outcome check_grants(self) noexcept nogil:
-        """Of a call on the GPU. A far rank that gives up sends nothing more, so it needs none."""
-        cdef const Presence* presence
-        cdef int peer
-        for peer in range(self.team.size):
-            presence = self.team.presences[peer]
-            if (not is_far(self.team, peer) and load_system(&presence.state) >= FAILED
-                    and presence.finished < self.ledger.sequence):
-                self.culprit = peer
-                return TAKEN_BACK
-        return DONE
+        return grants_hold(self, self.ledger.sequence)
 
     cdef Outcome complete(self) noexcept nogil:
         free(self.areas[<int>KEPT])
@@ -329,8 +299,8 @@ cdef class RelayLane(CollectiveLane):
         processes = self.team.processes
         if message == NULL and self.failure == DISAGREED:
             return MismatchError(words.count_mismatch(
-                processes, self.ledger.last_fingerprint_of(rank), peer, self.heard[peer], rank,
-                received_bytes(self.call, peer)))
+                processes, self.ledger.last_fingerprint_of(rank), peer, self.preface.heard[peer],
+                rank, received_bytes(self.call, peer)))
         if message == NULL:
             ours, theirs = self.ledger.first_difference(peer)
             counts = [block_bytes(self.call, other) for other in range(self.team.size)
