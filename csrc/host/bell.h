@@ -23,7 +23,7 @@ struct Bell {
 // nanoseconds is missed, and wakes at the end of its nap instead: naps must be short.
 inline void ring_bell(Bell* bell) {
   if (__builtin_expect(__atomic_load_n(&bell->sleepers, __ATOMIC_RELAXED) == 0, 1)) return;
-  __atomic_store_n(&bell->sleepers, 0, __ATOMIC_SEQ_CST);
+  __atomic_store_n(&bell->sleepers, 0, __ATOMIC_SEQ_CST);  // whoever sees 0 sees the counter
   syscall(SYS_futex, &bell->sleepers, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 

@@ -267,7 +267,7 @@ bool Bridge::acknowledge(Copier& copier, int rank) {
     if (shipment.signal) {
       if (region_of(shipment.signal)) reject("rank %d sent a signal to GPU memory", rank);
       __atomic_fetch_add(reinterpret_cast<u64*>(locate(shipment.signal, sizeof(u64))), 1,
-                         __ATOMIC_SEQ_CST);
+                         __ATOMIC_SEQ_CST);  // after the event that showed its bytes had landed
     }
     from.answered += shipment.kind == kAnswer;
     zone_.put_signal(rank, nullptr, 0, rank_ * sizeof(Box) + offsetof(Box, receipts));

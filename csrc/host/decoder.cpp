@@ -2,6 +2,7 @@
 
 #include <cstdarg>
 #include <cstdio>
+#include <initializer_list>
 
 namespace sdmacoll {
 namespace {
@@ -74,8 +75,8 @@ Command decode(const u32* words, u64 published, u64 contiguous) {
       command.bytes = byte_count(words[1]);
       command.source = joined(words + 3);
       command.target = joined(words + 5);
-      if (command.source < command.target + command.bytes &&
-          command.target < command.source + command.bytes) {
+      if (command.source - command.target < command.bytes ||
+          command.target - command.source < command.bytes) {
         reject("the source and target of a copy overlap");
       }
       break;
@@ -102,6 +103,11 @@ Command decode(const u32* words, u64 published, u64 contiguous) {
       command.target = aligned_target(words, 32);
       command.bytes = 8;
       break;
+  }
+  for (const u64 start : {command.source, command.target}) {
+    if (command.bytes && start + (command.bytes - 1) < start) {
+      reject("%llu bytes at %llX cross the end of the address space", command.bytes, start);
+    }
   }
   return command;
 }

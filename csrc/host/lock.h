@@ -1,4 +1,4 @@
-// A lock that is one word, for code that runs with or without the GIL.
+// A lock of one word, with or without the GIL. Taking it acquires what its last holder released.
 #pragma once
 
 #include "bell.h"

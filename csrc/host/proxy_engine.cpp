@@ -165,7 +165,7 @@ bool ProxyThread::fetch(Ring& ring) {
     }
   }
   if (ring.pending.empty() || ring.pending.back().end != ring.fetched) defer(ring, 0, 0);
-  store_system(&ring.control->rptr, ring.fetched);
+  store_system(&ring.control->rptr, ring.fetched);  // after our reads of those slots
   ring_bell(&progress_bell_);
   return true;
 }
@@ -193,7 +193,7 @@ void ProxyThread::add(u64 target, u64 addend) {
       const u64 offset = target - signals.*base;
       if (offset >= signals.bytes || signals.bytes - offset < sizeof(u64)) continue;
       __atomic_fetch_add(reinterpret_cast<u64*>(signals.host_address + offset), addend,
-                         __ATOMIC_SEQ_CST);
+                         __ATOMIC_SEQ_CST);  // after the event that showed the copies had landed
       if (signals.bell) ring_bell(signals.bell);
       return;
     }

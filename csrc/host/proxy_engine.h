@@ -73,8 +73,8 @@ class ProxyThread {
 
   // Ends a nap early. Without it, a doorbell is noticed within about a millisecond.
   void wake() {
-    __atomic_fetch_add(&wakes_, 1, __ATOMIC_SEQ_CST);
-    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    __atomic_fetch_add(&wakes_, 1, __ATOMIC_SEQ_CST);  // whoever sees the count sees the doorbell
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);           // idle naps are long, so none may be missed
     ring_bell(&wake_bell_);
   }
 

@@ -64,7 +64,7 @@ void SoftwareEngine::unregister_memory(const void* owner) {
 }
 
 void SoftwareEngine::wake() {
-  __atomic_fetch_add(&wakes_, 1, __ATOMIC_RELAXED);
+  __atomic_fetch_add(&wakes_, 1, __ATOMIC_RELEASE);  // whoever sees the count sees the doorbell
   __atomic_thread_fence(__ATOMIC_SEQ_CST);  // the engine's naps are long, so none may be missed
   ring_bell(&wake_bell_);
 }
@@ -136,6 +136,7 @@ bool SoftwareEngine::execute(Ring& ring, const Command& command) {
   if (command.op == kOpNop) return true;
   Bell* bell = range_of(command.target, command.bytes).bell;
   if (command.op == kOpPoll) {
+    // It acquires, as any wait does.
     const u32 value = __atomic_load_n(at<u32>(command.target), __ATOMIC_ACQUIRE);
     if ((value & command.mask) < command.value) return false;
   }
@@ -146,11 +147,13 @@ bool SoftwareEngine::execute(Ring& ring, const Command& command) {
       break;
     case kOpAtomic:
       land_copies(ring);
+      // It releases the copies, and passes on what the word's other writers released.
       __atomic_fetch_add(at<u64>(command.target), command.value, __ATOMIC_ACQ_REL);
       if (bell) ring_bell(bell);
       break;
     case kOpFence:
       land_copies(ring);
+      // The release publishes the copies.
       __atomic_store_n(at<u32>(command.target), low_word(command.value), __ATOMIC_RELEASE);
       break;
     case kOpFill:

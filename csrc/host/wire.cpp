@@ -70,7 +70,7 @@ bool Wire::attend() {
 
 void Wire::stop_attending() {
   attended_ = false;
-  ring_bell(&standby_);
+  ring_bell(&standby_);  // if that is missed, the thread is back within kStandbySeconds
 }
 
 u64 Wire::connections() {
@@ -220,7 +220,7 @@ bool Wire::progress(bool with_rma) {
   return moved;
 }
 
-void Wire::rouse() {
+void Wire::rouse() {  // `asleep_` is set under the lock, so whoever has left work since sees it
   if (asleep_.load(std::memory_order_relaxed) && asleep_.exchange(false)) {
     ucp->ucp_worker_signal(workers_[kWatched]);
   }

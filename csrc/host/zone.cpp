@@ -279,7 +279,7 @@ void Zone::answer(const Parcel& parcel) {
     Bytes bytes = wire_.pack({0, 0, id_, kStatus, rank_, wire_.exiting, {}, {size}});
     u64* const words = reinterpret_cast<u64*>(&bytes.parcel() + 1);
     for (u32 i = 0; i < size / sizeof(u64); ++i) {
-      words[i] = load_system(at<u64>(layout_.status.address) + i);
+      words[i] = load_system(at<u64>(layout_.status.address) + i);  // a stamp, then what it guards
     }
     wire_.send(*to.peer, std::move(bytes));
   }
@@ -294,7 +294,7 @@ void Zone::mirror(const Parcel& parcel, const char* body) {
   for (size_t i = parcel.bytes[0] / sizeof(u64); i--;) {
     u64 word;
     std::memcpy(&word, body + i * sizeof word, sizeof word);
-    store_system(words + i, word);
+    store_system(words + i, word);  // backwards, so that each stamp follows what it guards
   }
   from.has_exited = parcel.word;
 }

@@ -4,7 +4,7 @@
 // For memory that only the driver knows, and the runtime's memset would refuse.
 SDMACOLL_KERNEL void sdmacoll_clear_words(sdmacoll::u64* words, sdmacoll::u64 count) {
   for (sdmacoll::u64 i = 0; i < count; ++i) sdmacoll::store_system(words + i, 0);
-  sdmacoll::release_system();
+  sdmacoll::release_system();  // the engine bypasses the caches
 }
 
 SDMACOLL_KERNEL void sdmacoll_describe_queue(sdmacoll::Queue* queue, sdmacoll::u64* ring,
@@ -15,7 +15,7 @@ SDMACOLL_KERNEL void sdmacoll_describe_queue(sdmacoll::Queue* queue, sdmacoll::u
   *queue = {ring, bytes, rptr, wptr, doorbell, quiets_done, state};
   *state = {};
   sdmacoll::store_system(quiets_done, 0);
-  sdmacoll::release_system();
+  sdmacoll::release_system();  // the engine bypasses the caches
 }
 
 // Sends a signal, then copies the first `count` words of `scratch` to the next `count` and compares
@@ -34,7 +34,7 @@ SDMACOLL_KERNEL void sdmacoll_prove_queue(const sdmacoll::Queue* queue, sdmacoll
     store_system(target + i, 0);
   }
   store_system(counter, 0);
-  release_system();
+  release_system();  // the zeros before the engine's writes
 
   if (!sdmacoll::signal(*queue, counter, patience) || !wait_signal(counter, 1, patience)) return;
   store_system(passed, 2);

@@ -21,7 +21,7 @@ ctypedef fused Word:
 
 
 cdef inline u64 update_word(Word* word, int op, u64 operand, u64 compare) noexcept nogil:
-    """Returns the old value. Each is a full fence, so that a lock can be built from them."""
+    """Returns the old value. Each acquires and releases, so a lock can be built from them."""
     cdef Word value = <Word>operand
     if op == UCP_ATOMIC_OP_ADD:
         return fetch_add(word, value, IN_ORDER)

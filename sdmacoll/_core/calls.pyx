@@ -2,7 +2,7 @@
 
 cimport cython
 
-from .._base.native cimport lock_briefly, unlock
+from .._base.native cimport lock_briefly, store_system, unlock
 from . cimport lane as lanes
 from .arguments cimport drop_buffers, main_buffer, new_arguments
 from .board cimport fingerprint_of
@@ -76,6 +76,17 @@ cdef class CollectiveTask(Task):
             self.program = None
             drop_buffers(self.arguments)
         return 0
+
+
+cdef int run_without_mover(CollectiveLane lane, Arguments arguments) except -1:
+    """A blocking call takes no lock, and the mover visits a lane until its requests are retired."""
+    store_system(&lane.attendants, lane.attendants + 1)
+    lanes.hold(lane)  # so that any visit is over
+    lanes.release(lane)
+    try:
+        return lane.run(arguments)
+    finally:
+        store_system(&lane.attendants, lane.attendants - 1)
 
 
 @cython.final
@@ -273,6 +284,8 @@ cdef class Calls:
     cdef inline int run(self, Arguments arguments) except -1:
         if self.last is not None:
             self.finish_queue(self.last)
+        if self.executor.requests:
+            return run_without_mover(self.executor, arguments)
         return self.executor.run(arguments)
 
     cdef int write_log(self, Arguments arguments, u64 sequence, how) except -1:

@@ -3,10 +3,12 @@
 from libcpp.vector cimport vector
 
 from .._base.native cimport (
-    Bell, Lock, arm_bell, back_off, compare_swap_agent, is_armed, kMostBells, kWhole, load_system,
-    lock_briefly, pause_cpu, ring_bell, sleep_on, sleep_on_any, store_system, try_lock, u64, unlock)
+    Bell, Lock, arm_bell, back_off, compare_swap_agent, is_armed, is_held, kMostBells, kWhole,
+    load_system, lock_briefly, pause_cpu, ring_bell, sleep_on, sleep_on_any, store_system, try_lock,
+    u64, unlock)
 from . cimport habits, lane as lanes
 from .chain cimport is_empty
+from .fences cimport full_fence
 from .habits cimport WORTH_A_THREAD
 from .lane cimport Job, drive, drive_lightly, release
 from .wait cimport now, rest, wait_patiently
@@ -83,7 +85,7 @@ cdef bint attend_briefly(Task task, bint patiently) noexcept:
 cdef bint linger(Lane lane) noexcept:
     """Drive the lane for a moment, and return whether that finished its work."""
     cdef double until = now() + LINGER, latest = now() + TICK
-    cdef bint is_idle = False
+    cdef bint is_idle = False, is_long
     cdef u64 moves
     store_system(&lane.attendants, lane.attendants + 1)
     with nogil:
@@ -93,8 +95,9 @@ cdef bint linger(Lane lane) noexcept:
             if lane.moves != moves:
                 until = min(now() + LINGER, latest)
             is_idle = lane.bell == NULL and not lane.has_more
+            is_long = lane.has_more and lane.largest >= WORTH_A_THREAD
             release(lane)
-            if lane.has_more and lane.largest >= WORTH_A_THREAD:
+            if is_long:
                 break
             if lane.team.spins == 0 and not is_idle:
                 back_off()
@@ -107,9 +110,10 @@ cdef int enrol(Lane lane, u64 nbytes) except -1:
     lane.largest = max(lane.largest, nbytes) if lane.requests else nbytes
     lane.requests += 1
     if lane.requests == 1:
-        lane.still_since = lane.inspected = 0
-        lane.watched = NULL
         lock_briefly(&registry_lock)
+        if current != <void*>lane:  # where another thread may still be withdrawing it
+            lane.still_since = lane.inspected = 0
+            lane.watched = NULL
         registry.push_back(<void*>lane)
         unlock(&registry_lock)
     return 0
@@ -137,12 +141,13 @@ cdef void withdraw(Lane lane) noexcept:
 
 cdef void rouse(Lane lane) noexcept:
     """The caller is leaving a lane that has requests."""
-    cdef Bell* bell = lane.bell
-    cdef bint is_needed = lane.has_more or lane.polls or (
-        bell != NULL and not (bell == lane.watched and is_armed(bell)))
+    lock_briefly(&registry_lock)  # the mover enters no lane meanwhile, nor do others with no GIL
+    cdef bint is_needed = current == <void*>lane or lane.attendants or is_held(&lane.lock) or (
+        lane.has_more or lane.polls
+        or (lane.bell != NULL and not (lane.bell == lane.watched and is_armed(lane.bell))))
     cdef bint at_once = is_needed and habits.is_worth_waking(lane.largest)
     lane.left_to_tick = is_needed and not at_once
-    wake(at_once)
+    unlock_and_wake(at_once)
     habits.note_return()  # after the wake, in which the mover may have had this CPU
 
 
@@ -152,12 +157,13 @@ cdef void wake_for_others(Lane attended) noexcept:
     for lane in registry[0]:
         if lane != <void*>attended and (<Lane>lane).left_to_tick:
             (<Lane>lane).left_to_tick = False
-            wake(True)
+            lock_briefly(&registry_lock)
+            unlock_and_wake(True)
 
 
-cdef void wake(bint at_once) noexcept:
+cdef void unlock_and_wake(bint at_once) noexcept:
+    """The mover arms its alarm before it takes the registry's lock, so this needs no fence."""
     global activity, dozing
-    lock_briefly(&registry_lock)
     activity += 1
     at_once, dozing = at_once or dozing, False
     unlock(&registry_lock)
@@ -167,8 +173,9 @@ cdef void wake(bint at_once) noexcept:
 
 cdef void send_on_errand() noexcept nogil:
     cdef u64 count = load_system(&errands)
-    compare_swap_agent(&errands, count, count + 1)  # if that fails, another errand serves
-    arm_bell(&errand_bell)  # for its fence: the completer's sleeps are long, so none may be missed
+    while not compare_swap_agent(&errands, count, count + 1):  # which releases the errand's cause
+        count = load_system(&errands)
+    full_fence()  # the count before the look at the bell: the completer's sleeps are long
     ring_bell(&errand_bell)
 
 
@@ -229,6 +236,9 @@ cdef bint sweep(Bell** bells, int* count) noexcept nogil:
         lane = registry[0][index]
         index += 1
         if load_system(&(<Lane>lane).attendants) or not try_lock(&(<Lane>lane).lock):
+            continue
+        if load_system(&(<Lane>lane).attendants):  # a blocking call has begun since
+            release(<Lane>lane)
             continue
         current = lane
         unlock(&registry_lock)

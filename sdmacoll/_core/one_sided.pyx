@@ -9,6 +9,7 @@ from .._transport.ucx.native cimport Standing, kBroken, kInWindow
 from .._ucx.abi cimport UCP_ATOMIC_OP_CSWAP
 from .atomics cimport update_word
 from .executor cimport TeamStall
+from .fences cimport full_fence
 from .steps cimport add, add_copy, begin
 from .team cimport Team, is_far
 from .wait cimport wait
@@ -118,6 +119,7 @@ cdef class WindowExecutor(Executor):
         return update_word(<u64*>word, op, operand, compare)
 
     cdef int quiet(self) except -1:
+        full_fence()  # the CPU's puts and gets before any later one, such as of a flag
         if not self.team.transport.abilities.queued:
             return 0
         if self.team.network is not None:

@@ -12,7 +12,7 @@ from cpython.ref cimport Py_INCREF
 from .._base.native cimport back_off, load_system, lock_briefly, store_system, unlock
 from . cimport habits, lane as lanes, tickets
 from .chain cimport first, remove
-from .lane cimport Job
+from .lane cimport Job, hold, release
 from .mover cimport attend, attend_briefly, await_errand, enrol, linger, rouse, withdraw
 from .team cimport leave
 from .tickets cimport Ticket, is_null, make_null, report_status, take_ticket
@@ -170,6 +170,14 @@ cdef int warn_if_stuck(Task task) except -1:
     return 0
 
 
+cdef bint is_overdue(Lane lane) noexcept:
+    hold(lane)
+    cdef bint answer = 0 < lane.still_since <= now() - lane.team.timeout and (
+        load_system(&lane.moves) == lane.moves_seen)
+    release(lane)
+    return answer
+
+
 cdef int examine_suspects() except -1:
     cdef Task task
     cdef Lane lane
@@ -180,9 +188,7 @@ cdef int examine_suspects() except -1:
             continue
         _mapped = lane.team.segment
         task.check()
-        if lane.has_deadline and not load_system(&task.job.done) and (
-                0 < lane.still_since <= now() - lane.team.timeout
-                and load_system(&lane.moves) == lane.moves_seen):
+        if lane.has_deadline and not load_system(&task.job.done) and is_overdue(lane):
             task.abort(task.timeout_error(lane.team.timeout))
     for task in suspects:
         store_system(&task.lane.suspect, False)

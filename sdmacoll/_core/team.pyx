@@ -7,11 +7,11 @@ import weakref
 
 cimport cython
 from libc.math cimport INFINITY
-from libc.string cimport memcpy
 
 from .._base.native cimport load_system, ring_bell, store_system
 from .._memory.arenas cimport Arenas
 from .._transport.ucx.native cimport Span, kAnswering
+from .fences cimport full_fence, load_words, store_words
 
 from mpi4py import MPI
 
@@ -222,20 +222,22 @@ cdef class Team:
     def remark(self, str text):
         """Leave word for peers that wait in vain. It follows the end of an empty reason."""
         cdef bytes encoded = text.encode(errors="replace")[:REASON_BYTES - 2]
-        if self.refusal is None and self.presences[self.rank].reason[0] == 0:
-            memcpy(self.presences[self.rank].reason + 1, <char*>encoded, len(encoded) + 1)
+        if self.refusal is None and not read_reason(self, self.rank)[0]:
+            write_reason(self, b"\0" + encoded)
 
     def remark_of(self, int peer):
-        cdef const char* reason = self.presences[peer].reason
-        return "" if reason[0] else (reason + 1).decode(errors="replace")
+        reason, remark = read_reason(self, peer)[:2]
+        return "" if reason else remark
 
     cdef void announce(self, State state, str reason, bint orderly) noexcept:
         cdef Presence* presence = self.presences[self.rank]
         cdef bytes text = reason.encode(errors="replace")[:REASON_BYTES - 1]
         self.transport.settle()  # our last signals arrive before the news
-        presence.orderly, presence.finished = orderly, self.finished
-        memcpy(presence.reason, <char*>text, len(text) + 1)
-        store_system(&presence.state, state)
+        store_system(&presence.orderly, orderly)
+        store_system(&presence.finished, self.finished)
+        write_reason(self, text)
+        store_system(&presence.state, state)  # the release publishes those
+        full_fence()  # the news before the program's next write to a buffer that it had granted
         ring_bell(&presence.bell)
 
     cdef object loss_of(self, int peer, str doing, bint is_gone=False):
@@ -248,11 +250,11 @@ cdef class Team:
         reason = reason_of(self, peer)
         if state == MISMATCHED:
             return MismatchError(f"{doing} cannot finish, because rank {peer} found that {reason}")
-        return PeerLostError(words.loss(doing, self.name(peer), reason, presence.orderly))
+        return PeerLostError(words.loss(doing, self.name(peer), reason, is_orderly(self, peer)))
 
     def failure_of(self, int peer, str doing):
         """Likewise, but a rank that went in good order is taken to have done its part."""
-        if self.closed or not self.is_gone(peer) or self.presences[peer].orderly:
+        if self.closed or not self.is_gone(peer) or is_orderly(self, peer):
             return None
         return self.loss_of(peer, doing)
 
@@ -260,8 +262,24 @@ cdef class Team:
         return words.name(peer, self.processes[peer])
 
 
+cdef void write_reason(Team team, bytes text) noexcept:
+    text += bytes(sizeof(u64) - len(text) % sizeof(u64))
+    store_words(team.presences[team.rank].reason, <char*>text, len(text))
+
+
+cdef list read_reason(Team team, int peer):
+    """The texts between its null characters."""
+    cdef char text[REASON_BYTES]
+    load_words(text, team.presences[peer].reason, REASON_BYTES)
+    return text[:REASON_BYTES].decode(errors="replace").split("\0", 2)
+
+
+cdef inline bint is_orderly(Team team, int peer) noexcept:
+    return load_system(&team.presences[peer].orderly) != 0
+
+
 cdef str reason_of(Team team, int peer):
-    return team.presences[peer].reason.decode(errors="replace") or (
+    return read_reason(team, peer)[0] or (
         team.network.loss(peer, team.network.inquire(peer)) if is_far(team, peer)
         else "was killed or crashed")
 
@@ -284,7 +302,7 @@ def ending_of(process, int rank, str doing):
         has_ended = True
         if load_system(&team.presences[peer].state) != LEFT or reason.startswith(
                 ("exited", FINALIZED)):  # or else it left that team earlier
-            return PeerLostError(words.loss(doing, name, reason, team.presences[peer].orderly))
+            return PeerLostError(words.loss(doing, name, reason, is_orderly(team, peer)))
     return PeerLostError(words.loss(doing, name, "has ended", False)) if has_ended else None
 
 

@@ -1,6 +1,7 @@
 from .._base.native cimport Lock, load_system, u32, u64
 from .arguments cimport Arguments
 from .chain cimport Node
+from .fences cimport finish_loads
 from .gpu.watch cimport Watch
 from .lane cimport Job, Lane
 from .planner cimport Call, Route
@@ -73,6 +74,7 @@ cdef inline Outcome grants_hold(CollectiveLane lane, u64 sequence) noexcept nogi
     """
     cdef const Presence* presence
     cdef int peer
+    finish_loads()  # of their buffers, or those could be later than the state that we see
     for peer in range(lane.team.size):
         presence = lane.team.presences[peer]
         if (load_system(&presence.state) >= FAILED and not is_far(lane.team, peer)

@@ -37,7 +37,7 @@ SDMACOLL_FN bool is_stopped(const Status* status) {
 // Call after storing the detail. Returns false, for its caller to return.
 SDMACOLL_FN bool fail(Status* status, Failure failure, int peer) {
   store_system(&status->peer, static_cast<u64>(peer));
-  release_system();
+  release_system();  // the peer and the detail before the failure
   store_system(&status->failure, failure);
   return false;
 }

@@ -185,7 +185,7 @@ cdef class Channels:
             (end - whole_lines(nbytes)) & (channel.limit[<int>RING] - 1))
 
     cdef void consume(self, int peer, const Envelope* envelope) noexcept nogil:
-        """The envelope and its payload may be overwritten from now on."""
+        """It and its payload may be overwritten now: a credit is a release, after our reads."""
         cdef u64 nbytes = carried(envelope)
         cdef const Channel* channel = &self.ends[peer]
         if nbytes:

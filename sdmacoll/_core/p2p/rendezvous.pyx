@@ -6,6 +6,7 @@ from libc.string cimport memcpy
 from ..._base.native cimport holds, kGet, kPut, kWhole, load_system
 from ..._memory.arenas cimport Arenas
 from ..._transport.contract cimport Abilities
+from ..fences cimport finish_loads
 from ..planner cimport PULL, PUSH, SPLIT, STAGED
 from ..team cimport PRESENT
 from . cimport gpus
@@ -188,9 +189,11 @@ cdef Work copy_slice(Channels channels, Message* message) noexcept nogil:
     if load_system(state) == PRESENT and channels.copy(
             kPut if message.role == SENDING else kGet, message.peer,
             message.address + message.next, theirs + message.next, message.mapped, nbytes,
-            message.wanted) and load_system(state) == PRESENT:
-        message.next += nbytes
-        return WORKED
+            message.wanted):
+        finish_loads()  # of its buffer, or those could be later than the state that we see
+        if load_system(state) == PRESENT:
+            message.next += nbytes
+            return WORKED
     # It now waits for ever, and so is found to have lost its peer.
     message.end, message.owes_word, message.awaits_peer = message.next, False, True
     message.id = 0

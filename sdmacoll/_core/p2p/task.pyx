@@ -45,6 +45,14 @@ cdef int write_log(MessageTask task) except -1:
     return 0
 
 
+cdef Message snapshot_of(MessageTask task) noexcept:
+    """For a thread that does not hold the lane, in which the mover may be at work."""
+    hold(task.lane)
+    cdef Message message = task.message
+    release(task.lane)
+    return message
+
+
 @cython.final
 cdef class MessageTask(Task):
     cdef int use_gpu(self) except -1:
@@ -75,7 +83,8 @@ cdef class MessageTask(Task):
         self.message.temporary = NULL
 
     cdef u64 progress(self) noexcept:
-        return self.message.committed + self.message.next + self.message.delivered
+        cdef Message message = snapshot_of(self)
+        return message.committed + message.next + message.delivered
 
     cdef bint can_take_back(self) noexcept:
         """Nothing has been promised, or only to a rank that is gone."""
@@ -149,19 +158,20 @@ cdef class MessageTask(Task):
     cdef object trouble(self):
         cdef Messenger messenger = <Messenger>self.lane
         cdef Team team = messenger.team
-        cdef int peer, wanted = self.message.peer
         if team.refusal is not None:
             return team.refusal[0](team.refusal[1])
         if load_system(&messenger.halted):
             return messenger.halt_error(self.doing())
-        if self.message.role == RECEIVING and self.message.committed and not (
-                self.message.awaits_peer or self.message.owes_word):
+        cdef Message message = snapshot_of(self)
+        cdef int peer, wanted = message.peer
+        if message.role == RECEIVING and message.committed and not (
+                message.awaits_peer or message.owes_word):
             return None  # it has all its bytes, and waits only for its own GPU
         # Any source will do, so a rank that left in good order matters only if it was the last.
         lacking = self.lacking()
         gone = [peer for peer in lacking if self.is_lost(peer)]
         if len(gone) < len(lacking) or self.only_asks:
-            gone = [peer for peer in gone if not team.presences[peer].orderly]
+            gone = [peer for peer in gone if not load_system(&team.presences[peer].orderly)]
         if not gone:
             return None
         hold(messenger)
@@ -174,17 +184,18 @@ cdef class MessageTask(Task):
 
     cdef bint is_lost(self, int peer) noexcept:
         return self.lane.team.is_gone(peer) or (
-            self.message.role != SENDING and not self.message.committed
+            self.message.role != SENDING and not snapshot_of(self).committed
             and load_system(&self.lane.team.presences[peer].has_sent_all))
 
     cdef list lacking(self):
         cdef Team team = self.lane.team
-        if self.message.peer == ANY:
+        cdef int wanted = snapshot_of(self).peer
+        if wanted == ANY:
             return [peer for peer in range(team.size) if peer != team.rank]
-        return [self.message.peer]
+        return [wanted]
 
     cdef str doing(self):
-        cdef Message* message = &self.message
+        cdef Message message = snapshot_of(self)
         tag = "any tag" if message.tag == ANY else f"tag {message.tag}"
         if message.role == SENDING:
             what = f"send of {message.nbytes} bytes"
@@ -193,7 +204,7 @@ cdef class MessageTask(Task):
         return f"a {what} with {tag} on rank {self.lane.team.rank}"
 
     cdef str explain(self):
-        cdef Message* message = &self.message
+        cdef Message message = snapshot_of(self)
         who = "any rank" if message.peer == ANY else self.lane.team.name(message.peer)
         if message.peer != ANY and not self.lane.team.has_answered(message.peer):
             return f"{self.doing()} is waiting for {who}{NO_ANSWER}"
@@ -213,7 +224,7 @@ cdef class MessageTask(Task):
         """A wrong tag or source is the usual reason that a receive waits."""
         cdef Messenger messenger = <Messenger>self.lane
         cdef Arrival* arrival
-        if self.message.role == SENDING or self.message.committed:
+        if self.message.role == SENDING or snapshot_of(self).committed:
             return ""
         cdef vector[pair[int, int]] waiting
         hold(messenger)

@@ -267,17 +267,25 @@ cdef class RelayLane(CollectiveLane):
 
     cdef bint has_stalled(self) noexcept:
         """For long enough to be worth connecting to more ranks."""
+        hold(self)
         cdef double since = self.still_since if self.requests else self.began
+        release(self)
         return 0 < since <= now() - min(LONG_STALL, self.team.timeout / 2)
+
+    cdef bint is_relaying(self) noexcept:
+        hold(self)
+        cdef bint answer = self.phase == RELAYING
+        release(self)
+        return answer
 
     cdef list suspects(self):
         """The ranks that it waits for may themselves be waiting for others."""
-        if self.phase == RELAYING and self.team.size <= MOST_ASKED:
+        if self.is_relaying() and self.team.size <= MOST_ASKED:
             return [peer for peer in range(self.team.size) if peer != self.team.rank]
         return self.lacking()
 
     cdef object trouble(self):
-        if self.team.refusal is None and self.phase == RELAYING:
+        if self.team.refusal is None and self.is_relaying():
             for peer in self.lacking():
                 if self.ledger.first_difference(peer) is not None:
                     return self.mismatch_error(peer)
@@ -288,8 +296,8 @@ cdef class RelayLane(CollectiveLane):
 
     cdef str explain(self):
         late = [peer for peer in self.suspects()
-                if self.ledger.sequence_of(peer) < self.ledger.sequence]
-        if self.phase != RELAYING or not late:
+                if self.ledger.sequence_of(peer) < self.ledger.sequence_of(self.team.rank)]
+        if not self.is_relaying() or not late:
             return CollectiveLane.explain(self)
         return self.waiting_for(sorted({*late, *self.lacking()}))
 

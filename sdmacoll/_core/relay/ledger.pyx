@@ -8,10 +8,17 @@ cimport cython
 
 from ..._base.native cimport load_system, store_system
 from ..board cimport digest_after, fingerprint_of
+from ..fences cimport load_words, store_words
 
 
 cdef inline Log* log_of(Team team, int rank) noexcept nogil:
     return <Log*>(team.presences[rank] + 1)
+
+
+cdef inline Entry entry_of(Team team, int rank, u64 sequence) noexcept nogil:
+    cdef Entry entry
+    load_words(&entry, &log_of(team, rank).entries[sequence % ENTRIES], sizeof(Entry))
+    return entry
 
 
 @cython.final
@@ -22,10 +29,11 @@ cdef class Ledger:
     cdef void enter(self, const Call* call) noexcept nogil:
         cdef Log* log = log_of(self.team, call.rank)
         self.sequence += 1
-        cdef Entry* entry = &log.entries[self.sequence % ENTRIES]
+        cdef Entry entry
         entry.fingerprint = fingerprint_of(call, self.sequence)
         entry.digest = self.digest = digest_after(self.digest, call, &entry.fingerprint)
-        store_system(&log.sequence, self.sequence)
+        store_words(&log.entries[self.sequence % ENTRIES], &entry, sizeof(Entry))
+        store_system(&log.sequence, self.sequence)  # the release publishes the entry
 
     cdef u64 sequence_of(self, int rank) noexcept:
         return load_system(&log_of(self.team, rank).sequence)
@@ -34,19 +42,19 @@ cdef class Ledger:
         cdef u64 sequence = self.sequence_of(rank)
         if sequence == 0:
             return None
-        return log_of(self.team, rank).entries[sequence % ENTRIES].fingerprint
+        return entry_of(self.team, rank, sequence).fingerprint
 
     cdef tuple first_difference(self, int peer):
         """Our fingerprint and the peer's for the call at which the digests parted, or None."""
-        cdef const Entry* ours = log_of(self.team, self.team.rank).entries
-        cdef const Entry* theirs = log_of(self.team, peer).entries
-        cdef u64 newest = max(self.sequence, self.sequence_of(peer))
-        cdef u64 sequence = min(self.sequence, self.sequence_of(peer))
+        cdef u64 our_last = self.sequence_of(self.team.rank), their_last = self.sequence_of(peer)
+        cdef u64 newest = max(our_last, their_last), sequence = min(our_last, their_last)
+        cdef Entry ours, theirs
         difference = None
-        while (sequence and newest - sequence < ENTRIES - 2
-               and theirs[sequence % ENTRIES].fingerprint.sequence == sequence
-               and theirs[sequence % ENTRIES].digest != ours[sequence % ENTRIES].digest):
-            difference = (ours[sequence % ENTRIES].fingerprint,
-                          theirs[sequence % ENTRIES].fingerprint)
+        while sequence and newest - sequence < ENTRIES - 2:
+            ours = entry_of(self.team, self.team.rank, sequence)
+            theirs = entry_of(self.team, peer, sequence)
+            if theirs.fingerprint.sequence != sequence or theirs.digest == ours.digest:
+                break
+            difference = ours.fingerprint, theirs.fingerprint
             sequence -= 1
         return difference

@@ -68,7 +68,7 @@ def try_cross_memory(int pid, u64 address, u64 expected):
 cdef class ShmTransport(Transport):
     cdef vector[int] pids
     cdef str no_cross_memory  # the reason, or None if it works
-    cdef int error_code
+    cdef u64 error_code  # stored after the peer; a thread outside the lane may read them
     cdef int error_peer
 
     def __init__(self, int rank, pids, str no_cross_memory):
@@ -96,7 +96,7 @@ cdef class ShmTransport(Transport):
         return f"CPU copies ({kernels()[0]}); large ordinary arrays move {ordinary}"
 
     cdef str fault(self):
-        if self.error_code == 0:
+        if load_system(&self.error_code) == 0:
             return None
         return (
             f"the kernel refused a copy with rank {self.error_peer}'s memory "
@@ -144,13 +144,16 @@ cdef class ShmTransport(Transport):
         """Run this step, with any puts of the same bytes that follow. Returns how many, or 0."""
         cdef Transfer transfer = transfer_of(plan[0], step[0], round, self.links, self.rank)
         cdef char* targets[MOST_MERGED]
-        cdef int count = 1, streamed = 0, i
+        cdef int count = 1, streamed = 0, i, code
         if not self.is_mapped(step):
-            self.error_peer = step.peer
-            self.error_code = cross_copy(self.pids[step.peer], transfer, step.kind == kPut)
-            if self.error_code:
-                self.peer_is_gone = self.error_code == ESRCH
+            # The kernel copies on this CPU, so our acquires and releases order that too.
+            code = cross_copy(self.pids[step.peer], transfer, step.kind == kPut)
+            if code:
+                self.error_peer, self.peer_is_gone = step.peer, code == ESRCH
+                store_system(&self.error_code, code)
                 return 0
+            if self.error_code:  # a message's peer was gone, and others go on
+                store_system(&self.error_code, 0)
         elif transfer.bytes <= SHORT_COPY:
             memcpy(<char*>transfer.target, <char*>transfer.source, transfer.bytes)
         else:
