@@ -1,5 +1,6 @@
-"""The packet encoders, the ring producer and the software engine, through tests/native."""
+"""The packets, the ring producer and the host's engines, through tests/native and sanitizers."""
 
+import functools
 import os
 
 import pytest
@@ -21,36 +22,86 @@ GOLDEN = [
 ]
 
 
+SANITIZERS = {
+    "address": ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
+    "thread": ["-fsanitize=thread"],
+    "none": ["-O2"],
+}
+ENGINES = {"ring_cases": "software", "packet_fuzz": "software", "proxy_cases": "proxy"}
+THREADED = ["wrap_around", "full_ring", "concurrent_producers", "kernel_entry_point"]
+SERIAL = [
+    "transfer_longer_than_the_ring",
+    "copies_are_unordered_until_a_barrier",
+    "optional_packets",
+    "rejections",
+]
+
+pytestmark = pytest.mark.xdist_group("ring")  # so that each program is compiled once
+
+
 @pytest.fixture(scope="module")
-def cases(tmp_path_factory):
-    program = tmp_path_factory.mktemp("native") / "ring_cases"
-    sources = [
-        "tests/native/ring_cases.cpp",
-        "csrc/host/decoder.cpp",
-        "csrc/host/software_engine.cpp",
-    ]
-    flags = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-pthread", "-Icsrc/include", "-Icsrc/host"]
-    succeeded(run([os.environ.get("CXX", "c++"), *flags, *sources, "-o", program], deadline=200))
-    return lambda name: succeeded(run([program, name])).splitlines()
+def native(tmp_path_factory):
+    """Runs a program of tests/native under a sanitizer, which makes any report a failure."""
+    folder = tmp_path_factory.mktemp("native")
+    flags = ["-std=c++17", "-Wall", "-Wextra", "-pthread", "-Icsrc/include", "-Icsrc/host"]
+
+    @functools.cache
+    def make(sanitizer, *inputs):
+        output = folder / f"{sanitizer}-{len(list(folder.iterdir()))}"
+        command = [*os.environ.get("CXX", "c++").split(), *flags, *SANITIZERS[sanitizer]]
+        succeeded(run([*command, *inputs, "-o", output], deadline=300))
+        return output
+
+    def execute(sanitizer, program, *arguments, **options):
+        sources = [f"tests/native/{program}", "csrc/host/decoder"]
+        sources.append(f"csrc/host/{ENGINES[program]}_engine")
+        objects = [make(sanitizer, "-c", f"{source}.cpp") for source in sources]
+        linked = make(sanitizer, *objects, "-Wl,--wrap=dlsym")
+        # Leak detection needs ptrace, which containers may forbid.
+        return run([linked, *arguments], env={"ASAN_OPTIONS": "detect_leaks=0"}, **options)
+
+    return execute
 
 
-def test_golden_packets(cases):
-    slots = [line.split() for line in cases("print_packets")[:-1]]
+def finished(process):
+    return succeeded(process).endswith("done\n")
+
+
+def test_golden_packets(native):
+    lines = succeeded(native("address", "ring_cases", "print_packets")).splitlines()
+    slots = [line.split() for line in lines[:-1]]
     assert slots == [(packet.split() + ["00000000"] * 8)[:8] for packet in GOLDEN]
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("sanitizer", "name"),
     [
-        "wrap_around",
-        "full_ring",
-        "transfer_longer_than_the_ring",
-        "concurrent_producers",
-        "copies_are_unordered_until_a_barrier",
-        "optional_packets",
-        "kernel_entry_point",
-        "rejections",
+        *(("address", name) for name in THREADED + SERIAL),
+        *(("thread", name) for name in THREADED),
+        *(pytest.param("none", name, marks=pytest.mark.matrix) for name in THREADED + SERIAL),
     ],
 )
-def test_case(cases, name):
-    assert cases(name)[-1] == "done"
+def test_case(native, sanitizer, name):
+    assert finished(native(sanitizer, "ring_cases", name, deadline=200))
+
+
+@pytest.mark.parametrize("sanitizer", ["thread", pytest.param("address", marks=pytest.mark.matrix)])
+def test_the_proxy_with_concurrent_producers(native, sanitizer):
+    assert finished(native(sanitizer, "proxy_cases", deadline=200))
+
+
+@pytest.mark.parametrize(
+    ("sanitizer", "name", "report"),
+    [("thread", "planted_race", "data race"), ("address", "planted_overflow", "buffer-overflow")],
+)
+def test_a_planted_fault_is_reported(native, sanitizer, name, report):
+    process = native(sanitizer, "ring_cases", name)
+    assert process.returncode != 0
+    assert report in process.stdout
+
+
+def test_damaged_packets_are_refused_or_stay_in_bounds(native, pytestconfig):
+    scale = pytestconfig.getoption("--fuzz")
+    process = native("address", "packet_fuzz", 1, 1000 * scale, deadline=60 + 5 * scale)
+    print(process.stdout)
+    assert finished(process)

@@ -1,6 +1,5 @@
 // Cases for the ring producer and the software engine. The argument names the one to run.
 #include <cstdio>
-#include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <map>
@@ -10,15 +9,10 @@
 #include <vector>
 
 #include "../../csrc/kernels/run_plan.cpp"
+#include "check.h"
 #include "software_engine.h"
 
 using namespace sdmacoll;
-
-#define CHECK(condition)                                        \
-  if (!(condition)) {                                           \
-    std::printf("line %d: failed: %s\n", __LINE__, #condition); \
-    std::exit(1);                                               \
-  }
 
 namespace {
 
@@ -227,6 +221,24 @@ void kernel_entry_point() {
   });
 }
 
+// A producer's mistake, for ThreadSanitizer to report: it reuses a source before any signal.
+void planted_race() {
+  Rig rig;
+  rig.engine.start();
+  CHECK(put_signal(rig.queue, rig.to(0), rig.from(0), 4, rig.counters, kPatient));
+  rig.engine.wake();
+  rig.source[0] = 0;
+  CHECK(wait_signal(rig.counters, 1, kPatient));
+}
+
+// And one for AddressSanitizer: it registers more memory than it has.
+void planted_overflow() {
+  Rig rig;
+  rig.engine.register_memory(&rig, rig.to(0), 4097, nullptr);
+  CHECK(put(rig.queue, rig.to(1), rig.from(0), 4093, kPatient));
+  rig.engine.settle();
+}
+
 void rejections() {
   const auto edited = [](Packet packet, int word, u32 bits) {
     return packet.words[word] |= bits, packet;
@@ -248,6 +260,7 @@ void rejections() {
       {"misaligned", [&](Rig& r) { r.raw(add_packet(r.to(1), 1)); }},
       {"misaligned", [&](Rig& r) { r.raw(timestamp_packet(address_of(&r.counters[1]))); }},
       {"overlap", [&](Rig& r) { r.raw(copy_packet(r.to(1), r.to(0), 5)); }},
+      {"end of the address", [&](Rig& r) { r.raw(copy_packet(r.to(0), -4ull, 5)); }},
       {"outside registered", [&](Rig& r) { r.raw(copy_packet(r.to(1), r.from(0), 4093)); }},
       {"outside registered", [&](Rig& r) { r.raw(copy_packet(r.to(0), r.from(1), 4093)); }},
       {"cuts packet", [&](Rig& r) { r.raw(copy_packet(r.to(0), r.from(0), 4).words, 6); }},
@@ -280,6 +293,8 @@ int main(int, char** arguments) {
       {"copies_are_unordered_until_a_barrier", copies_are_unordered_until_a_barrier},
       {"optional_packets", optional_packets},
       {"kernel_entry_point", kernel_entry_point},
+      {"planted_race", planted_race},
+      {"planted_overflow", planted_overflow},
       {"rejections", rejections},
   };
   cases.at(arguments[1])();
