@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from .._base import log
 from .._base.average import AVG
+from .._base.blocking import is_in_use
 from .._base.errors import Error
 from .._core.calls import Calls
 from .._core.fallback.folds import Machines
@@ -22,7 +23,7 @@ from .._core.planner import Operation
 from .._core.window import Tally, Window
 from .arrays import ArraySpec, Shape
 from .connection import Connection, Options
-from .rendezvous import Parent, check_launcher, rendezvous
+from .rendezvous import Parent, check_launcher, derive, rendezvous
 from .windows import open_window
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -36,14 +37,17 @@ def _deriving(
 
     @functools.wraps(make)
     def method(self: "Comm", /, *args: Any, **kwargs: Any) -> Any:
-        parent = None
+        parent, construct = None, functools.partial(make, self, *args, **kwargs)
         if check:
             with self._noting_refusal():
                 check(*args, **kwargs)
         if by_all_ranks:
             self._connected().calls.meet(Operation.NEW_COMMUNICATOR)
             parent = self._connected().as_parent(self)
-        made = _adopt(make(self, *args, **kwargs), self._options)
+            made = derive(self, self._options.timeout, parent, construct)
+        else:
+            made = construct()
+        made = _adopt(made, self._options)
         if made:
             made._connected(parent)
         return made
@@ -52,7 +56,7 @@ def _deriving(
 
 
 def _check_split(color: int = 0, key: int = 0) -> None:
-    """What MPI refuses on one rank leaves the others inside its Split, which nothing can end."""
+    """What MPI refuses on one rank would leave the others inside its Split."""
     color, key = operator.index(color), operator.index(key)
     if not (0 <= color < 1 << 31 or color == MPI.UNDEFINED) or not -(1 << 31) <= key < 1 << 31:
         raise ValueError(
@@ -275,7 +279,7 @@ class Comm(Collectives, MPI.Intracomm):
             if self._connection:
                 self._connection.close("freed the communicator", orderly=True)
         finally:
-            if self._owns_handle and self and not MPI.Is_finalized():
+            if self._owns_handle and self and not MPI.Is_finalized() and not is_in_use(self):
                 free_handle(self)
 
 

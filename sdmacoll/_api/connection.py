@@ -62,7 +62,7 @@ class Connection:
                     f"ranks disagree on the transport: rank 0 asked for {transports[0]!r} and "
                     f"rank {rank} for {transport!r}. Pass the same one on every rank."
                 )
-        self.machines = machines_of(boot.comm)  # it blocks, but all ranks are here by now
+        self.machines = boot.blocking(machines_of)
         here = next(ranks for ranks in self.machines if boot.rank in ranks)
         crowded = _is_crowded(tuple(cpus[rank] for rank in here))
         if options.transport == "ucx":
@@ -77,8 +77,9 @@ class Connection:
                 ) from None
             if is_on_one_machine(self.machines) and boot.rank == 0:
                 warnings.warn(f"sdmacoll is using MPI: {error}", RuntimeWarning, stacklevel=4)
+            own = boot.blocking(MPI.Intracomm.Dup)
             self.fallback = MpiCollectives(
-                boot.comm.Dup(), options.timeout, self.machines, any(timed), str(error)
+                own, options.timeout, self.machines, any(timed), str(error)
             )
         no_requests = _why_no_requests(thread_levels)
         collectives = self.lanes.collectives if self.lanes else None

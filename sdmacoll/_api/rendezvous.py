@@ -5,15 +5,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from mpi4py import MPI
 
+from .._base.blocking import Testable, call_blocking, is_in_use
 from .._base.bootstrap import Bootstrap
 from .._base.errors import Error
 from .._base.installation import launcher_mismatch
 from .._core.team import Team, ending_of
 from .._core.wait import wait_request
 from .._memory.processes import Process
+
+T = TypeVar("T")
 
 _LOOK_EVERY = 0.1
 _FIRST_LOOK = 0.3  # since asking a far rank connects to it
@@ -39,36 +43,54 @@ def rendezvous(
 ) -> Iterator[Bootstrap]:
     """Collective. Each set-up has a duplicate of its own, so it meets neither the user's messages
     nor those of a set-up that was given up on, and it keeps none of MPI's few contexts."""
-    doing = f"sdmacoll's set-up of {of} on rank {comm.rank}"
-
-    def give_up(error: BaseException) -> None:
-        if parent:
-            parent.team.give_up(error)
-
-    def wait(request: MPI.Request, need: str, has_joined: bool) -> None:
-        def find_loss() -> Error | None:
-            if parent and (failure := _failure(comm, parent, doing)) is not None:
-                return failure
-            # Once it has joined, a rank that ends may well have finished.
-            return None if has_joined else _ending(comm, doing)
-
-        what = f"{doing} is waiting for all {comm.size} ranks to {need}"
-        try:
-            wait_request(request, what, timeout, _Lookout(find_loss))
-        except BaseException as error:
-            give_up(error)
-            raise
-
+    wait = partial(_wait, comm, timeout, of, parent)
     with _explaining_mpi():
         private, request = MPI.Intracomm(comm).Idup()
-        wait(request, "join it, and MPI does not say which have", False)
+        wait(request, has_joined=False)
         try:
-            yield Bootstrap(private, partial(wait, need="finish a step of it", has_joined=True))
+            yield Bootstrap(private, wait)
         except (KeyboardInterrupt, SystemExit) as error:
-            give_up(error)
+            _give_up(parent, error)
             raise
         finally:
-            private.Free()
+            if not is_in_use(private):
+                private.Free()
+
+
+def derive(
+    comm: MPI.Intracomm, timeout: float | None, parent: Parent | None, make: Callable[[], T]
+) -> T:
+    """Collective. `make` is one of MPI's constructors, which all ranks have agreed to call."""
+    return call_blocking(comm, make, partial(_wait, comm, timeout, "a communicator", parent))
+
+
+def _wait(
+    comm: MPI.Intracomm,
+    timeout: float | None,
+    of: str,
+    parent: Parent | None,
+    request: Testable,
+    has_joined: bool = True,
+) -> None:
+    def find_loss() -> Error | None:
+        if parent and (failure := _failure(comm, parent, doing)) is not None:
+            return failure
+        # Once it has joined, a rank that ends may well have finished.
+        return None if has_joined else _ending(comm, doing)
+
+    doing = f"sdmacoll's set-up of {of} on rank {comm.rank}"
+    need = "finish a step of it" if has_joined else "join it, and MPI does not say which have"
+    what = f"{doing} is waiting for all {comm.size} ranks to {need}"
+    try:
+        wait_request(request, what, timeout, _Lookout(find_loss))
+    except BaseException as error:
+        _give_up(parent, error)
+        raise
+
+
+def _give_up(parent: Parent | None, error: BaseException) -> None:
+    if parent:
+        parent.team.give_up(error)
 
 
 @contextmanager

@@ -62,7 +62,9 @@ def open_window(
             local = spec.over(executor.local_bytes(spec.nbytes))
         else:
             boot.attempt("reserve memory", lambda: require_memory(spec.nbytes))
-            fallback = MpiWindow(boot.comm.Dup(), spec.nbytes, signals, timeout)
+            fallback = boot.blocking(
+                lambda ours: MpiWindow(ours.Dup(), spec.nbytes, signals, timeout)
+            )
             local = spec.over(fallback.local)
     if executor:
         link_collectives(executor.team, connection.whereabouts)

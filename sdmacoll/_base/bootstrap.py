@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from mpi4py import MPI
 
+from .blocking import Wait, call_blocking
 from .errors import Error, SetupError
 
 T = TypeVar("T")
@@ -24,7 +25,7 @@ def shortened(text: str) -> str:
 class Bootstrap:
     """Collective exchanges on a private communicator. `wait` completes each MPI request."""
 
-    def __init__(self, comm: MPI.Intracomm, wait: Callable[[MPI.Request], None]) -> None:
+    def __init__(self, comm: MPI.Intracomm, wait: Wait) -> None:
         self.comm = comm
         self.rank = comm.rank
         self.size = comm.size
@@ -49,10 +50,14 @@ class Bootstrap:
         self._wait(self.comm.Iallgather(data.ljust(room), records))
         return [bytes(records[rank * room : rank * room + n]) for rank, n in enumerate(lengths)]
 
+    def blocking(self, action: Callable[[MPI.Intracomm], T]) -> T:
+        """Make blocking MPI calls on the communicator, and wait for them as for a request."""
+        return call_blocking(self.comm, lambda: action(self.comm), self._wait)
+
     @contextmanager
     def within(self, group: int) -> Iterator["Bootstrap"]:
         """Exchanges among the ranks that name the same group."""
-        part = self.comm.Split(group, self.rank)  # it blocks, but all ranks are here by now
+        part = self.blocking(lambda comm: comm.Split(group, self.rank))
         try:
             yield Bootstrap(MPI.Intracomm(part), self._wait)
         finally:

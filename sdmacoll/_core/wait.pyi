@@ -1,6 +1,6 @@
 from collections.abc import Callable
 
-from mpi4py import MPI
+from .._base.blocking import Testable
 
 WARN_AFTER_SECONDS: float
 
@@ -11,7 +11,7 @@ def wait_until(
     lookout: Callable[[], None] | None = None,
 ) -> None: ...
 def wait_request(
-    request: MPI.Request,
+    request: Testable,
     what: str,
     timeout: float | None,
     lookout: Callable[[], None] | None = None,
