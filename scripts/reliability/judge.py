@@ -1,0 +1,72 @@
+"""Decides whether a run of the campaign ended as it must."""
+
+import re
+from dataclasses import dataclass
+
+MPIS_OWN = re.compile(r"file .*/(mpich_|sm_segment\.|ompi\.|prte\.|prterun\.|pmix)")
+# Waits that cannot know which rank they lack.
+FOR_NO_ONE = re.compile(r"waiting for (any rank|all \d+ ranks)")
+PATH_NAMES = {"staged": "shm", "hosts": "ucx"}
+
+
+@dataclass
+class Record:
+    events: list  # each is a rank, a kind and a text
+    status: int | None  # None if the job outlasted its deadline
+    leftovers: list
+    output: str = ""
+
+    def texts(self, wanted):
+        return {rank: text for rank, kind, text in self.events if kind == wanted}
+
+    def blamed_by(self, rank):
+        """By their pids, since the result of a Split numbers its ranks afresh."""
+        pids = re.findall(r"rank \d+ \(pid (\d+) ", self.texts("end").get(rank, ""))
+        return {other for other, pid in self.texts("ready").items() if pid in pids}
+
+    def timed_out_before_the_fault(self):
+        first = next((event for event in self.events if event[1] in ("aim", "end")), None)
+        return bool(first) and re.match("TimeoutError|.*SDMACOLL_SILENCE", first[2]) is not None
+
+
+def blames_the_fault(plan, record, rank, seen=frozenset()):
+    """Of a silent fault, a rank may know only that it lacks a rank that was held up in turn."""
+    ending = record.texts("end").get(rank, "")
+    blamed = record.blamed_by(rank) - seen - {rank}
+    if blamed & plan.culprits(rank) or (plan.is_silent and FOR_NO_ONE.search(ending)):
+        return True
+    return plan.is_silent and any(
+        blames_the_fault(plan, record, other, seen | {rank}) for other in blamed
+    )
+
+
+def complaint_of(plan, record, rank):
+    ending = record.texts("end").get(rank)
+    if ending is None:
+        return "reported nothing" if plan.hidden and rank in plan.must_report else None
+    kind = ending.partition(":")[0]
+    if kind == "WrongResult":
+        return f"got a wrong result: {ending}"
+    if rank == plan.victim and plan.fault == "raise":
+        return None if kind == "Injected" else f"lost its own exception: {ending}"
+    if kind != "PeerLostError" and not (kind == "TimeoutError" and plan.is_silent):
+        return f"ended in the wrong way: {ending}"
+    if rank == plan.victim and plan.fault == "stop, resume":
+        return None
+    return None if blames_the_fault(plan, record, rank) else f"blamed the wrong rank: {ending}"
+
+
+def complaints(plan, record):
+    found = []
+    if record.status is None:
+        found.append("the job hung")
+    if record.status == 0:
+        found.append("the job's status was 0")
+    if not record.texts("aim"):
+        found.append("the fault was never injected")
+    if other := set(record.texts("path").values()) - {PATH_NAMES.get(plan.path, plan.path)}:
+        found.append(f"the job used {other.pop()}")
+    for rank in range(plan.ranks):
+        if complaint := complaint_of(plan, record, rank):
+            found.append(f"rank {rank} {complaint}")
+    return found + [f"left behind: {left}" for left in record.leftovers if not MPIS_OWN.match(left)]
