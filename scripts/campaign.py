@@ -26,7 +26,7 @@ from reliability.sandbox import Sandbox  # noqa: E402
 from support.launch import launcher  # noqa: E402
 
 ALL_SEEDS = range(315)
-DEADLINE = 60  # seconds
+DEADLINE = 60  # seconds from the fault. A job has five times that to reach it
 GRACE = 10  # seconds, for killed processes to go
 PYTHONPATH = os.pathsep.join(filter(None, [str(SCRIPTS), os.environ.get("PYTHONPATH")]))
 TIMEOUTS = [2, 8]  # for silent faults. The second is for a machine too busy for the first
@@ -55,13 +55,15 @@ def command_of(plan, folder, timeout):
 
 def watch(plan, job, deadline):
     """Starts the ranks together, and lets the job end once they have all reported."""
-    events, end, is_stopped = job.folder / "events", time.monotonic() + deadline, True
+    events, end, is_stopped = job.folder / "events", time.monotonic() + 5 * deadline, True
     events.touch()
     while True:
         status = job.status()
         record = Record(list(map(json.loads, events.read_text().split("\n")[:-1])), status, [])
         if status is not None or time.monotonic() > end:
             return record
+        if record.texts("aim"):
+            end = min(end, time.monotonic() + deadline)
         if len(record.texts("ready")) == plan.ranks:
             (job.folder / "start").touch()
         missing = plan.must_report - record.texts("end").keys()
@@ -79,11 +81,12 @@ def run(plan, deadline=DEADLINE, command_of=command_of):
             folder = Path(name)
             with Sandbox(folder, *command_of(plan, folder, timeout)) as job:
                 record = watch(plan, job, deadline)
-                record.output = job.output()
                 if record.status is None:
-                    record.output += f"last events: {record.events[-8:]}\n{job.whereabouts()}"
+                    job.send(signal.SIGUSR1, sys.executable)  # for the ranks' stacks
+                    time.sleep(0.5)
                 else:
                     record.leftovers = job.leftovers(GRACE)
+                record.output = job.output()
         if not (plan.is_silent and record.timed_out_before_the_fault()):
             break
     return record
@@ -100,7 +103,7 @@ def main():
     )
     parser.add_argument("seeds", type=seeds, nargs="*", default=[ALL_SEEDS], help="as 17 or 0-99")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time (default 2)")
-    parser.add_argument("--deadline", type=float, default=DEADLINE, help="seconds for each run")
+    parser.add_argument("--deadline", type=float, default=DEADLINE, help="seconds from the fault")
     parser.add_argument("--verbose", action="store_true", help="show every run's errors and output")
     options = parser.parse_args()
     plans = [Plan.of(seed) for some in options.seeds for seed in some]
@@ -112,7 +115,7 @@ def main():
         lines = [f"{'FAIL' if found else 'ok'} {plan} ({record.texts('aim').get(plan.victim)})"]
         if found or options.verbose:
             lines += [*found, *(f"rank {rank}: {endings[rank]}" for rank in sorted(endings))]
-        lines += record.output.splitlines() * (options.verbose or record.status is None)
+        lines += record.output.splitlines() * (options.verbose or bool(found))
         print("\n    ".join(lines) + "\n", end="", flush=True)
         return found, [ending.partition(":")[0] for ending in endings.values()]
 

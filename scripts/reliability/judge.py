@@ -43,7 +43,9 @@ def blames_the_fault(plan, record, rank, seen=frozenset()):
 def complaint_of(plan, record, rank):
     ending = record.texts("end").get(rank)
     if ending is None:
-        return "reported nothing" if plan.hidden and rank in plan.must_report else None
+        # Open MPI itself aborts a rank that finds one of MPI's own sockets closed.
+        was_spared = plan.hidden and "error occurred in Socket closed" not in record.output
+        return "reported nothing" if was_spared and rank in plan.must_report else None
     kind = ending.partition(":")[0]
     if kind == "WrongResult":
         return f"got a wrong result: {ending}"

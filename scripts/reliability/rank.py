@@ -4,6 +4,7 @@ It runs the random program until something stops it, and adds what happened to F
 """
 
 import ctypes
+import faulthandler
 import json
 import logging
 import os
@@ -19,7 +20,7 @@ from pathlib import Path
 
 from mpi4py import MPI
 
-import sdmacoll
+from sdmacoll import Comm
 
 from .plan import Plan
 from .program import Caller, Mix, Program
@@ -146,7 +147,7 @@ def run(plan, timeout):
     caller = (Victim if plan.victim == RANK else Bystander)(plan)
     transport = {"staged": "shm", "hosts": "auto"}.get(plan.path, plan.path)
     wait_for("start")
-    comm = caller.set_up(sdmacoll.Comm, WORLD, timeout=timeout, transport=transport)
+    comm = caller.set_up(Comm, WORLD, timeout=timeout, transport=transport)
     with caller.holding(comm):
         note("path", comm._connected().path)
         program = Program(comm, plan.seed, MIX, caller)
@@ -160,6 +161,7 @@ def wait_for(name):
 
 
 def main(plan, timeout):
+    faulthandler.register(signal.SIGUSR1)
     logged = Logged()
     logging.getLogger("sdmacoll").addHandler(logged)
     note("ready", str(os.getpid()))

@@ -69,18 +69,11 @@ class Sandbox:
                     found[int(process.name)] = (process / "cmdline").read_text().replace("\0", " ")
         return found
 
-    def whereabouts(self):
-        """Where in the kernel each process sleeps, or 0 if it runs."""
-        lines = []
+    def send(self, number, program=""):
         for pid, line in self.processes().items():
-            with suppress(OSError):
-                lines.append(f"in {Path(f'/proc/{pid}/wchan').read_text()}: {line[-60:]!r}\n")
-        return "".join(lines)
-
-    def send(self, number):
-        for pid in self.processes():
             with suppress(ProcessLookupError):
-                os.kill(pid, number)
+                if line.startswith(program):
+                    os.kill(pid, number)
 
     def leftovers(self, grace):
         """`grace` is the seconds that killed processes get to go."""
