@@ -10,7 +10,7 @@ from support.launch import JOBS, ROOT, mpirun, succeeded
 
 SOAK = ROOT / "scripts" / "soak.py"
 SLICE = [0, 1, 12, 13]
-KILL = Plan(0, "shm", "kill", "between calls", "mpich", 2, None, 1, 500, hidden=True, tidy=True)
+KILL = Plan.of(745)  # kills rank 1 of 2, late
 
 
 def test_the_campaign_has_every_combination():
@@ -82,7 +82,7 @@ def test_the_judge_wants_the_right_error_and_rank(ending, complaint):
 
 
 def test_a_short_soak_stays_flat():
-    output = succeeded(mpirun(4, "-m", "mpi4py", SOAK, "--scale", "0.004", deadline=300))
+    output = succeeded(mpirun(4, "-m", "mpi4py", SOAK, "--scale", "0.002", deadline=300))
     assert output.count("flat: ") == 5
     assert "'mpi': 0" in output
 

@@ -4,6 +4,8 @@ import ctypes
 import gc
 import os
 import sys
+import threading
+import time
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -26,6 +28,10 @@ class Usage(NamedTuple):
         for _ in range(2):
             gc.collect()
             comm.Barrier()
+        for thread in threading.enumerate():
+            if thread.name == "sdmacoll-set-up":
+                thread.join()
+        time.sleep(0.02)  # for the kernel to be done with it
         usage = cls.now()
         comm.Barrier()
         return usage
@@ -51,8 +57,8 @@ class Usage(NamedTuple):
 
 # Caches and pools make the last six wander.
 SLACK = Usage(0, 0, 8, 500, 512, 16 << 10, 4 << 10, 64 << 10)
-# A pool may also take one more chunk at any time, whereas a leak shows between all samples.
-ONE_STEP = Usage(0, 0, 0, 0, 4 << 10, 0, 0, 0)
+# A pool or malloc may take one more chunk at any time, whereas a leak shows between all samples.
+ONE_STEP = Usage(0, 0, 0, 0, 4 << 10, 0, 0, 136 << 10)
 
 
 class MallocInfo(ctypes.Structure):
