@@ -15,13 +15,13 @@ namespace sdmacoll {
 namespace {
 
 constexpr size_t kLine = 64;
-// Below this, source and targets fit L1 together and the C library's copy is the fastest.
-constexpr size_t kMinVectorBytes = 24 << 10;
+// Below this, source and targets fit L1 together, so one pass for each target is the fastest.
+constexpr size_t kMinMergedBytes = 24 << 10;
 // With several passes over the source, this much of it stays in cache from one to the next.
 constexpr size_t kBlockBytes = 128 << 10;
 
 // Copies whole lines to line-aligned targets, of which the first `streamed` are streamed.
-// `second` may be null if `first` is streamed.
+// `second` may be null.
 using LineCopy = void (*)(char* first, char* second, int streamed, const char* source,
                           size_t bytes);
 
@@ -87,7 +87,7 @@ void copy_loop(char* first, char* second, const char* source, size_t bytes) {
     if (const size_t ahead = at + kPrefetchDistance; ahead < bytes) {
       if (kStreamed == kTargets) _mm_prefetch(source + ahead, _MM_HINT_T1);
       if (kStreamed == 0) _mm_prefetch(first + ahead, _MM_HINT_T0);
-      if (kStreamed == 0) _mm_prefetch(second + ahead, _MM_HINT_T0);
+      if (kStreamed == 0 && kTargets == 2) _mm_prefetch(second + ahead, _MM_HINT_T0);
     }
     // Loads come first: one that follows a store to the same page offset would stall.
     Vector line[kWidth];
@@ -105,7 +105,8 @@ void copy_loop(char* first, char* second, const char* source, size_t bytes) {
 
 template <class Isa>
 void copy_lines(char* first, char* second, int streamed, const char* source, size_t bytes) {
-  if (!second) return copy_loop<Isa, 1, 1>(first, second, source, bytes);
+  if (!second && streamed) return copy_loop<Isa, 1, 1>(first, second, source, bytes);
+  if (!second) return copy_loop<Isa, 1, 0>(first, second, source, bytes);
   if (streamed == 2) return copy_loop<Isa, 2, 2>(first, second, source, bytes);
   if (streamed == 1) return copy_loop<Isa, 2, 1>(first, second, source, bytes);
   copy_loop<Isa, 2, 0>(first, second, source, bytes);
@@ -139,11 +140,23 @@ std::vector<Kernel> usable_kernels() {
 const std::vector<Kernel> kernels = usable_kernels();
 LineCopy selected = kernels.front().copy;
 
+// Above 2 KiB, the C library may copy with `rep movsb`. On Zen 3 that is up to ten times slower at
+// some distances between source and target, which are common among NumPy's arrays.
+bool has_erratic_memcpy() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+const bool avoids_memcpy = has_erratic_memcpy();
+
 size_t misalignment(const char* address) { return reinterpret_cast<uintptr_t>(address) % kLine; }
 
 // `second` is null, or as far from a line boundary as `first` is.
 void copy_pass(char* first, char* second, int streamed, const char* source, size_t bytes) {
-  if (!second && !streamed) {
+  if (!second && !streamed && !avoids_memcpy) {
     std::memcpy(first, source, bytes);
     return;
   }
@@ -160,8 +173,8 @@ void copy_pass(char* first, char* second, int streamed, const char* source, size
 }  // namespace
 
 void fan_out(char* const* targets, int count, int streamed, const char* source, size_t bytes) {
-  if (bytes < kMinVectorBytes) {
-    for (int i = 0; i < count; ++i) std::memcpy(targets[i], source, bytes);
+  if (bytes < kMinMergedBytes) {
+    for (int i = 0; i < count; ++i) copy_pass(targets[i], nullptr, 0, source, bytes);
     return;
   }
   const size_t block = count == 1 ? bytes : kBlockBytes;
@@ -180,6 +193,14 @@ size_t private_cache_bytes() {
   bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
 #endif
   return bytes > 0 ? bytes : 1 << 20;
+}
+
+size_t shared_cache_bytes() {
+  long bytes = 0;
+#ifdef _SC_LEVEL3_CACHE_SIZE
+  bytes = sysconf(_SC_LEVEL3_CACHE_SIZE);
+#endif
+  return std::clamp(bytes, 0L, 32L << 20);  // a larger one is in parts, or slow
 }
 
 const char* copy_kernel_name(int index) {

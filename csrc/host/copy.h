@@ -12,6 +12,8 @@ void fan_out(char* const* targets, int count, int streamed, const char* source, 
 
 // The size of the largest cache that a core has to itself.
 size_t private_cache_bytes();
+// How much of the last cache is near a core, or 0 if that is unknown.
+size_t shared_cache_bytes();
 
 // The kernels that this CPU can run, best first; null past the last. The first is the default.
 const char* copy_kernel_name(int index);

@@ -14,7 +14,6 @@ namespace sdmacoll {
 // A place is an offset in the target's mailboxes, or with this bit in its window.
 constexpr u64 kInWindow = 1ull << 62;
 constexpr u64 kNoCounter = ~0ull;
-constexpr u64 kLongestParcel = 512 << 10;
 
 struct Span {
   u64 address, bytes;

@@ -1,7 +1,8 @@
-from libc.string cimport memcpy
+from libc.stdint cimport uint16_t
 from libcpp.vector cimport vector
 
 from .._base.native cimport Bell, claim_line, ring_bell, store_system, u8, u32, u64
+from .._transport.shm.copy cimport copy_bytes
 from .planner cimport HEADER_SLOTS, INLINE, Call, Terms, block_bytes, has_common_counts
 
 
@@ -26,7 +27,8 @@ cdef union Attachment:
 cdef struct Header:
     u64 sequence  # stored last
     u64 digest    # of the fingerprints of this call and all before it
-    u32 offer
+    uint16_t offer
+    uint16_t cpu  # a hint of where it runs, counted from 1, where ranks outnumber CPUs
     u32 layout    # of the receive buffer; in a personal v-form, the balance of its terms
     Attachment attachment
 
@@ -108,6 +110,10 @@ cdef inline Header* header_of(Board board, int rank) noexcept nogil:
     return <Header*>(board.slots[rank] + board.position)
 
 
+cdef inline char* slot_of(Board board, int rank, u64 sequence) noexcept nogil:
+    return board.slots[rank] + sequence % HEADER_SLOTS * board.slot_bytes
+
+
 cdef inline Fingerprint* log_entry(Board board, int rank, u64 sequence) noexcept nogil:
     cdef char* log = board.slots[rank] + HEADER_SLOTS * board.slot_bytes
     return <Fingerprint*>log + sequence % LOG_ENTRIES
@@ -130,7 +136,7 @@ cdef inline void publish(Board board, Header* header, u32 offer, u32 layout) noe
     header.layout = layout
     store_system(&header.sequence, board.sequence)  # the release publishes all of the slot
     ring_bell(board.bell)
-    claim_line(board.slots[board.rank] + (board.sequence + 1) % HEADER_SLOTS * board.slot_bytes)
+    claim_line(slot_of(board, board.rank, board.sequence + 1))
 
 
 cdef inline void post(Board board, const Call* call, u32 offer, u32 layout, Places places,
@@ -140,5 +146,5 @@ cdef inline void post(Board board, const Call* call, u32 offer, u32 layout, Plac
     if not offer & INLINE:
         header.attachment.places = places
     elif nbytes:
-        memcpy(inline_block(header, nbytes), block, nbytes)
+        copy_bytes(inline_block(header, nbytes), block, nbytes)
     publish(board, header, offer, layout)

@@ -6,16 +6,17 @@ from .._transport.contract cimport Abilities
 from .arguments cimport Arguments
 from .board cimport Board, Header, Places
 from .planner cimport Terms
-from .trials cimport Trials
+from .trials cimport TRIED_OPERATIONS, Trials
 from .turns cimport CollectiveLane, Outcome
 
 
 @cython.final
 cdef class CollectiveExecutor(CollectiveLane):
     cdef Board board
-    cdef Abilities can
+    cdef Abilities can  # for the current call
+    cdef bint reaches_any_memory
     cdef u32 unchecked
-    cdef Trials trials[3][64]  # by reduction and size
+    cdef Trials trials[<int>TRIED_OPERATIONS][64]  # by operation and size
 
     # The current call.
     cdef u32 layout
@@ -28,6 +29,8 @@ cdef class CollectiveExecutor(CollectiveLane):
 
     cdef inline Places places_of(self, Arguments arguments, bint wanted) noexcept nogil
     cdef inline Places granted(self, Arguments arguments, Places places) noexcept nogil
+    cdef inline bint tries_second(self) noexcept nogil
+    cdef inline void try_staging(self) noexcept nogil
     cdef inline void open_gathering(self, Arguments arguments) noexcept nogil
     cdef void open_reduction(self, Arguments arguments) noexcept nogil
     cdef void open_personal(self, Arguments arguments) noexcept nogil
@@ -41,4 +44,3 @@ cdef class CollectiveExecutor(CollectiveLane):
     cdef Outcome bind_blocks(self) noexcept nogil
     cdef Outcome run_body(self) noexcept nogil
     cdef bint bind_region(self, int peer, int region, u64 offset=*) noexcept nogil
-    cdef object count_error(self)

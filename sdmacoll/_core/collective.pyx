@@ -1,16 +1,15 @@
 """Carries out collective calls on one machine: the opening, the choice of route and the body."""
 
-from itertools import permutations
-
 cimport cython
-from libc.string cimport memcpy
 
 from .._base.native cimport Condition, Link, kRecv, kSend, kSignals, kStage, kWhole, load_system
 from .._memory.arenas cimport Arenas
 from .._transport.contract cimport BLOCKED, FINISHED, Progress, Transport
+from .._transport.shm.copy cimport copy_bytes
 from . cimport lane as lanes
 from .board cimport board_bytes, header_of, inline_block, next_header, post, publish, terms_after
-from .buffers cimport FORTRAN_ORDER, layouts_conflict
+from .buffers cimport layouts_conflict
+from .disagreements cimport disagreement
 from .executor cimport GIL_FREE_BYTES, advance_plan, rewind
 from .gpu.program cimport Program, offer_of
 from .lane cimport release
@@ -18,20 +17,19 @@ from .personal_plans cimport (
     equal_blocks_out, implied_terms, outgoing_bytes, personal_offer, personal_route,
     plan_eager_personal, plan_personal, plan_personal_opening, route_from, route_to, write_terms)
 from .planner cimport (
-    BCAST, EAGER, GATHER, INLINE, ON_HOST, PULL, PUSH, RECV_MAPPED, REDUCE, REDUCE_SCATTER,
-    SEND_MAPPED, SPLIT, STAGED, Call, block_bytes, block_offset, choose_route, has_own_counts,
-    is_reduction, make_offer, most_steps, plan_body, plan_opening, received_bytes, received_offset,
-    result_bytes, sent_bytes, sent_offset, staging_bytes)
+    ALLGATHER, ALLTOALL, BCAST, EAGER, GATHER, INLINE, ON_HOST, PULL, PUSH, RECV_MAPPED,
+    REDUCE_SCATTER, SEND_MAPPED, SPLIT, STAGED, Call, Route, block_bytes, block_offset,
+    choose_route, has_own_counts, is_reduction, make_offer, most_steps, plan_body, plan_opening,
+    received_bytes, received_offset, result_bytes, sent_bytes, sent_offset, staging_bytes)
 from .reduction_plans cimport (
     REACHABLE, plan_reduction, plan_reduction_opening, reduction_offer, reduction_route)
 from .team cimport Team, part_bytes
-from .trials cimport record, size_class, takes_second
+from .trials cimport STAGE_IT, record, row_of, size_class, takes_second
 from .turns cimport (
     BODY, DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, OPENING, TAKEN_BACK, UNMAPPABLE,
     WAITING, grants_hold)
 from .wait cimport now, wait
 
-from .._base.errors import MismatchError
 from . import explain as words
 
 
@@ -45,6 +43,9 @@ cdef class CollectiveExecutor(CollectiveLane):
 
     def __init__(self, machine, Transport transport, segment):
         self.can = transport.abilities
+        self.reaches_any_memory = self.can.any_memory
+        if machine.crowded and self.can.inline_bytes:  # a second wait costs more than a second copy
+            self.can.direct_bytes = self.can.inline_bytes + 1
         self.team = Team("communicator", machine, transport, segment, kSignals)
         self.board = Board(self.team)
         self.reserve(most_steps(self.team.size))
@@ -78,6 +79,8 @@ cdef class CollectiveExecutor(CollectiveLane):
         cdef Link* own = &self.team.links[call.rank]
         own.base[kSend], own.base[kRecv] = arguments.send.address, arguments.recv.address
         self.call, self.layout = call, arguments.recv.layout
+        self.can.any_memory = self.reaches_any_memory
+        self.trial = NULL
         if call.operation < GATHER or call.residence != ON_HOST:
             self.open_gathering(arguments)
         elif is_reduction(call.operation):
@@ -98,6 +101,16 @@ cdef class CollectiveExecutor(CollectiveLane):
         return Places(places.send if self.offer & SEND_MAPPED else arguments.send.address,
                       places.recv if self.offer & RECV_MAPPED else arguments.recv.address)
 
+    cdef inline bint tries_second(self) noexcept nogil:
+        """Choose between the two routes for ordinary arrays, and time the body."""
+        self.trial = &self.trials[row_of(self.call.operation)][size_class(self.call.total)]
+        return takes_second(self.trial)
+
+    cdef inline void try_staging(self) noexcept nogil:
+        if (self.call.rank == 0 and self.can.any_memory and self.offer == 0
+                and self.call.largest > self.can.inline_bytes and self.tries_second()):
+            self.offer = STAGE_IT
+
     # Each opening plans the eager body while the headers are on their way.
 
     cdef inline void open_gathering(self, Arguments arguments) noexcept nogil:
@@ -106,6 +119,8 @@ cdef class CollectiveExecutor(CollectiveLane):
         if call.residence == ON_HOST:
             self.offer = make_offer(call, &self.can, places.send != 0, places.recv != 0)
             places = self.granted(arguments, places)
+            if call.operation == ALLGATHER:
+                self.try_staging()
         else:  # the header only says which call it is
             self.offer, places = offer_of(self.program), Places(0, 0)
         self.unchecked = plan_opening(&self.opening, call, self.offer, self.unchecked)
@@ -124,10 +139,9 @@ cdef class CollectiveExecutor(CollectiveLane):
         self.offer = reduction_offer(call, &self.can, places.send != 0, places.recv != 0)
         if not self.offer & SEND_MAPPED:
             places = Places(arguments.send.address, arguments.recv.address)
-            if self.offer & REACHABLE and call.rank == call.root:  # one rank chooses for all
-                self.trial = &self.trials[<int>call.operation - <int>REDUCE][size_class(call.total)]
-                if not takes_second(self.trial):
-                    self.offer &= ~REACHABLE
+            # One rank chooses for all.
+            if self.offer & REACHABLE and call.rank == call.root and not self.tries_second():
+                self.offer &= ~REACHABLE
         self.unchecked = plan_reduction_opening(&self.opening, call, self.offer, self.unchecked)
         post(self.board, call, self.offer, 0, places, <char*>arguments.send.address,
              self.opening.steps[0].bytes)
@@ -140,6 +154,8 @@ cdef class CollectiveExecutor(CollectiveLane):
         cdef Places places = self.places_of(
             arguments, call.largest >= self.can.direct_bytes or outgoing > self.can.inline_bytes)
         self.offer = personal_offer(call, &self.can, outgoing, places.send != 0, places.recv != 0)
+        if call.operation == ALLTOALL:
+            self.try_staging()
         self.unchecked = plan_personal_opening(
             &self.opening, call, self.offer, outgoing, self.unchecked)
         cdef Header* header = next_header(self.board, call)
@@ -154,7 +170,8 @@ cdef class CollectiveExecutor(CollectiveLane):
         else:
             for peer in range(call.size):
                 if peer != call.rank and (nbytes := sent_bytes(call, peer)):
-                    memcpy(blocks, <char*>arguments.send.address + sent_offset(call, peer), nbytes)
+                    copy_bytes(
+                        blocks, <char*>arguments.send.address + sent_offset(call, peer), nbytes)
                     blocks += nbytes
         publish(self.board, header, self.offer, balance)
         self.offers[call.rank] = self.offer
@@ -171,6 +188,10 @@ cdef class CollectiveExecutor(CollectiveLane):
                 return DISAGREED
             if self.call.residence != ON_HOST:
                 return self.begin_program(most)
+            if self.trial != NULL:
+                self.trial_began = now()
+            if self.call.operation == ALLGATHER or self.call.operation == ALLTOALL:
+                self.can.any_memory &= not header_of(self.board, 0).offer & STAGE_IT
             if self.call.operation < GATHER:
                 self.route = choose_route(self.call, &self.can, self.common)
                 if self.route == EAGER:
@@ -219,8 +240,9 @@ cdef class CollectiveExecutor(CollectiveLane):
         cdef char* recv = <char*>self.team.links[self.call.rank].base[kRecv]
         cdef const Step* step
         for step in self.plan.steps[:self.plan.count]:
-            memcpy(recv + step.target_offset,
-                   <char*>self.team.links[step.peer].base[kSend] + step.source_offset, step.bytes)
+            copy_bytes(
+                recv + step.target_offset,
+                <char*>self.team.links[step.peer].base[kSend] + step.source_offset, step.bytes)
 
     cdef Outcome begin_body(self) noexcept nogil:
         """Point the links at the buffers that the route needs, which peers' headers granted."""
@@ -262,8 +284,6 @@ cdef class CollectiveExecutor(CollectiveLane):
                 self.team.transport.advance(&self.plan, &self.cursor)
             return self.complete()
         self.phase = BODY
-        if self.trial != NULL:
-            self.trial_began = now()
         plan_reduction(&self.plan, call, &self.can, self.route)
         for peer in range(call.size if self.route != STAGED else 0):
             if peer != call.rank and not (self.bind_region(peer, kSend) and (
@@ -348,6 +368,7 @@ cdef class CollectiveExecutor(CollectiveLane):
 
     cdef Outcome run_body(self) noexcept nogil:
         cdef Progress progress = advance_plan(self)
+        cdef Route second
         if progress != FINISHED:
             return WAITING if progress == BLOCKED else FAULT
         if self.check_grants() != DONE:
@@ -355,8 +376,8 @@ cdef class CollectiveExecutor(CollectiveLane):
         if self.can.queued:
             self.team.transport.unregister()
         if self.trial != NULL:
-            record(self.trial, self.route == SPLIT, (now() - self.trial_began) / self.call.total)
-            self.trial = NULL
+            second = SPLIT if is_reduction(self.call.operation) else STAGED
+            record(self.trial, self.route == second, (now() - self.trial_began) / self.call.total)
         return self.complete()
 
     cdef Outcome complete(self) noexcept nogil:
@@ -381,30 +402,7 @@ cdef class CollectiveExecutor(CollectiveLane):
         return grants_hold(self, self.board.sequence)
 
     cdef object mismatch_error(self, int peer):
-        cdef Header* header = header_of(self.board, peer)
-        cdef int rank = self.team.rank
-        processes = self.team.processes
-        ours, theirs = self.board.first_difference(peer)
-        if header.digest != self.board.digest:
-            counts = [block_bytes(self.call, other) for other in range(self.team.size)]
-            return MismatchError(words.mismatch(processes, rank, ours, peer, theirs, counts))
-        if has_own_counts(self.call.operation):
-            return self.count_error()
-        if header.layout & FORTRAN_ORDER:
-            return MismatchError(words.layout_mismatch(processes, ours, peer, rank))
-        return MismatchError(words.layout_mismatch(processes, ours, rank, peer))
-
-    cdef object count_error(self):
-        ranks = sorted([self.opening.steps[index].peer for index in range(self.opening.count)])
-        call = self.board.fingerprint_of(self.team.rank, self.board.sequence)
-        sent = expected = 0
-        for sender, receiver in permutations(ranks, 2):
-            sent = terms_after(header_of(self.board, sender))[<int>receiver].sent_bytes
-            expected = terms_after(header_of(self.board, receiver))[<int>sender].received_bytes
-            if sent != expected:
-                break
-        return MismatchError(
-            words.count_mismatch(self.team.processes, call, sender, sent, receiver, expected))
+        return disagreement(self.board, self.team.processes, self.call, &self.opening, peer)
 
     cdef str doing(self):
         call = self.board.fingerprint_of(self.team.rank, self.board.sequence)

@@ -8,7 +8,8 @@ from .buffers cimport READ, Buffer, new_buffer, take
 from .calls cimport Calls
 from .planner cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, BARRIER, BCAST, GATHER, GATHERV, REDUCE,
-    REDUCE_SCATTER, SCATTER, SCATTERV)
+    REDUCE_SCATTER, SCATTER, SCATTERV, Operation)
+from .shortcut cimport take_shortcut
 
 import numpy as np
 from mpi4py.MPI import SUM
@@ -37,6 +38,13 @@ cdef Calls connect(comm, bint may_block):
 cdef inline Calls calls_of(comm, bint may_block):
     calls = None if calls_slot is None else read_slot(calls_slot, comm)
     return <Calls>calls if type(calls) is Calls else connect(comm, may_block)
+
+
+cdef inline int perform_soonest(comm, Operation operation, sendbuf, recvbuf, stream, op) except -1:
+    cdef Calls calls = calls_of(comm, True)
+    if stream is None and take_shortcut(calls, operation, sendbuf, recvbuf, op):
+        return 0
+    return calls.perform(comm, operation, sendbuf, recvbuf, 0, stream, op)
 
 
 cdef list shares_of(comm, sendbuf, recvbuf):
@@ -72,7 +80,7 @@ cdef class Collectives:
 
     def Allgather(self, sendbuf, recvbuf, *, stream=None):
         """Gather an equal block from every rank, in rank order, on every rank."""
-        calls_of(self, True).perform(self, ALLGATHER, sendbuf, recvbuf, 0, stream)
+        perform_soonest(self, ALLGATHER, sendbuf, recvbuf, stream, None)
 
     def Allgatherv(self, sendbuf, recvbuf, *, stream=None):
         """Gather blocks of different sizes on every rank."""
@@ -96,7 +104,7 @@ cdef class Collectives:
 
     def Alltoall(self, sendbuf, recvbuf, *, stream=None):
         """Send block j of rank i's buffer to block i of rank j's."""
-        calls_of(self, True).perform(self, ALLTOALL, sendbuf, recvbuf, 0, stream)
+        perform_soonest(self, ALLTOALL, sendbuf, recvbuf, stream, None)
 
     def Alltoallv(self, sendbuf, recvbuf, *, stream=None):
         """Like Alltoall, with blocks of different sizes."""
@@ -108,7 +116,7 @@ cdef class Collectives:
 
     def Allreduce(self, sendbuf, recvbuf, op=SUM, *, stream=None):
         """Combine the ranks' buffers, element by element, on every rank."""
-        calls_of(self, True).perform(self, ALLREDUCE, sendbuf, recvbuf, 0, stream, op)
+        perform_soonest(self, ALLREDUCE, sendbuf, recvbuf, stream, op)
 
     def Reduce_scatter_block(self, sendbuf, recvbuf, op=SUM, *, stream=None):
         """Combine the ranks' buffers, and give each rank its equal block of the result."""

@@ -5,3 +5,4 @@ from .._base.reduction cimport Reduction
 # and `type` is kElementTypes if the type is. `element` is a dtype, an MPI.Datatype or a type code.
 cdef int find_reduction(op, element, Reduction* found) except -1
 cdef int refuse_swapped(dtype) except -1
+cdef bint find_plain_reduction(op, void* dtype, Reduction* found) noexcept

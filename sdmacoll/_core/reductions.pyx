@@ -116,10 +116,24 @@ cdef int type_of_datatype(datatype) except -1:
     return kElementTypes if basic is None else type_of_basic(basic)
 
 
-cdef int find_reduction(op, element, Reduction* found) except -1:
+cdef inline int op_by_identity(op) noexcept:
     cdef int index = 0
     while index < kReduceOps and op_identities[index] != <PyObject*>op:
         index += 1
+    return index
+
+
+cdef bint find_plain_reduction(op, void* dtype, Reduction* found) noexcept:
+    """For one of mpi4py's constants on one of NumPy's own numbers. It raises nothing."""
+    cdef int number = (<cnp.dtype>dtype).type_num
+    if not (0 <= number < NUMBERS and is_native((<cnp.dtype>dtype).byteorder)):
+        return False
+    found.op, found.type = op_by_identity(op), type_by_number[number]
+    return found.op < kReduceOps and found.type < kElementTypes and is_defined(found[0])
+
+
+cdef int find_reduction(op, element, Reduction* found) except -1:
+    cdef int index = op_by_identity(op)
     found.op = index if index < kReduceOps else op_by_value(op)
     if isinstance(element, cnp.dtype):
         found.type = type_of_dtype(<cnp.dtype>element)

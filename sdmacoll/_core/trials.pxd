@@ -1,10 +1,11 @@
 # Chooses between two routes by timing them.
 #
-# For reductions of ordinary arrays, staging is up to twice as fast as the kernel's copies between
-# cores that share a cache, and half as fast between others. Ranks move, and a virtual machine hides
-# where they are. The result has the same bits by either route.
+# For ordinary arrays, staging is up to twice as fast as the kernel's copies between cores that
+# share a cache, and half as fast between others. Ranks move, and a virtual machine hides where they
+# are. The kernel's speed also depends on the arrays' alignment. The result is the same either way.
 
 from .._base.native cimport u64
+from .planner cimport ALLGATHER, ALLTOALL, REDUCE, Operation
 
 
 cdef extern from * nogil:
@@ -12,6 +13,8 @@ cdef extern from * nogil:
 
 
 cdef enum:
+    STAGE_IT = 64  # an offer, by which rank 0 chooses staging for an Allgather or Alltoall
+    TRIED_OPERATIONS = 5
     FIRST_TRIALS = 4
     TRIAL_EVERY = 64
     TRIAL_CALLS = 2  # since the first finds the caches as the other route left them
@@ -21,6 +24,12 @@ cdef enum:
 cdef struct Trials:
     u64 calls
     float cost[2]  # seconds for a byte
+
+
+cdef inline int row_of(Operation operation) noexcept nogil:
+    if operation == ALLGATHER:
+        return 0
+    return 1 if operation == ALLTOALL else 2 + <int>operation - <int>REDUCE
 
 
 cdef inline int size_class(u64 nbytes) noexcept nogil:

@@ -25,8 +25,8 @@ from sdmacoll._transport.shm.copy import STREAM_TO_PEERS, STREAM_TO_SELF
 pytestmark = pytest.mark.mpi
 
 INLINE, DIRECT = 8 << 10, 1 << 10
-# The header's own line, offers, merged puts, slots, vector kernels, staging chunks and blocks.
-EDGES = [40, DIRECT, 4 << 10, INLINE, 24 << 10, 64 << 10, 128 << 10, 256 << 10]
+# The header's own line, offers, vector kernels, merged puts, slots, merged passes, chunks, blocks.
+EDGES = [40, DIRECT, 2 << 10, 4 << 10, INLINE, 24 << 10, 64 << 10, 128 << 10, 256 << 10]
 # On the GPU: a round of Allgather and of Bcast, in the 64 KiB of staging that its jobs have.
 EDGES = sized(EDGES, [(64 << 10) // MPI.COMM_WORLD.size // 256 * 256, 64 << 10])
 SIZES = [
@@ -50,7 +50,8 @@ def gpu_route(shared):
     return "push" if shared else "staged"
 
 
-def allgather_route(path, nbytes, sharing, size):
+def allgather_route(path, nbytes, sharing, comm):
+    size = comm.size
     sends, recvs = zip(*map(SHARING[sharing], range(size)), strict=True)
     if path == "mpi":
         return None
@@ -60,13 +61,16 @@ def allgather_route(path, nbytes, sharing, size):
         recvs = [True]
     if path == "sdma":
         return "push" if all(recvs) else "staged"
-    if nbytes < DIRECT or (nbytes <= INLINE and not any(recvs)):
+    crowded = comm._connected().is_crowded
+    if nbytes < (INLINE + 1 if crowded else DIRECT) or (nbytes <= INLINE and not any(recvs)):
         return "eager"
     if all(recvs):
         return "push"
     readable = [
         send or (nbytes <= INLINE and not recv) for send, recv in zip(sends, recvs, strict=True)
     ]
+    if path == "shm" and not (sends[0] or recvs[0]):
+        return "pull or staged"  # whichever has been the faster
     return "pull" if path == "shm" or all(readable) else "staged"
 
 
@@ -77,13 +81,28 @@ def test_allgather_at_every_threshold(comm, path, sharing):
         send = Guarded(nbytes, shared_send, shift=turn % 5)
         recv = Guarded(nbytes * comm.size, shared_recv, shift=(turn + comm.rank * (turn % 2)) % 3)
         send.bytes[:] = block(nbytes, comm.rank, turn)
-        route = allgather_route(effective(path, comm), nbytes, sized(sharing, "none"), comm.size)
+        route = allgather_route(effective(path, comm), nbytes, sized(sharing, "none"), comm)
         route = gpu_route(shared_recv and nbytes) if path == "gpu" else route
         with takes_route(comm, route, sends=nbytes and comm.size > 1):
             comm.Allgather(send.bytes, recv.bytes)
         assert recv.holds(gathered(block, nbytes, comm.size, turn)), nbytes
         assert send.holds(block(nbytes, comm.rank, turn)), nbytes
     assert comm.stats() == only(path, len(SIZES))
+
+
+@pytest.mark.host_memory
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("name", ["Allgather", "Alltoall"])
+def test_long_calls_on_ordinary_arrays_try_both_routes(comm, path, name):
+    """Each size class begins with two calls by either, which rank 0 chooses for all."""
+    for turn in range(4):
+        send = values(70_001 * (comm.size if name == "Alltoall" else 1), comm.rank, turn)
+        ours, theirs = np.zeros((2, 70_001 * comm.size), send.dtype)
+        route = "pull" if effective(path, comm) == "shm" and turn % 2 == 0 else "staged"
+        with takes_route(comm, None if path == "mpi" else route):
+            getattr(comm, name)(send, ours)
+        getattr(MPI.COMM_WORLD, name)(send, theirs)
+        assert same(ours, theirs)
 
 
 def bcast_route(path, nbytes, root, shared):

@@ -104,7 +104,7 @@ def takes_route(comm, route, sends=False):
     elif comm._connected().path == "ucx":  # its messages go whole, or are pushed
         assert taken in (["eager"], ["push"])
     else:
-        assert taken == ([route] if route else [])
+        assert taken in ([[one] for one in route.split(" or ")] if route else [[]])
     used_engine = packets_executed()["atomic"] > packets
     assert used_engine == (comm._connected().path == "sdma" and route != "eager")
     assert calls.by_gpu - by_gpu == (ON_GPU and comm._connected().serves_gpus)

@@ -56,7 +56,6 @@ cdef enum Resource:
     ENVELOPES
     RING      # bytes of the payload ring
     BACKLOG   # bytes of whole messages that no receive has taken
-    RESOURCES
 
 
 cdef struct Channel:

@@ -10,6 +10,7 @@ from libc.string cimport memcpy
 from ..._base.native cimport (
     Cursor, Link, kNoSignal, kPut, kQuiet, kRecv, kSend, kSignal, kWindow, ring_bell, store_system)
 from ..._transport.contract cimport BLOCKED, FINISHED, Progress, Transport
+from ..._transport.shm.copy cimport copy_bytes
 from ..steps cimport add, add_copy, begin
 from ..team cimport is_far, part_bytes
 
@@ -133,7 +134,7 @@ cdef class Channels:
             self.put_far(peer, count % SLOTS, position, envelope, payload)
             return True
         if nbytes:
-            memcpy(channel.outgoing_ring + position, payload, nbytes)
+            copy_bytes(channel.outgoing_ring + position, payload, nbytes)
         # The peer may be polling the slot's line, so it is written last and all at once.
         cdef Envelope* slot = channel.outgoing + count % SLOTS
         memcpy(&slot.kind, &envelope.kind, sizeof(Envelope) - sizeof(u64))

@@ -6,9 +6,10 @@ and stays with its sender. So memory is bounded, and yet no message holds up tho
 
 cimport cython
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy, memmove
+from libc.string cimport memmove
 
 from ..._base.native cimport holds, kWhole, load_system, store_system
+from ..._transport.shm.copy cimport copy_bytes
 from ..buffers cimport layouts_conflict
 from ..chain cimport append, clear, is_empty, remove
 from ..lane cimport finish, hold, release
@@ -219,7 +220,7 @@ cdef class Messenger(Lane):
             return False
         arrival.source, arrival.envelope = source, envelope[0]
         if nbytes:
-            memcpy(arrival + 1, payload, nbytes)
+            copy_bytes(<char*>(arrival + 1), payload, nbytes)
         append(&self.arrivals, &arrival.node)
         while (wish := first_fit(&self.probes, source, envelope.tag)) != NULL:
             self.match(wish, source, envelope, NULL)

@@ -6,6 +6,7 @@ from libc.string cimport memcpy
 from ..._base.native cimport holds, kGet, kPut, kWhole, load_system
 from ..._memory.arenas cimport Arenas
 from ..._transport.contract cimport Abilities
+from ..._transport.shm.copy cimport copy_bytes
 from ..fences cimport finish_loads
 from ..planner cimport PULL, PUSH, SPLIT, STAGED
 from ..team cimport PRESENT
@@ -103,7 +104,7 @@ cdef void hear(Message* message, const Envelope* envelope, const char* payload) 
             if message.key != NULL:
                 memcpy(message.key, payload, envelope.key_bytes)
     elif envelope.kind == FRAGMENT:
-        memcpy(<char*>message.address + message.delivered, payload, envelope.nbytes)
+        copy_bytes(<char*>message.address + message.delivered, payload, envelope.nbytes)
         message.delivered += envelope.nbytes
         message.awaits_peer = message.delivered < message.wanted
     else:

@@ -7,13 +7,14 @@ cdef extern from "copy.h" namespace "sdmacoll" nogil:
     void native_fan_out "sdmacoll::fan_out"(
         char** targets, int count, int streamed, const char* source, size_t nbytes) noexcept
     size_t private_cache_bytes() noexcept
+    size_t shared_cache_bytes() noexcept
     const char* copy_kernel_name(int index) noexcept
     void select_copy_kernel(int index) noexcept
 
 # The output sizes from which stores are streamed. A peer gains nothing from lines in our cache once
 # they overflow it. Our own output is worth caching for longer, as the caller will read it next.
 STREAM_TO_PEERS = private_cache_bytes() * 3 // 2
-STREAM_TO_SELF = private_cache_bytes() * 6
+STREAM_TO_SELF = max(private_cache_bytes() * 6, shared_cache_bytes() // 6)
 
 
 cdef void fan_out(

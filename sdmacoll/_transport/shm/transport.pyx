@@ -4,7 +4,6 @@ import os
 
 cimport cython
 from libc.errno cimport EIO, ESRCH, errno
-from libc.string cimport memcpy
 from libcpp.vector cimport vector
 from posix.uio cimport iovec
 
@@ -13,7 +12,7 @@ from ..._base.native cimport (
     load_system, ring_bell, runs_in, store_system, transfer_of, try_wait, u64)
 from ..contract cimport BLOCKED, FAULTED, FINISHED, Progress, Transport
 from ..folding cimport fold
-from .copy cimport fan_out
+from .copy cimport copy_bytes, fan_out
 
 from .copy import STREAM_TO_PEERS, STREAM_TO_SELF, kernels
 
@@ -27,7 +26,7 @@ cdef enum:
     DIRECT_BYTES = 1 << 10
     STAGING_CHUNK = 64 << 10
     STAGING_DEPTH = 4
-    SHORT_COPY = 4 << 10  # up to here, looking for puts to merge costs more than it saves
+    UNMERGED_BYTES = 4 << 10  # up to here, looking for puts to merge costs more than it saves
     MOST_MERGED = 16
 
 cdef u64 stream_to_peers = STREAM_TO_PEERS, stream_to_self = STREAM_TO_SELF
@@ -154,8 +153,8 @@ cdef class ShmTransport(Transport):
                 return 0
             if self.error_code:  # a message's peer was gone, and others go on
                 store_system(&self.error_code, 0)
-        elif transfer.bytes <= SHORT_COPY:
-            memcpy(<char*>transfer.target, <char*>transfer.source, transfer.bytes)
+        elif transfer.bytes <= UNMERGED_BYTES:
+            copy_bytes(<char*>transfer.target, <char*>transfer.source, transfer.bytes)
         else:
             targets[0] = <char*>transfer.target
             while (count < MOST_MERGED and step + count < plan.steps + plan.count
