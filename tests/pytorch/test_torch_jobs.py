@@ -1,5 +1,6 @@
 """Runs the suite in ranks/. Importing torch is slow, so there are few jobs."""
 
+import os
 import re
 import sys
 
@@ -8,7 +9,8 @@ from support.launch import JOBS, mpirun, run, succeeded
 
 pytestmark = pytest.mark.full
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+SUITE = "tests/pytorch/ranks"
+ON_GPU = f"{SUITE}/test_torch_on_gpu.py"
 UNDER_TORCHRUN = """
 import pytest, sdmacoll.torch, torch.distributed as dist
 advice = "rank 1 of 2 to torch, but rank 0 of 1 to MPI.* `mpirun -np 2 python"
@@ -17,6 +19,15 @@ with pytest.raises(sdmacoll.Error, match=advice):
 with pytest.raises(sdmacoll.Error, match=advice):
     dist.init_process_group("sdmacoll", store=dist.HashStore(), rank=1, world_size=2)
 """
+
+
+def run_suite(ranks, *selection, **placement):
+    arguments = ["-m", "mpi4py", "-m", "pytest", "--with-mpi", "-xq"]
+    arguments += ["--color=no", "-p", "no:cacheprovider", *selection]
+    env = {"GLOO_SOCKET_IFNAME": "eth0" if "hosts" in placement else "lo"}
+    output = succeeded(mpirun(ranks, *arguments, env=env, deadline=300, **placement))
+    assert len(re.findall(r"\d+ passed", output)) == ranks
+    assert "skipped" not in output
 
 
 @pytest.mark.parametrize(
@@ -34,12 +45,14 @@ with pytest.raises(sdmacoll.Error, match=advice):
     ids=["2-openmpi", "4-mpich", "2-hosts"],
 )
 def test_suite(ranks, placement, keywords):
-    arguments = ["-m", "mpi4py", "-m", "pytest", "tests/pytorch/ranks", "--with-mpi", "-xq"]
-    arguments += ["--color=no", "-p", "no:cacheprovider", "-k", keywords]
-    env = {"GLOO_SOCKET_IFNAME": "eth0"} if "hosts" in placement else LOOPBACK
-    output = succeeded(mpirun(ranks, *arguments, env=env, deadline=300, **placement))
-    assert len(re.findall(r"\d+ passed", output)) == ranks
-    assert "skipped" not in output
+    run_suite(ranks, SUITE, "--ignore", ON_GPU, "-k", keywords, **placement)
+
+
+def test_suite_on_a_real_gpu():
+    probe = [sys.executable, "-c", "import torch; torch.zeros(1).cuda()"]
+    if not any(map(os.path.exists, ["/dev/kfd", "/dev/nvidiactl"])) or run(probe).returncode:
+        pytest.skip("needs hardware: a GPU that torch can use")
+    run_suite(2, ON_GPU)
 
 
 @pytest.mark.matrix
