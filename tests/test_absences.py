@@ -36,6 +36,12 @@ def test_a_rank_that_is_killed_in_a_set_up_is_named(place):
     assert process.returncode
 
 
+def test_a_set_up_times_out_while_mpich_blocks_in_its_idup():
+    output = succeeded(job(2, "falls_silent_in_idup", hosts="1+1"))
+    assert reports(output, "timed out") == [1]
+    assert reports(output, "made another of 2") == [0, 1]
+
+
 @pytest.mark.parametrize("place", PLACES)
 def test_sys_exit_with_an_error_ends_receives_from_any_source_and_set_ups(place):
     process = job(3, "exits_with_an_error", **place)

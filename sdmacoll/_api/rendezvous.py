@@ -1,5 +1,7 @@
 """Brings the ranks of an MPI communicator together for set-up, and notices those that go."""
 
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,12 +11,12 @@ from typing import TypeVar
 
 from mpi4py import MPI
 
-from .._base.blocking import Testable, call_blocking, is_in_use
+from .._base.blocking import Testable, Wait, call_blocking, is_in_use, uses_thread
 from .._base.bootstrap import Bootstrap
 from .._base.errors import Error
 from .._base.installation import launcher_mismatch
 from .._core.team import Team, ending_of
-from .._core.wait import wait_request
+from .._core.wait import wait_request, wait_until
 from .._memory.processes import Process
 
 T = TypeVar("T")
@@ -45,8 +47,7 @@ def rendezvous(
     nor those of a set-up that was given up on, and it keeps none of MPI's few contexts."""
     wait = partial(_wait, comm, timeout, of, parent)
     with _explaining_mpi():
-        private, request = MPI.Intracomm(comm).Idup()
-        wait(request, has_joined=False)
+        private = duplicate(comm, partial(wait, has_joined=False))
         try:
             yield Bootstrap(private, wait)
         except (KeyboardInterrupt, SystemExit) as error:
@@ -55,6 +56,25 @@ def rendezvous(
         finally:
             if not is_in_use(private):
                 private.Free()
+
+
+def duplicate(comm: MPI.Intracomm, wait: Wait) -> MPI.Intracomm:
+    """Collective. Unlike a Dup, an Idup that is given up on leaves `comm` usable.
+
+    MPICH ends an Idup with a blocking broadcast, inside whichever call happens to make progress.
+    So a thread tests the request.
+    """
+    made, request = MPI.Intracomm(comm).Idup()
+    if MPI.get_vendor()[0] == "Open MPI" or not uses_thread(comm):
+        wait(request)
+        return made
+    given_up = threading.Event()
+
+    def finish() -> None:  # the timeout and the warning are left to `wait`
+        wait_until(lambda: given_up.is_set() or request.Test(), "", sys.float_info.max)
+
+    call_blocking(comm, finish, wait, stop=given_up.set)
+    return made
 
 
 def derive(

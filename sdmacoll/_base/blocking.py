@@ -1,4 +1,4 @@
-"""MPI calls that have no nonblocking form. A thread makes them, so that their wait can end."""
+"""MPI calls that can block. A thread makes them, so that their wait can end."""
 
 import atexit
 import os
@@ -14,6 +14,7 @@ from .threads import start_thread
 T = TypeVar("T")
 
 _LONGEST_TEST = 0.01
+_LONGEST_RETURN = 0.5  # of a call that was told to stop, unless MPI holds it
 
 
 class Testable(Protocol):
@@ -28,7 +29,7 @@ class _Call(Generic[T]):
     error: BaseException | None = None
 
     def __init__(self, comm: MPI.Comm) -> None:
-        self.handle, self._done = comm.handle, threading.Event()
+        self.handle, self.done = comm.handle, threading.Event()
 
     def run(self, action: Callable[[], T]) -> None:
         _running.add(self)
@@ -37,25 +38,45 @@ class _Call(Generic[T]):
         except BaseException as error:
             self.error = error
         _running.discard(self)
-        self._done.set()
+        self.done.set()
 
     def Test(self) -> bool:
-        return self._done.wait(_LONGEST_TEST)
+        while not self.done.wait(_LONGEST_TEST):
+            if self in _running:  # until then, the waiter must not go on to poke MPI
+                return False
+        return True
 
 
 _running: set[_Call] = set()  # type: ignore[type-arg]
 
 
-def call_blocking(comm: MPI.Comm, action: Callable[[], T], wait: Wait) -> T:
-    """`action` is collective over `comm`. If `wait` raises, it goes on in the background."""
-    if MPI.Query_thread() != MPI.THREAD_MULTIPLE or not comm or comm.size == 1:
+def uses_thread(comm: MPI.Comm) -> bool:
+    return MPI.Query_thread() == MPI.THREAD_MULTIPLE and bool(comm) and comm.size > 1
+
+
+def call_blocking(
+    comm: MPI.Comm, action: Callable[[], T], wait: Wait, stop: Callable[[], None] | None = None
+) -> T:
+    """`action` is collective over `comm`. If `wait` raises, it goes on in the background, unless
+    `stop` can make it return."""
+    if not uses_thread(comm):
         return action()
     call = _Call[T](comm)
-    start_thread(call.run, "set-up", action)
-    wait(call)
+    try:
+        start_thread(call.run, "set-up", action)
+        wait(call)
+    except BaseException:
+        if stop:
+            stop()
+            call.done.wait(_LONGEST_RETURN)
+        raise
     if call.error is not None:
         raise call.error
     return call.result
+
+
+def is_any_running() -> bool:
+    return bool(_running)
 
 
 def is_in_use(comm: MPI.Comm) -> bool:

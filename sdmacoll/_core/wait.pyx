@@ -14,6 +14,7 @@ from .._base.native cimport arm_bell, back_off, sleep_on
 
 from mpi4py import MPI
 
+from .._base.blocking import is_any_running
 from .._base.errors import TimeoutError
 
 WARN_AFTER_SECONDS = 60.0
@@ -99,9 +100,10 @@ cdef int poke_mpi() except -1:
     """Let MPI progress: a peer may be stuck in an MPI call that needs us, before it joins ours.
 
     A probe consumes nothing. It progresses only if it finds nothing, hence the unlikely envelope,
-    and under MPICH only on a communicator that has other ranks.
+    and under MPICH only on a communicator that has other ranks. While a set-up's thread is in MPI
+    there is no need, and a probe could be held up along with that thread.
     """
-    if not MPI.Is_finalized():
+    if not is_any_running() and not MPI.Is_finalized():
         MPI.COMM_WORLD.Iprobe(MPI.COMM_WORLD.rank, 32749)
     return 0
 

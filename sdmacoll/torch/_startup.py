@@ -5,13 +5,15 @@ import socket
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 from mpi4py import MPI
 from torch.distributed.constants import default_pg_timeout
 
-from .._api.rendezvous import check_launcher, rendezvous
+from .._api.rendezvous import check_launcher, duplicate, rendezvous
+from .._base.blocking import call_blocking
 from .._base.errors import Error
 from .._core.wait import wait_request
 from ._group import DEVICES, NAME, Group
@@ -42,16 +44,19 @@ def make_group(ranks: Sequence[int], timeout: timedelta) -> Group:
     if dist.is_initialized():
         _check_place(dist.get_rank(), dist.get_world_size())
     what = f"making a process group on rank {world.rank} is waiting for its other ranks"
+    wait = partial(wait_request, what=what, timeout=seconds)
     if list(ranks) == list(range(world.size)):
-        handle, request = world.Idup()
-        wait_request(request, what, seconds)
-        return Group(handle, timeout)
+        return Group(duplicate(world, wait), timeout)
     if isinstance(default := dist.group.WORLD, Group):
-        _call_roll(default.handle, ranks, seconds)  # since Create_group would wait without limit
+        _call_roll(default.handle, ranks, seconds)  # since a Create_group cannot be withdrawn
+    return Group(call_blocking(world, partial(_create_group, world, ranks), wait), timeout)
+
+
+def _create_group(world: MPI.Intracomm, ranks: Sequence[int]) -> MPI.Intracomm:
     everyone = world.Get_group()
     members = everyone.Incl(ranks)
     try:
-        return Group(world.Create_group(members), timeout)
+        return world.Create_group(members)
     finally:
         members.Free()
         everyone.Free()
