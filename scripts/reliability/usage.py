@@ -11,6 +11,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 
 class Usage(NamedTuple):
     descriptors: int
@@ -38,6 +40,7 @@ class Usage(NamedTuple):
 
     @classmethod
     def now(cls):
+        fill_numpys_cache()
         libc = ctypes.CDLL(None)
         libc.malloc_trim(0)
         status = dict(
@@ -59,6 +62,13 @@ class Usage(NamedTuple):
 SLACK = Usage(0, 0, 8, 500, 512, 16 << 10, 4 << 10, 64 << 10)
 # A pool or malloc may take one more chunk at any time, whereas a leak shows between all samples.
 ONE_STEP = Usage(0, 0, 0, 0, 4 << 10, 0, 0, 136 << 10)
+
+
+def fill_numpys_cache():
+    """NumPy keeps a few freed blocks of each size below 1 KiB, which would pass for a slow leak."""
+    for nbytes in range(1024):
+        blocks = [np.empty(nbytes, np.uint8) for _ in range(8)]
+        blocks.clear()
 
 
 class MallocInfo(ctypes.Structure):
