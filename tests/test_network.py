@@ -35,7 +35,9 @@ def test_progress_atomics_and_resources(options):
     program = "-m", "mpi4py", "network.py"
     output = succeeded(job("2+2", "two_by_two", program=program, deadline=120, **options))
     assert reports(output, "nothing_is_left_behind") == [0, 1, 2, 3]
-    assert all(line.startswith("rank") for line in output.splitlines()), output
+    # Open MPI's launcher at times warns of a race with its own child.
+    lines = [line for line in output.splitlines() if "plm:ssh: Warning: setpgid" not in line]
+    assert all(line.startswith("rank") for line in lines), output
 
 
 def test_ucx_is_started_only_between_machines_and_only_if_all_ranks_have_it():

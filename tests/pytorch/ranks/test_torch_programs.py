@@ -1,8 +1,10 @@
 """The example and the comparison with Gloo, here so that torch is imported once."""
 
+import json
 import re
 import runpy
 import sys
+import tempfile
 
 import pytest
 from mpi4py import MPI
@@ -36,5 +38,8 @@ def test_the_example_learns_alike_on_both_backends(run, parallel):
 
 
 def test_the_comparison_checks_and_times_both_backends(run):
-    output = run("scripts/compare_gloo.py", "--sizes 4k --samples 1")
-    assert re.findall(r"^(\w+) +4 KiB", output, re.M) == ["all_reduce", "all_gather_single"]
+    with tempfile.NamedTemporaryFile("r") as report:
+        run("scripts/compare_gloo.py", f"--sizes 4096 --samples 1 --json {report.name}")
+        results = json.loads(MPI.COMM_WORLD.bcast(report.read()))["results"]
+    assert [result["operation"] for result in results] == ["all_reduce", "all_gather_single"]
+    assert all(result["numpy"]["ratio"] > 0 and result["bytes"] == 4096 for result in results)
