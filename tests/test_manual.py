@@ -1,15 +1,34 @@
-"""The manual's Python blocks run. tests/pytorch has those that need torch."""
+"""The manual's Python blocks run, and its links hold. tests/pytorch has those that need torch."""
 
 import inspect
 import marshal
+import re
 import sys
 
 import numpy as np
 import pytest
 import simulated_gpu
 from support.endpoints import LOOPBACK, asynchronous, connected
-from support.launch import JOBS, mpirun, run, succeeded
+from support.launch import JOBS, ROOT, mpirun, run, succeeded
 from support.manual import blocks
+
+from sdmacoll._base import settings
+
+
+def test_the_settings_page_has_every_setting_and_its_default():
+    page = (ROOT / "docs" / "settings.md").read_text()
+    listed = dict(re.findall(r"^\| `(SDMACOLL_\w+)` \| `(.*?)` \|", page, re.M))
+    assert listed == {setting.name: setting.default for setting in settings.ALL}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+            assert anchor in anchors, (page.name, name, anchor)
 
 
 def test_blocks_on_host_arrays():
