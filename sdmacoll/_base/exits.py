@@ -8,13 +8,17 @@ from typing import NoReturn
 
 
 class _Witness:
-    """Goes with its SystemExit. If no frame is left by then, nothing has caught that."""
+    """Goes with its SystemExit. If no frame is left by then, nothing has caught that, or else it
+    was the context of a later one."""
+
+    exits = 0  # the main thread's calls so far
 
     def __init__(self, report: Callable[[], None]) -> None:
-        self._report = report
+        self._report, self._number = report, self.exits
 
     def __del__(self) -> None:
-        if sys and not sys.is_finalizing() and sys._getframe().f_back is None:
+        is_last = self._number == self.exits
+        if is_last and sys and not sys.is_finalizing() and sys._getframe().f_back is None:
             self._report()
 
 
@@ -27,13 +31,11 @@ def watch_exit(report: Callable[[str], None]) -> None:
         try:
             leave(status)
         except SystemExit as error:
-            if (
-                error.code not in (None, 0)
-                and threading.current_thread() is threading.main_thread()
-            ):
-                vars(error)["_witness"] = _Witness(
-                    functools.partial(report, f"sys.exit({status!r})")
-                )
+            if threading.current_thread() is threading.main_thread():
+                _Witness.exits += 1
+                if error.code not in (None, 0):
+                    call = f"sys.exit({status!r})"
+                    vars(error)["_witness"] = _Witness(functools.partial(report, call))
             raise
 
     sys.exit = watched

@@ -97,12 +97,13 @@ def exits_with_an_error():
 def exits_in_good_order(how):
     """The receive waits on for the rank that stays, but a second Comm needs them all."""
     comm, received = sdmacoll.Comm(WORLD), np.zeros(9, np.uint8)
-    with suppress(SystemExit):
-        sys.exit(2)
     if RANK == 1:
         if how == "finalize":
             MPI.Finalize()
-        sys.exit(0)
+        try:
+            sys.exit(2)
+        except SystemExit:  # which lives on as the context of the one that counts
+            sys.exit(0)
     if RANK == 0:
         request = comm.p2p.Irecv(received)
     report_loss(lambda: sdmacoll.Comm(WORLD))
