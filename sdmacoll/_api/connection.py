@@ -64,7 +64,7 @@ class Connection:
                 )
         self.machines = boot.blocking(machines_of)
         here = next(ranks for ranks in self.machines if boot.rank in ranks)
-        self.is_crowded = crowded = _is_crowded(tuple(cpus[rank] for rank in here))
+        crowded = _is_crowded(tuple(cpus[rank] for rank in here))
         if options.transport == "ucx":
             self.machines = [[rank] for rank in range(boot.size)]
         try:

@@ -61,7 +61,7 @@ def allgather_route(path, nbytes, sharing, comm):
         recvs = [True]
     if path == "sdma":
         return "push" if all(recvs) else "staged"
-    crowded = comm._connected().is_crowded
+    crowded = comm._connected().lanes.machine.crowded
     if nbytes < (INLINE + 1 if crowded else DIRECT) or (nbytes <= INLINE and not any(recvs)):
         return "eager"
     if all(recvs):
@@ -69,7 +69,7 @@ def allgather_route(path, nbytes, sharing, comm):
     readable = [
         send or (nbytes <= INLINE and not recv) for send, recv in zip(sends, recvs, strict=True)
     ]
-    if path == "shm" and not (sends[0] or recvs[0]):
+    if path == "shm" and nbytes > INLINE and not (sends[0] or recvs[0]):
         return "pull or staged"  # whichever has been the faster
     return "pull" if path == "shm" or all(readable) else "staged"
 
