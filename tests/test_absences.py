@@ -36,6 +36,12 @@ def test_a_rank_that_is_killed_in_a_set_up_is_named(place):
     assert process.returncode
 
 
+def test_a_bad_argument_to_a_constructor_reaches_the_ranks_inside_it():
+    process = job(2, "one_constructs_badly")
+    assert reports(process.stdout, "rank 1 .*TypeError") == [0], process.stdout
+    assert process.returncode
+
+
 def test_a_set_up_times_out_while_mpich_blocks_in_its_idup():
     output = succeeded(job(2, "falls_silent_in_idup", hosts="1+1"))
     assert reports(output, "timed out") == [1]

@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -24,6 +24,7 @@ T = TypeVar("T")
 _LOOK_EVERY = 0.1
 _FIRST_LOOK = 0.3  # since asking a far rank connects to it
 _SIGHTINGS = 5  # a rank may have gone after doing its part, which is then still on its way
+_FOLLOWING = 1.0  # seconds, for ranks that have just met
 
 _met: dict[int, Process] = {}  # by rank in COMM_WORLD
 
@@ -81,7 +82,25 @@ def derive(
     comm: MPI.Intracomm, timeout: float | None, parent: Parent | None, make: Callable[[], T]
 ) -> T:
     """Collective. `make` is one of MPI's constructors, which all ranks have agreed to call."""
-    return call_blocking(comm, make, partial(_wait, comm, timeout, "a communicator", parent))
+    try:
+        return call_blocking(comm, make, partial(_wait, comm, timeout, "a communicator", parent))
+    except Error:
+        raise
+    except Exception as error:  # a bad argument, so the other ranks may be left inside MPI
+        if parent and uses_thread(comm) and not _all_follow(parent.comm):
+            _give_up(parent, error)
+        raise
+
+
+def _all_follow(comm: MPI.Intracomm) -> bool:
+    """Whether the call has failed on all ranks, which so are still in step."""
+    request, deadline = comm.Ibarrier(), time.monotonic() + _FOLLOWING
+    with suppress(Error):
+        while time.monotonic() < deadline:
+            if request.Test():
+                return True
+            time.sleep(_LOOK_EVERY / 10)
+    return False
 
 
 def _wait(

@@ -158,4 +158,15 @@ def crossing_sends():
     report(comm.stats())
 
 
+def one_constructs_badly():
+    comm = sdmacoll.Comm(WORLD)
+    try:
+        comm.Split_type("shared" if RANK == 1 else MPI.COMM_TYPE_SHARED)
+    except TypeError:
+        time.sleep(30)  # until rank 0 ends the job
+    except sdmacoll.PeerLostError as error:
+        report(error)
+        raise
+
+
 globals()[sys.argv[1]](*sys.argv[2:])

@@ -128,3 +128,9 @@ def test_the_log(path, is_on, monkeypatch, caplog):
     for pattern in expected:
         assert bool(re.search(f"rank {RANK}: {pattern}", caplog.text)) == is_on, pattern
     assert is_on or not caplog.records
+
+
+def test_a_constructor_that_all_ranks_call_badly_leaves_them_in_step(comm):
+    with pytest.raises(TypeError):
+        comm.Split_type("shared")
+    comm.Dup().Free()
