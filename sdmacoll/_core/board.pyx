@@ -6,11 +6,8 @@ The latter is its grant: no peer touches a user's buffer before seeing the heade
 
 cimport cython
 
+from .._base.lines cimport LINE_PAIR
 from .team cimport Team
-
-
-cdef enum:
-    LINE_PAIR = 128
 
 
 cdef inline u64 slot_size(u64 inline_bytes, int size) noexcept:

@@ -5,6 +5,7 @@ route that the headers allow. Planning takes a few nanoseconds for each peer, wh
 than a cache of plans would, so every call is planned afresh.
 """
 
+from .._base.lines cimport CACHE_LINE
 from .._base.native cimport (
     Step, kCredit, kData, kGet, kNoSignal, kPut, kQuiet, kRecv, kSend, kSignal, kStage, kWait)
 from .patterns cimport neighbour, plan_headers, quiet_all
@@ -12,7 +13,6 @@ from .steps cimport add, add_copy, begin, pieces_of, repeat
 
 
 cdef enum:
-    CACHE_LINE = 64
     LONG_PULL = 8 << 20
     PULL_CHUNK = 256 << 10
 

@@ -5,6 +5,7 @@ depend on neither the route nor the size. A small input travels with its header,
 the result folds it. A larger one is cut into slices, and each is folded by the rank that owns it.
 """
 
+from .._base.lines cimport CACHE_LINE
 from .._base.native cimport (
     Step, kCredit, kData, kGet, kNoSignal, kPut, kQuiet, kRecv, kReduce, kSend, kSignal, kStage,
     kStore, kWait, u8, u64)
@@ -13,7 +14,6 @@ from .steps cimport add, add_copy, begin, pieces_of, refills, repeat, repeat_cop
 
 
 cdef enum:
-    CACHE_LINE = 64
     FEW_RANKS = 3  # up to here, a root folds all sooner than it could deal out slices and collect
 
 

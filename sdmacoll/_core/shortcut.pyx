@@ -7,6 +7,7 @@ start, which posts the same header again.
 
 cimport numpy as cnp
 
+from .._base.lines cimport CACHE_LINE
 from .._base.native cimport back_off, claim_line, load_system, pause_cpu, u32, u64
 from .._base.reduction cimport Fold, Reduction, element_bytes
 from .._memory.arenas cimport Arenas
@@ -35,7 +36,6 @@ cdef extern from "<sched.h>" nogil:
 
 
 cdef enum:
-    CACHE_LINE = 64
     CROWDED_SPINS = 64  # about the time of one switch
     MOST_YIELDS = 32
 

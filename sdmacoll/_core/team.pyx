@@ -8,6 +8,7 @@ import weakref
 cimport cython
 from libc.math cimport INFINITY
 
+from .._base.lines cimport LINE_PAIR
 from .._base.native cimport load_system, ring_bell, store_system
 from .._memory.arenas cimport Arenas
 from .._transport.ucx.native cimport Span, kAnswering
@@ -21,8 +22,7 @@ from . import explain as words
 
 
 cdef enum:
-    LINE_PAIR = 128  # what the adjacent-line prefetcher shares between cores
-    SPINS = 256      # a few microseconds
+    SPINS = 256  # a few microseconds
 
 FINALIZED = "called MPI.Finalize"
 finalize_hooks = []  # called at the start of MPI.Finalize

@@ -5,11 +5,8 @@
 # are. The kernel's speed also depends on the arrays' alignment. The result is the same either way.
 
 from .._base.native cimport u64
+from .._memory.arenas cimport leading_zeros
 from .planner cimport ALLGATHER, ALLTOALL, REDUCE, Operation
-
-
-cdef extern from * nogil:
-    int leading_zeros "__builtin_clzll"(u64 value) noexcept
 
 
 cdef enum:

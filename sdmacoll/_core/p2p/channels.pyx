@@ -7,6 +7,7 @@ and its signal cross between cores as one cache line.
 cimport cython
 from libc.string cimport memcpy
 
+from ..._base.lines cimport CACHE_LINE
 from ..._base.native cimport (
     Cursor, Link, kNoSignal, kPut, kQuiet, kRecv, kSend, kSignal, kWindow, ring_bell, store_system)
 from ..._transport.contract cimport BLOCKED, FINISHED, Progress, Transport
@@ -16,7 +17,6 @@ from ..team cimport is_far, part_bytes
 
 
 cdef enum:
-    CACHE_LINE = 64
     CREDIT_WORDS = 16  # a row is the credits, then the slots
     SLOT_WORDS = 8
     SIGNALS = CREDIT_WORDS + SLOTS * SLOT_WORDS

@@ -3,6 +3,7 @@
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
+from ..._base.lines cimport CACHE_LINE
 from ..._base.native cimport holds, kGet, kPut, kWhole, load_system
 from ..._memory.arenas cimport Arenas
 from ..._transport.contract cimport Abilities
@@ -16,7 +17,6 @@ from .message cimport SENDING
 
 
 cdef enum:
-    CACHE_LINE = 64
     SLICE = 1 << 20  # the most that is copied under one hold of the lane's lock
     SMALLEST_SPLIT = 32 << 10
     LONGEST_KEY = 4 << 10  # it fits the smallest ring

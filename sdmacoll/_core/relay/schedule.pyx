@@ -10,6 +10,7 @@ each round. On a rail, the rank in that seat speaks for its machine.
 
 cimport cython
 
+from ..._base.lines cimport CACHE_LINE
 from ..._base.reduction cimport element_bytes, partial_bytes
 from ..planner cimport (
     ALLGATHER, ALLREDUCE, ALLTOALL, ALLTOALLV, BCAST, GATHER, REDUCE, REDUCE_SCATTER, SCATTER,
@@ -26,7 +27,6 @@ cdef enum:
     SHORTEST_PIECE = 256 << 10
     LONGEST_PIECE = 4 << 20
     WAVES = 8  # enough to keep the stages busy
-    CACHE_LINE = 64
 
 
 cdef inline u64 how_many(u64 nbytes, u64 each) noexcept nogil:
