@@ -60,7 +60,8 @@ class Usage(NamedTuple):
 
 # Caches and pools make the last six wander.
 SLACK = Usage(0, 0, 8, 500, 512, 16 << 10, 4 << 10, 64 << 10)
-# A pool or malloc may take one more chunk at any time, whereas a leak shows between all samples.
+# MPICH takes 2 MiB at a time for its own objects, and glibc reserves a stack and arenas for a new
+# thread. Either may come at any time, whereas a leak shows between all samples.
 ONE_STEP = Usage(0, 0, 0, 0, 4 << 10, 0, 0, 136 << 10)
 
 
