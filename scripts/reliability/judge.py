@@ -53,7 +53,8 @@ def complaint_of(plan, record, rank):
         return None if kind == "Injected" else f"lost its own exception: {ending}"
     if kind != "PeerLostError" and not (kind == "TimeoutError" and plan.is_silent):
         return f"ended in the wrong way: {ending}"
-    if rank == plan.victim and plan.fault == "stop, resume":
+    # Open MPI's launcher resumes a stopped rank in order to end it.
+    if rank == plan.victim and plan.fault in ("stop", "stop, resume"):
         return None
     return None if blames_the_fault(plan, record, rank) else f"blamed the wrong rank: {ending}"
 
