@@ -1,6 +1,7 @@
 """A small model, and the parameters that one process reaches by training on whole batches."""
 
 import functools
+import gc
 
 import torch
 from torch import nn
@@ -20,7 +21,8 @@ def make_model():
 def batches(workers):
     inputs = torch.randn(STEPS * BATCH, 7, generator=torch.Generator().manual_seed(1))
     data = TensorDataset(inputs, inputs[:, :5].sin())
-    return DataLoader(data, BATCH, num_workers=workers)
+    gc.collect()  # a forked worker hangs if it collects a Gloo group that an earlier test dropped
+    return DataLoader(data, BATCH, num_workers=workers, timeout=30 * workers)
 
 
 def train(model, share=(0, 1), step=None, workers=1):
