@@ -4,14 +4,11 @@ import contextlib
 import importlib
 import io
 import sys
-import time
 import traceback
 from argparse import ArgumentParser, Namespace
 from typing import NoReturn
 
 from .._base.installation import check_installation
-
-_OUTPUT_GRACE_SECONDS = 0.2  # launchers drop what they have not yet forwarded when a job aborts
 
 
 def launch(name: str, module: str) -> NoReturn:
@@ -22,6 +19,8 @@ def launch(name: str, module: str) -> NoReturn:
         sys.stderr.write(f"sdmacoll.{name}: {error}\n")  # one write, since ranks share the stream
         sys.exit(1)
     from mpi4py import MPI
+
+    from .._base.abort import abort
 
     world = MPI.COMM_WORLD
     command = importlib.import_module(f"{__package__}.{module}")
@@ -39,10 +38,7 @@ def launch(name: str, module: str) -> NoReturn:
         traceback.print_exc()
         status = 1
     if world.size > 1:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        time.sleep(_OUTPUT_GRACE_SECONDS)
-        world.Abort(status)
+        abort(status)
     sys.exit(status)
 
 

@@ -15,18 +15,16 @@ import simulated_gpu
 from support import data, order
 from support.arrays import gathered, place, same, values, xp, zeros
 from support.gpu import captured, new_stream
+from support.job import report
 from support.paths import set_up_gpu
 
 import sdmacoll
+from sdmacoll._base.abort import abort
 from sdmacoll._core.gpu import bridge
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
 COUNT = 1_000_003
-
-
-def report(text):
-    os.write(1, f"rank {RANK}: {text}\n".encode())
 
 
 def bytes_received():
@@ -126,7 +124,7 @@ def loses_rank_1(how):
         with pytest.raises(sdmacoll.PeerLostError, match=r"rank 1 \(pid \d+ on host2\)"):
             call()
     report("all four ended")
-    WORLD.Abort(3)
+    abort(3)
 
 
 globals()[sys.argv[1]](*sys.argv[2:])

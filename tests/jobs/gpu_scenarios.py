@@ -16,6 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from support import data
 from support.arrays import Tensor, gathered, own_device, same, values, xp, zeros
 from support.gpu import captured, kernel, launch, new_stream
+from support.job import report
 from support.paths import engine_of, only
 
 import sdmacoll
@@ -26,10 +27,6 @@ WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
 LEFT, RIGHT = (RANK - 1) % SIZE, (RANK + 1) % SIZE
 COUNT = 20_000
-
-
-def report(text):
-    os.write(1, f"rank {RANK}: {text}\n".encode())
 
 
 def gather(comm, turn=0, wrap=lambda array: array, **options):

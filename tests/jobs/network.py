@@ -16,21 +16,19 @@ import numpy as np
 from mpi4py import MPI
 
 import sdmacoll
+from sdmacoll._base.abort import abort
 from sdmacoll._transport.ucx import connect as ucx
 from sdmacoll._ucx.library import NoUcxError
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.data import block, gathered
+from support.job import report
 from support.paths import only
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
 ACROSS = (RANK + SIZE // 2) % SIZE  # on the other of two equal hosts
 LONG = 600_000  # more than one parcel holds
-
-
-def report(text):
-    os.write(1, f"rank {RANK}: {text}\n".encode())
 
 
 def until(condition):
@@ -255,8 +253,7 @@ def loses_rank_1(how):
     with ThreadPoolExecutor(len(calls)) as pool:
         list(pool.map(attempt, calls))
     if how == "cut":
-        time.sleep(0.1)  # for the launcher to pass on the reports
-        WORLD.Abort(1)
+        abort(1)
     if how == "kill":
         os._exit(1)  # MPI_Finalize would wait for the dead
 
