@@ -33,8 +33,6 @@ def assert_endings(output, calls, ending):
 )
 def test_progress_atomics_and_resources(options):
     program = "-m", "mpi4py", "network.py"
-    # Or glibc reserves 64 MiB of address space whenever two of set-up's threads first overlap.
-    options = options | {"env": options.get("env", {}) | {"MALLOC_ARENA_MAX": "1"}}
     output = succeeded(job("2+2", "two_by_two", program=program, deadline=120, **options))
     assert reports(output, "nothing_is_left_behind") == [0, 1, 2, 3]
     # Open MPI's launcher at times warns of a race with its own child.

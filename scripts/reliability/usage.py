@@ -4,8 +4,6 @@ import ctypes
 import gc
 import os
 import sys
-import threading
-import time
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -30,10 +28,6 @@ class Usage(NamedTuple):
         for _ in range(2):
             gc.collect()
             comm.Barrier()
-        for thread in threading.enumerate():
-            if thread.name == "sdmacoll-set-up":
-                thread.join()
-        time.sleep(0.02)  # for the kernel to be done with it
         usage = cls.now()
         comm.Barrier()
         return usage
@@ -59,10 +53,10 @@ class Usage(NamedTuple):
 
 
 # Caches and pools make the last six wander.
-SLACK = Usage(0, 0, 8, 500, 512, 16 << 10, 4 << 10, 64 << 10)
-# MPICH takes 2 MiB at a time for its own objects, and glibc reserves a stack and arenas for a new
-# thread. Either may come at any time, whereas a leak shows between all samples.
-ONE_STEP = Usage(0, 0, 0, 0, 4 << 10, 0, 0, 136 << 10)
+SLACK = Usage(0, 0, 8, 500, 512, 16 << 10, 512, 64 << 10)
+# MPICH takes 2 MiB at a time for its own objects. That may come at any time, whereas a leak shows
+# between all samples.
+ONE_STEP = Usage(0, 0, 0, 0, 4 << 10, 0, 4 << 10, 0)
 
 
 def fill_numpys_cache():

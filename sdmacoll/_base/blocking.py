@@ -4,7 +4,8 @@ import atexit
 import os
 import threading
 from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from queue import SimpleQueue
+from typing import Any, Generic, Protocol, TypeVar
 
 from mpi4py import MPI
 from mpi4py.run import set_abort_status
@@ -28,26 +29,37 @@ class _Call(Generic[T]):
     result: T
     error: BaseException | None = None
 
-    def __init__(self, comm: MPI.Comm) -> None:
-        self.handle, self.done = comm.handle, threading.Event()
+    def __init__(self, comm: MPI.Comm, action: Callable[[], T]) -> None:
+        self.handle, self.action, self.done = comm.handle, action, threading.Event()
 
-    def run(self, action: Callable[[], T]) -> None:
-        _running.add(self)
+    def run(self) -> None:
         try:
-            self.result = action()
+            self.result = self.action()
         except BaseException as error:
             self.error = error
+        _idle_threads.release()
         _running.discard(self)
         self.done.set()
 
     def Test(self) -> bool:
-        while not self.done.wait(_LONGEST_TEST):
-            if self in _running:  # until then, the waiter must not go on to poke MPI
-                return False
-        return True
+        return self.done.wait(_LONGEST_TEST)
 
 
-_running: set[_Call] = set()  # type: ignore[type-arg]
+_running: set[_Call[Any]] = set()
+# Threads are kept for later calls, since UCX never frees what it has for one that ends.
+_queue: SimpleQueue[_Call[Any]] = SimpleQueue()
+_idle_threads = threading.Semaphore(0)
+
+
+def _serve() -> None:
+    while True:
+        _queue.get().run()
+
+
+def _forget_threads() -> None:
+    global _queue, _idle_threads
+    _running.clear()
+    _queue, _idle_threads = SimpleQueue(), threading.Semaphore(0)
 
 
 def uses_thread(comm: MPI.Comm) -> bool:
@@ -61,9 +73,12 @@ def call_blocking(
     `stop` can make it return."""
     if not uses_thread(comm):
         return action()
-    call = _Call[T](comm)
+    call = _Call(comm, action)
+    if not _idle_threads.acquire(blocking=False):
+        start_thread(_serve, "set-up")
     try:
-        start_thread(call.run, "set-up", action)
+        _running.add(call)
+        _queue.put(call)
         wait(call)
     except BaseException:
         if stop:
@@ -91,4 +106,4 @@ def _avoid_finalize() -> None:
         set_abort_status(1)
 
 
-os.register_at_fork(after_in_child=_running.clear)
+os.register_at_fork(after_in_child=_forget_threads)

@@ -297,7 +297,7 @@ def test_before_set_up_they_go_to_mpi(comm):
 def context_switches():
     """Of our background threads."""
     ours = [thread for thread in threading.enumerate() if thread.name.startswith("sdmacoll-")]
-    assert len(ours) == 2
+    assert {"sdmacoll-mover", "sdmacoll-completer"} <= {thread.name for thread in ours}
     texts = [Path(f"/proc/self/task/{thread.native_id}/status").read_text() for thread in ours]
     return sum(int(line.split()[1]) for t in texts for line in t.splitlines() if "ctxt" in line)
 
