@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import signal
+import statistics
 import sys
 import tempfile
 import time
@@ -107,12 +108,15 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="show every run's errors and output")
     options = parser.parse_args()
     plans = [Plan.of(seed) for some in options.seeds for seed in some]
-    tally, failed = defaultdict(Counter), []
+    tally, delays, failed = defaultdict(Counter), defaultdict(list), []
 
     def try_out(plan):
         record = run(plan, options.deadline)
         found, endings = complaints(plan, record), record.texts("end")
         lines = [f"{'FAIL' if found else 'ok'} {plan} ({record.texts('aim').get(plan.victim)})"]
+        if not plan.is_silent and (seconds := record.seconds_to_notice(plan.victim)) is not None:
+            delays[plan.fault].append(seconds)
+            lines[0] += f", noticed in {seconds:.2f} s"
         if found or options.verbose:
             lines += [*found, *(f"rank {rank}: {endings[rank]}" for rank in sorted(endings))]
         lines += record.output.splitlines() * (options.verbose or bool(found))
@@ -125,6 +129,11 @@ def main():
             failed += [plan.seed] * bool(found)
     for fault, counts in tally.items():
         print(f"{fault}: " + ", ".join(f"{count} {name}" for name, count in counts.items()))
+    for fault, times in delays.items():
+        print(
+            f"{fault}: with no timeout, all survivors knew within {max(times):.2f} s "
+            f"(median {statistics.median(times):.2f} s, {len(times)} runs)"
+        )
     print(
         f"{len(plans) - len(failed)} of {len(plans)} runs passed. Failed seeds:",
         *failed or ["none"],

@@ -24,6 +24,12 @@ class Record:
         pids = re.findall(r"rank \d+ \(pid (\d+) ", self.texts("end").get(rank, ""))
         return {other for other, pid in self.texts("ready").items() if pid in pids}
 
+    def seconds_to_notice(self, victim):
+        """From the fault until the last survivor had its error, or None if none did."""
+        aimed, ends = self.texts("time of aim").get(victim), self.texts("time of end")
+        ends.pop(victim, None)
+        return max(ends.values()) - aimed if aimed and ends else None
+
     def timed_out_before_the_fault(self):
         first = next((event for event in self.events if event[1] in ("aim", "end")), None)
         return bool(first) and re.match("TimeoutError|.*SDMACOLL_SILENCE", first[2]) is not None

@@ -140,7 +140,8 @@ class Logged(logging.Handler):
 
 def note(kind, text=""):
     with open(FOLDER / "events", "a") as events:
-        events.write(json.dumps([RANK, kind, text]) + "\n")
+        lines = [RANK, kind, text], [RANK, f"time of {kind}", time.monotonic()]
+        events.write("".join(json.dumps(line) + "\n" for line in lines))
 
 
 def run(plan, timeout):
@@ -170,9 +171,7 @@ def main(plan, timeout):
     except Exception as error:
         is_plain = type(error) is MPI.Exception and logged.text
         note("end", logged.text if is_plain else f"{type(error).__name__}: {error}")
-        if (
-            plan.tidy and plan.hidden and not isinstance(error, Injected)
-        ):  # else peers learn from our exit
+        if plan.tidy and plan.hidden and not isinstance(error, Injected):  # or our exit tells peers
             wait_for("over")
         if plan.fault in ("stop", "cut") or not plan.hidden:
             WORLD.Abort(1)  # as `python -m mpi4py` does
