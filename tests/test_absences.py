@@ -42,6 +42,14 @@ def test_a_bad_argument_to_a_constructor_reaches_the_ranks_inside_it():
     assert process.returncode
 
 
+@pytest.mark.parametrize("name", ["Create_group", pytest.param("Create_from_group", marks=matrix)])
+def test_a_rank_that_misses_the_set_up_of_its_group_is_named(name):
+    output = job(3, "misses_a_groups_set_up", name).stdout
+    assert reports(output, r"set-up of a communicator .* needs rank 1 \(pid.*KeyError") == [0], (
+        output
+    )
+
+
 def test_a_set_up_times_out_while_mpich_blocks_in_its_idup():
     output = succeeded(job(2, "falls_silent_in_idup", hosts="1+1"))
     assert reports(output, "timed out") == [1]

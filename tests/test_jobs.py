@@ -40,6 +40,21 @@ def test_peers_of_a_rank_that_goes_say_why_and_the_job_fails(transport, how, rea
     assert reports(job.stdout, rf"PeerLostError: .*rank 1 \(pid .* which {reason}") == [0, 2]
 
 
+@pytest.mark.parametrize(
+    ("how", "reason", "mpi"),
+    [
+        ("raise", "KeyError", "mpich"),
+        pytest.param("error status", r"sys.exit\(3\)", "mpich", marks=pytest.mark.matrix),
+        pytest.param("raise", "KeyError", "openmpi", marks=pytest.mark.matrix),
+    ],
+)
+def test_the_same_through_mpi(how, reason, mpi):
+    job = scenario(3, "one_rank_goes_through_mpi", how, mpi=mpi)
+    assert job.returncode != 0
+    loss = rf"call 2 \(Allgather .* through MPI .*rank 1 \(pid .* which exited with {reason}"
+    assert reports(job.stdout, loss) == [0, 2], job.stdout
+
+
 @pytest.mark.full
 def test_the_same_under_open_mpi():
     job = scenario(2, "one_rank_goes", "shm", "raise", mpi="openmpi")

@@ -6,6 +6,8 @@ SDMACOLL_KERNEL void sdmacoll_run_plan(const sdmacoll::Exchange exchange) {
   if (is_stopped(exchange.status)) return;
   Cursor cursor{};
   while (advance(exchange, cursor) == kBlockedStep) {
+    if (wait_briefly(cursor.need)) continue;
+    report_call(exchange);
     if (!wait_watched(cursor.need, cursor.needed_from, exchange.status)) return;
   }
 }

@@ -23,36 +23,39 @@ from .._core.planner import Operation
 from .._core.window import Tally, Window
 from .arrays import ArraySpec, Shape
 from .connection import Connection, Options
-from .rendezvous import Parent, check_launcher, derive, rendezvous
+from .rendezvous import Parent, check_launcher, derive, derive_among, rendezvous
 from .windows import open_window
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 CommT = TypeVar("CommT", bound="Comm")
 
 
-def _deriving(
-    make: Method, by_all_ranks: bool = True, check: Callable[..., None] | None = None
-) -> Method:
+def _deriving(make: Method, check: Callable[..., None] | None = None) -> Method:
     """Wrap an mpi4py method that makes a communicator, so that it returns a Comm."""
 
     @functools.wraps(make)
     def method(self: "Comm", /, *args: Any, **kwargs: Any) -> Any:
-        parent, construct = None, functools.partial(make, self, *args, **kwargs)
         if check:
             with self._noting_refusal():
                 check(*args, **kwargs)
-        if by_all_ranks:
-            self._connected().calls.meet(Operation.NEW_COMMUNICATOR)
-            parent = self._connected().as_parent(self)
-            made = derive(self, self._options.timeout, parent, construct)
-        else:
-            made = construct()
-        made = _adopt(made, self._options)
+        self._connected().calls.meet(Operation.NEW_COMMUNICATOR)
+        parent = self._connected().as_parent(self)
+        construct = functools.partial(make, self, *args, **kwargs)
+        made = _adopt(derive(self, self._options.timeout, parent, construct), self._options)
         if made:
             made._connected(parent)
         return made
 
     return cast(Method, method)
+
+
+def _derive_among(
+    comm: MPI.Intracomm, group: MPI.Group, options: Options, make: Callable[[], MPI.Intracomm]
+) -> MPI.Intracomm:
+    made = _adopt(derive_among(comm, group, options.timeout, make), options)
+    if made:
+        made._connected()
+    return cast(MPI.Intracomm, made)
 
 
 def _check_split(color: int = 0, key: int = 0) -> None:
@@ -221,20 +224,21 @@ class Comm(Collectives, MPI.Intracomm):
     Split = _deriving(MPI.Intracomm.Split, check=_check_split)
     Split_type = _deriving(MPI.Intracomm.Split_type)
     Create = _deriving(MPI.Intracomm.Create)
-    Create_group = _deriving(MPI.Intracomm.Create_group, by_all_ranks=False)
     Create_cart = _deriving(MPI.Intracomm.Create_cart)
     Create_graph = _deriving(MPI.Intracomm.Create_graph)
     Create_dist_graph = _deriving(MPI.Intracomm.Create_dist_graph)
     Create_dist_graph_adjacent = _deriving(MPI.Intracomm.Create_dist_graph_adjacent)
 
+    def Create_group(self, group: MPI.Group, tag: int = 0) -> MPI.Intracomm:
+        """Create a communicator from a group, whose ranks alone make this call."""
+        make = functools.partial(MPI.Intracomm.Create_group, self, group, tag)
+        return _derive_among(self, group, self._options, make)
+
     @classmethod
-    def Create_from_group(cls, *args: Any, **kwargs: Any) -> MPI.Intracomm:
+    def Create_from_group(cls, group: MPI.Group, *args: Any, **kwargs: Any) -> MPI.Intracomm:
         """Create a communicator from a group, with the default timeout and transport."""
-        options = Options.checked(None, "auto")
-        made = _adopt(MPI.Intracomm.Create_from_group(*args, **kwargs), options)
-        if made:
-            made._connected()
-        return cast(MPI.Intracomm, made)
+        make = functools.partial(MPI.Intracomm.Create_from_group, group, *args, **kwargs)
+        return _derive_among(MPI.COMM_WORLD, group, Options.checked(None, "auto"), make)
 
     def _calls_without_set_up(self) -> Calls:
         """Set-up blocks, so until it has happened nonblocking calls go to MPI, on every rank."""

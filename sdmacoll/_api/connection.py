@@ -15,6 +15,7 @@ from .._core.explain import link_collectives
 from .._core.fallback.collectives import MpiCollectives
 from .._core.fallback.folds import Machines, machines_of
 from .._core.fallback.messages import MpiMessages
+from .._core.fallback.notices import Notices
 from .._core.gpu.crew import Crew
 from .._core.p2p.calls import PointToPoint
 from .._core.team import watch_finalize
@@ -53,9 +54,9 @@ class Connection:
         self.lanes: Lanes | None = None
         self.fallback: MpiCollectives | None = None
         self._crew: Crew | None = None
-        ours = options.transport, options.timeout is not None, _cpu_mask(), MPI.Query_thread()
+        ours = options.transport, _cpu_mask(), MPI.Query_thread()
         shared = boot.share([*ours, next(_serials)])
-        transports, timed, cpus, thread_levels, (self._serial, *_) = zip(*shared, strict=True)
+        transports, cpus, thread_levels, (self._serial, *_) = zip(*shared, strict=True)
         for rank, transport in enumerate(transports):
             if transport != transports[0]:
                 raise MismatchError(
@@ -79,7 +80,7 @@ class Connection:
                 warnings.warn(f"sdmacoll is using MPI: {error}", RuntimeWarning, stacklevel=4)
             own = boot.blocking(MPI.Intracomm.Dup)
             self.fallback = MpiCollectives(
-                own, options.timeout, self.machines, any(timed), str(error)
+                own, options.timeout, self.machines, Notices(boot), str(error)
             )
         no_requests = _why_no_requests(thread_levels)
         collectives = self.lanes.collectives if self.lanes else None
@@ -116,8 +117,11 @@ class Connection:
     def whereabouts(self, peer: int) -> str:
         return self.calls.whereabouts(peer)
 
-    def as_parent(self, comm: MPI.Intracomm) -> Parent | None:
-        return Parent(comm, self.lanes.collectives.team) if self.lanes else None
+    def as_parent(self, comm: MPI.Intracomm) -> Parent:
+        if self.lanes:
+            return Parent.of_team(comm, self.lanes.collectives.team)
+        assert self.fallback
+        return Parent.through_mpi(comm, self.fallback)
 
     @property
     def path(self) -> str:
@@ -152,7 +156,7 @@ class Connection:
                 self.lanes.collectives.close(reason, orderly)
                 self.lanes.messages.close(reason, orderly)
             if self.fallback:
-                self.fallback.close(reason)
+                self.fallback.close(reason, orderly)
 
 
 def is_on_one_machine(machines: Machines) -> bool:

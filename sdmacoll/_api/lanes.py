@@ -1,6 +1,5 @@
 """Sets up what carries a communicator's calls, on one machine or across several."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +12,7 @@ from .._core.p2p.channels import Channels
 from .._core.p2p.messenger import Messenger
 from .._core.relay.lane import RelayLane
 from .._core.turns import CollectiveLane
-from .._memory.processes import HOST, Machine, Process, meet_processes
+from .._memory.processes import Machine, meet_processes, name_processes
 from .._memory.segment import Segment, create_segment
 from .._transport.contract import Transport
 from .._transport.sdma import connect as sdma
@@ -47,7 +46,7 @@ def join_network(
     numbers = {rank: number for number, ranks in enumerate(machines) for rank in ranks}
     near = list(machines[numbers[boot.rank]])
     peers = ucx.meet_peers(boot)
-    processes = [Process("", pid, None, host) for pid, host in boot.share([os.getpid(), HOST])]
+    processes = name_processes(boot)
 
     def meet(local: Bootstrap) -> Transport:
         met = meet_processes(local)

@@ -12,18 +12,17 @@ from typing import TypeVar
 from mpi4py import MPI
 
 from .._base.blocking import Testable, Wait, call_blocking, is_in_use, uses_thread
-from .._base.bootstrap import Bootstrap
+from .._base.bootstrap import Bootstrap, ranks_in
 from .._base.errors import Error
 from .._base.installation import launcher_mismatch
+from .._core.fallback.collectives import MpiCollectives
 from .._core.team import Team, ending_of
 from .._core.wait import wait_request, wait_until
 from .._memory.processes import Process
 
 T = TypeVar("T")
+Members = MPI.Intracomm | MPI.Group
 
-_LOOK_EVERY = 0.1
-_FIRST_LOOK = 0.3  # since asking a far rank connects to it
-_SIGHTINGS = 5  # a rank may have gone after doing its part, which is then still on its way
 _FOLLOWING = 1.0  # seconds, for ranks that have just met
 
 _met: dict[int, Process] = {}  # by rank in COMM_WORLD
@@ -34,7 +33,17 @@ class Parent:
     """A communicator through which all ranks have just agreed to enter the set-up."""
 
     comm: MPI.Intracomm
-    team: Team
+    processes: list[Process]
+    failure_of: Callable[[int, str], Error | None]
+    give_up: Callable[[BaseException], None]
+
+    @classmethod
+    def of_team(cls, comm: MPI.Intracomm, team: Team) -> "Parent":
+        return cls(comm, team.processes, team.failure_of, team.give_up)
+
+    @classmethod
+    def through_mpi(cls, comm: MPI.Intracomm, fallback: MpiCollectives) -> "Parent":
+        return cls(comm, fallback.notices.processes, fallback.notices.loss_of, fallback.give_up)
 
 
 @contextmanager
@@ -92,6 +101,16 @@ def derive(
         raise
 
 
+def derive_among(
+    comm: MPI.Intracomm, group: MPI.Group, timeout: float | None, make: Callable[[], T]
+) -> T:
+    """Likewise for a constructor that only the group's ranks call, so that none has agreed to."""
+    if not isinstance(group, MPI.Group) or not group or group.rank == MPI.UNDEFINED:
+        return make()  # which returns or raises at once
+    wait = partial(_wait, group, timeout, "a communicator", None, has_joined=False)
+    return call_blocking(comm, make, wait)
+
+
 def _all_follow(comm: MPI.Intracomm) -> bool:
     """Whether the call has failed on all ranks, which so are still in step."""
     request, deadline = comm.Ibarrier(), time.monotonic() + _FOLLOWING
@@ -99,12 +118,12 @@ def _all_follow(comm: MPI.Intracomm) -> bool:
         while time.monotonic() < deadline:
             if request.Test():
                 return True
-            time.sleep(_LOOK_EVERY / 10)
+            time.sleep(_FOLLOWING / 100)
     return False
 
 
 def _wait(
-    comm: MPI.Intracomm,
+    members: Members,
     timeout: float | None,
     of: str,
     parent: Parent | None,
@@ -112,16 +131,16 @@ def _wait(
     has_joined: bool = True,
 ) -> None:
     def find_loss() -> Error | None:
-        if parent and (failure := _failure(comm, parent, doing)) is not None:
+        if parent and (failure := _failure(members, parent, doing)) is not None:
             return failure
         # Once it has joined, a rank that ends may well have finished.
-        return None if has_joined else _ending(comm, doing)
+        return None if has_joined else _ending(members, doing)
 
-    doing = f"sdmacoll's set-up of {of} on rank {comm.rank}"
+    doing = f"sdmacoll's set-up of {of} on rank {members.rank}"
     need = "finish a step of it" if has_joined else "join it, and MPI does not say which have"
-    what = f"{doing} is waiting for all {comm.size} ranks to {need}"
+    what = f"{doing} is waiting for all {members.size} ranks to {need}"
     try:
-        wait_request(request, what, timeout, _Lookout(find_loss))
+        wait_request(request, what, timeout, find_loss)
     except BaseException as error:
         _give_up(parent, error)
         raise
@@ -129,7 +148,7 @@ def _wait(
 
 def _give_up(parent: Parent | None, error: BaseException) -> None:
     if parent:
-        parent.team.give_up(error)
+        parent.give_up(error)
 
 
 @contextmanager
@@ -141,7 +160,7 @@ def _explaining_mpi() -> Iterator[None]:
         raise
     except MPI.Exception as error:
         raise Error(
-            f"MPI failed in sdmacoll's set-up: {str(error).splitlines()[-1]}. The usual cause is "
+            f"MPI failed in sdmacoll's set-up: {str(error).splitlines()[-1]}. One cause is "
             "that it has no communicators left (MPICH has 2048, and set-up borrows up to 4); call "
             "Free on those that are no longer used"
         ) from error
@@ -149,7 +168,7 @@ def _explaining_mpi() -> Iterator[None]:
 
 def remember(comm: MPI.Intracomm, processes: list[Process]) -> None:
     """So that a later set-up can tell that one of them has ended."""
-    for rank, process in zip(_ranks_in(MPI.COMM_WORLD, comm), processes, strict=True):
+    for rank, process in zip(ranks_in(MPI.COMM_WORLD, comm), processes, strict=True):
         if rank != MPI.UNDEFINED and (process.heap or rank not in _met):
             _met[rank] = process
 
@@ -159,48 +178,24 @@ def check_launcher() -> None:
         raise Error(problem)
 
 
-class _Lookout:
-    def __init__(self, find_loss: Callable[[], Error | None]) -> None:
-        self._find_loss = find_loss
-        self._due, self._sightings = time.monotonic() + _FIRST_LOOK, 0
-
-    def __call__(self) -> None:
-        if time.monotonic() < self._due:
-            return
-        self._due = time.monotonic() + _LOOK_EVERY
-        if (loss := self._find_loss()) is not None:
-            self._sightings += 1
-            if self._sightings == _SIGHTINGS:
-                raise loss
-
-
-def _failure(comm: MPI.Intracomm, parent: Parent, doing: str) -> Error | None:
-    for rank, peer in enumerate(_ranks_in(parent.comm, comm)):
-        is_watched = _is_watched(comm, rank, parent.team.processes[peer])
-        if is_watched and (failure := parent.team.failure_of(peer, doing)) is not None:
+def _failure(members: Members, parent: Parent, doing: str) -> Error | None:
+    for rank, peer in enumerate(ranks_in(parent.comm, members)):
+        is_watched = _is_watched(members, rank, parent.processes[peer])
+        if is_watched and (failure := parent.failure_of(peer, doing)) is not None:
             return failure
     return None
 
 
-def _ending(comm: MPI.Intracomm, doing: str) -> Error | None:
-    for rank, process in enumerate(map(_met.get, _ranks_in(MPI.COMM_WORLD, comm))):
-        if process is None or not _is_watched(comm, rank, process):
+def _ending(members: Members, doing: str) -> Error | None:
+    for rank, process in enumerate(map(_met.get, ranks_in(MPI.COMM_WORLD, members))):
+        if process is None or not _is_watched(members, rank, process):
             continue
         if (ending := ending_of(process, rank, doing)) is not None:
             return ending
     return None
 
 
-def _is_watched(comm: MPI.Intracomm, rank: int, process: Process) -> bool:
+def _is_watched(members: Members, rank: int, process: Process) -> bool:
     """Of far ranks only the neighbours are, and the news of a loss passes on from those."""
-    distance = abs(rank - comm.rank)
-    return distance > 0 and (process.heap is not None or distance in (1, comm.size - 1))
-
-
-def _ranks_in(whole: MPI.Intracomm, part: MPI.Intracomm) -> list[int]:
-    groups = part.Get_group(), whole.Get_group()
-    try:
-        return groups[0].Translate_ranks(None, groups[1])
-    finally:
-        for group in groups:
-            group.Free()
+    distance = abs(rank - members.rank)
+    return distance > 0 and (process.heap is not None or distance in (1, members.size - 1))

@@ -61,9 +61,11 @@ def open_window(
             executor = _share_memory(boot, connection.lanes, sizes, signals)
             local = spec.over(executor.local_bytes(spec.nbytes))
         else:
+            assert connection.fallback
+            notices = connection.fallback.notices
             boot.attempt("reserve memory", lambda: require_memory(spec.nbytes))
             fallback = boot.blocking(
-                lambda ours: MpiWindow(ours.Dup(), spec.nbytes, signals, timeout)
+                lambda ours: MpiWindow(ours.Dup(), spec.nbytes, signals, timeout, notices)
             )
             local = spec.over(fallback.local)
     if executor:

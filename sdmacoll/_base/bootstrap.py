@@ -22,6 +22,16 @@ def shortened(text: str) -> str:
     return text
 
 
+def ranks_in(whole: MPI.Comm, part: MPI.Comm | MPI.Group) -> list[int]:
+    """Of each of the part's ranks, or MPI.UNDEFINED."""
+    groups = part.Dup() if isinstance(part, MPI.Group) else part.Get_group(), whole.Get_group()
+    try:
+        return groups[0].Translate_ranks(None, groups[1])
+    finally:
+        for group in groups:
+            group.Free()
+
+
 class Bootstrap:
     """Collective exchanges on a private communicator. `wait` completes each MPI request."""
 

@@ -65,13 +65,16 @@ cdef inline Buffer new_buffer(str role, order):
     return buffer
 
 
-cdef inline void point_at(Buffer buffer, cnp.ndarray array) noexcept:
+cdef inline u64 bytes_in(cnp.ndarray array) noexcept:
     cdef u64 nbytes = cnp.PyArray_ITEMSIZE(array)
     cdef int axis
-    buffer.itemsize = nbytes
     for axis in range(cnp.PyArray_NDIM(array)):
         nbytes *= cnp.PyArray_DIM(array, axis)
-    buffer.nbytes = nbytes
+    return nbytes
+
+
+cdef inline void point_at(Buffer buffer, cnp.ndarray array) noexcept:
+    buffer.itemsize, buffer.nbytes = cnp.PyArray_ITEMSIZE(array), bytes_in(array)
     buffer.address = <u64>cnp.PyArray_DATA(array)
     buffer.owner = array
 

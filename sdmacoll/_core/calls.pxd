@@ -29,7 +29,7 @@ cdef class Calls:
     cdef CollectiveTask last_on_gpu
     cdef bint busy
     cdef public bint is_logged
-    cdef u64 sequence  # of the last call, kept up only for the log
+    cdef u64 sequence  # of the last call
     cdef u64 by_route[5]
     cdef readonly u64 by_mpi
     cdef readonly u64 by_gpu  # which count in their routes too
@@ -43,6 +43,9 @@ cdef class Calls:
     cdef object start(self, comm, Operation operation, sendbuf, recvbuf, int root, op=*, counts=*)
     cdef bint stays_on_gpu(self, comm, Arguments arguments, Residence residence) except -1
     cdef inline int run_on_host(self, Arguments arguments) except -1
+    cdef int run_in_mpi(self, Arguments arguments, bint moves_data) except -1
+    cdef u64 number_in_mpi(self) noexcept
+    cdef object starter(self, comm, Arguments arguments, copies, u64 sequence)
     cdef int run_on_gpu(self, Arguments arguments) except -1
     cdef void count_on_gpu(self, Route route) noexcept
     cdef inline int run(self, Arguments arguments) except -1

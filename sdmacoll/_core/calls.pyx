@@ -9,7 +9,7 @@ from .board cimport fingerprint_of
 from .buffers cimport READ
 from .chain cimport remove
 from .habits cimport WORTH_A_THREAD
-from .handoff cimport hand_to, messages_for_mpi
+from .handoff cimport entry_of, hand_to, messages_for_mpi
 from .lane cimport admit, drive_lightly, finish
 from .mover cimport attend
 from .planner cimport (
@@ -128,16 +128,15 @@ cdef class Calls:
             self.end()
 
     cdef int gather(self, Operation operation) except -1:
-        if self.executor is None:
-            self.fallback.barrier()
-            return 0
         cdef Arguments arguments = self.fresh_arguments(None)
         arguments.read(operation, None, None, 0)
         try:
             # A header may be from a rank that has since given up. A second one shows it has not.
             for _ in range(2):
-                self.run(arguments)
-                self.sequence += 1
+                if self.executor is None:
+                    self.run_in_mpi(arguments, False)
+                else:
+                    self.run(arguments)
         except BaseException as error:
             self.give_up(error, arguments)
             raise
@@ -190,7 +189,7 @@ cdef class Calls:
                 return self.run_on_gpu(arguments)
             if self.last_on_gpu is not None:  # they share the staging
                 self.finish_queue(self.last_on_gpu)
-            route = self.gpu.put_on_stream(arguments)
+            route = self.gpu.put_on_stream(arguments, self.sequence + 1)
             self.count_on_gpu(route)
             # Its header still goes out, so that a peer in another call hears of it.
             detach(self.enqueue(arguments, None, True))
@@ -216,15 +215,16 @@ cdef class Calls:
             arguments.recv.refuse_overreach()
             if not self.may_overlap:
                 arguments.move_to_host()
-                starter = MpiStarter(comm, self.timeout, arguments.recv.copies, self.machines)
-                request = hand_to(starter, arguments)
+                sequence = self.number_in_mpi()
+                request = hand_to(
+                    self.starter(comm, arguments, arguments.recv.copies, sequence), arguments)
                 self.by_mpi += 1
                 if self.is_logged:
-                    self.write_log(arguments, 0, why_started_in_mpi(self))
+                    self.write_log(arguments, sequence, why_started_in_mpi(self))
                 return request
             if (arguments.recv.on_gpu or arguments.send.on_gpu) and self.stays_on_gpu(
                     comm, arguments, ON_GPU_NONBLOCKING):
-                program = self.gpu.prepare(arguments)
+                program = self.gpu.prepare(arguments, self.sequence + 1)
             return hand_over(self.enqueue(arguments, program, True))
         except BaseException as error:
             self.note_refusal(error)
@@ -255,16 +255,39 @@ cdef class Calls:
             route = self.run(arguments)
             self.by_route[route] += 1
         else:
-            hand_to(self.fallback, arguments)
+            self.run_in_mpi(arguments, arguments.call.operation != BARRIER)
             self.by_mpi += 1
         if self.is_logged:
-            self.sequence += 1
             self.write_log(
                 arguments, self.sequence, self.fallback.reason if self.executor is None else route)
         return 0 if arguments.recv.copies is None else arguments.recv.deliver()
 
+    cdef int run_in_mpi(self, Arguments arguments, bint moves_data) except -1:
+        self.sequence += 1
+        try:
+            self.fallback.agree(entry_of(arguments, self.sequence, True))
+            if moves_data:
+                hand_to(self.fallback, arguments)
+        except BaseException as error:
+            self.fallback.give_up(error)
+            raise
+        self.fallback.finish()
+        return 0
+
+    cdef u64 number_in_mpi(self) noexcept:
+        """For a nonblocking call that MPI makes. Only the fallback counts those."""
+        if self.fallback is None:
+            return 0
+        self.sequence += 1
+        return self.sequence
+
+    cdef object starter(self, comm, Arguments arguments, copies, u64 sequence):
+        entry = entry_of(arguments, sequence, False)
+        return MpiStarter(comm, self.timeout, copies, self.machines, self.fallback, entry)
+
     cdef int run_on_gpu(self, Arguments arguments) except -1:
-        cdef CollectiveTask task = self.enqueue(arguments, self.gpu.prepare(arguments), False)
+        cdef Program program = self.gpu.prepare(arguments, self.sequence + 1)
+        cdef CollectiveTask task = self.enqueue(arguments, program, False)
         try:
             attend(task)
         except BaseException as error:
@@ -284,6 +307,7 @@ cdef class Calls:
     cdef inline int run(self, Arguments arguments) except -1:
         if self.last is not None:
             self.finish_queue(self.last)
+        self.sequence += 1
         if self.executor.requests:
             return run_without_mover(self.executor, arguments)
         return self.executor.run(arguments)
@@ -370,15 +394,17 @@ cdef class Calls:
         agreement = None
         if blocks:
             self.gather(MPI_REDUCTION)
-        elif self.may_overlap:
+        else:
             header = self.fresh_arguments(None)
             header.read(MPI_REDUCTION, None, None, 0)
-            agreement = hand_over(self.enqueue(header, None, True))
+            if self.may_overlap:
+                agreement = hand_over(self.enqueue(header, None, True))
         self.by_mpi += 1
         if self.is_logged:
             log.write(arguments.call.rank, f"{name}: through MPI, which alone has its op or type")
         if not blocks:
-            return MpiStarter(comm, self.timeout, None, None).as_given(name, rest, agreement)
+            return self.starter(comm, header, None, self.number_in_mpi()).as_given(
+                name, rest, agreement)
         getattr(MPI.Intracomm, name)(comm, *rest)
         arguments.recv.deliver()
 

@@ -68,6 +68,20 @@ def loss(doing: str, who: str, reason: str, orderly: bool) -> str:
     return f"{text}. Look for the cause in that rank's output, or its host's kernel log."
 
 
+def found_by(doing: str, peer: int, disagreement: str) -> str:
+    return f"{doing} cannot finish, because rank {peer} found that {disagreement}"
+
+
+def failed_earlier(noun: str, error: BaseException) -> str:
+    return f"the {noun} failed earlier and can only be freed; the failure was {cause(error)}"
+
+
+def giving_up(error: BaseException) -> str:
+    """A loss is passed on from rank to rank, and its origin must still fit at the last."""
+    text = cause(error)
+    return f"gave up with {text[max(text.rfind('PeerLostError: '), 0) :]}"
+
+
 def link_collectives(team: object, whereabouts_of: Callable[[int], str]) -> None:
     _collectives[team] = WeakMethod(whereabouts_of)
 
@@ -86,8 +100,12 @@ def describe(call: Fingerprint) -> str:
 
 
 def describe_numbered(call: Fingerprint) -> str:
-    number = f"call {call['sequence']}" if call["sequence"] else "a call"  # a GPU's have none
+    number = f"call {call['sequence']}" if call["sequence"] else "a call"  # none before set-up
     return f"{number} ({describe(call)})"
+
+
+def through_mpi(call: Fingerprint, rank: int) -> str:
+    return f"{describe_numbered(call)} through MPI on rank {rank}"
 
 
 def whereabouts(last_call: Fingerprint | None) -> str:
@@ -122,9 +140,8 @@ def mismatch(
         )
     elif max(ours["operation"], theirs["operation"]) >= Operation.REDUCE:
         remedy += ", and a reduction needs the same op, element type and counts on all"
-    call = f"call {ours['sequence']}" if ours["sequence"] else "a call on a stream"
     return (
-        f"ranks disagree on {call}: rank {rank} made {describe(ours)}, but "
+        f"ranks disagree on call {ours['sequence']}: rank {rank} made {describe(ours)}, but "
         f"rank {peer} made {describe(theirs)}. {remedy}. {_between(processes, rank, peer)}"
     )
 
@@ -153,6 +170,23 @@ def layout_mismatch(
         f"but rank {fortran_rank}'s is in Fortran order and rank {c_rank}'s in C order, so the "
         "elements would be scrambled. Use one order on all ranks, as np.ascontiguousarray gives. "
         + _between(processes, fortran_rank, c_rank)
+    )
+
+
+def blocking_mismatch(
+    processes: Sequence[Process], call: Fingerprint, blocking_rank: int, other_rank: int
+) -> str:
+    return (
+        f"ranks disagree on {describe_numbered(call)}: rank {blocking_rank} made the blocking call "
+        f"and rank {other_rank} the nonblocking one, which MPI does not match. Use one form on all "
+        f"ranks. {_between(processes, blocking_rank, other_rank)}"
+    )
+
+
+def unknown_mismatch(rank: int, call: Fingerprint) -> str:
+    return (
+        f"ranks disagree on {describe_numbered(call)} of rank {rank}, or on a nonblocking call "
+        "before it. Another rank's error may have both sides' values."
     )
 
 

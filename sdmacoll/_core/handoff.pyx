@@ -1,15 +1,36 @@
 """Puts a call in the terms that MPI and the fallback take."""
 
 cimport numpy as cnp
+from libcpp.vector cimport vector
 
 from .._base.reduction cimport element_bytes, partial_bytes
 from .arguments cimport is_in_place
-from .buffers cimport READ, UPDATE, Access, Buffer
+from .board cimport Fingerprint, digest_after, fingerprint_of
+from .buffers cimport C_ORDER, FORTRAN_ORDER, READ, UPDATE, Access, Buffer
+from .personal_plans cimport write_terms
 from .planner cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, BCAST, GATHER, REDUCE, REDUCE_SCATTER, SCATTER,
-    Call, has_own_counts, is_reduction, result_bytes)
+    Call, Terms, has_own_counts, is_reduction, result_bytes)
+
+from .fallback.agreement import Entry
 
 cnp.import_array()
+
+
+cdef object entry_of(Arguments arguments, u64 sequence, bint blocks):
+    cdef const Call* call = &arguments.call
+    cdef Fingerprint fingerprint = fingerprint_of(call, sequence)
+    cdef u64 layout = arguments.recv.layout if call.operation == BCAST else 0, balance = 0
+    cdef vector[Terms] table
+    sends = expects = []
+    if has_own_counts(call.operation):
+        table.resize(call.size)
+        balance = write_terms(call, 0, table.data())
+        sends, expects = arguments.send_counts, arguments.counts
+    elif call.operation == ALLGATHERV:
+        expects = arguments.counts
+    return Entry(fingerprint, blocks, digest_after(0, call, &fingerprint), balance, layout,
+                 layout ^ (C_ORDER | FORTRAN_ORDER), layout & FORTRAN_ORDER != 0, sends, expects)
 
 
 cdef object hand_to(mpi, Arguments arguments):

@@ -14,7 +14,7 @@ from .._memory.arenas cimport Arenas
 from .._transport.shm.copy cimport copy_bytes
 from .._transport.shm.reduce cimport reduce
 from .board cimport Board, Header, header_of, inline_block, next_header, publish, slot_of
-from .buffers cimport READ, WRITE, Access, is_plain, overlap
+from .buffers cimport READ, WRITE, Access, bytes_in, is_plain, overlap
 from .collective cimport CollectiveExecutor
 from .personal_plans cimport equal_blocks_out, implied_terms, personal_offer
 from .planner cimport ALLGATHER, ALLREDUCE, ALLTOALL, EAGER, INLINE, ON_HOST, Call, make_offer
@@ -83,13 +83,10 @@ cdef inline void* dtype_of(array) noexcept:
 
 
 cdef inline bint find_span(array, Access access, Span* span) noexcept:
-    cdef int axis
     if not (cnp.PyArray_CheckExact(array) and is_plain(<cnp.ndarray>array, access, False)):
         return False
     span.start = <char*>cnp.PyArray_DATA(<cnp.ndarray>array)
-    span.nbytes = cnp.PyArray_ITEMSIZE(<cnp.ndarray>array)
-    for axis in range(cnp.PyArray_NDIM(<cnp.ndarray>array)):
-        span.nbytes *= cnp.PyArray_DIM(<cnp.ndarray>array, axis)
+    span.nbytes = bytes_in(<cnp.ndarray>array)
     return span.nbytes != 0
 
 
@@ -122,6 +119,7 @@ cdef inline bint run(Calls calls, CollectiveExecutor executor, Call* call, Span 
             copy_blocks(executor.board, call, send.start, recv.start, outgoing)
         executor.unchecked, executor.team.finished = 0, executor.board.sequence
         calls.by_route[<int>EAGER] += 1
+        calls.sequence += 1
         taken += 1
     else:
         executor.board.sequence -= 1

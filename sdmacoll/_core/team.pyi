@@ -6,6 +6,7 @@ from .._memory.segment import Segment
 from .._transport.contract import Transport
 
 finalize_hooks: list[Callable[[], None]]
+exit_hooks: list[Callable[[str], None]]
 
 def part_bytes(size: int, signals: int, payload_bytes: int, notice_bytes: int = 0) -> int: ...
 

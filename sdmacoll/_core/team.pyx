@@ -26,6 +26,7 @@ cdef enum:
 
 FINALIZED = "called MPI.Finalize"
 finalize_hooks = []  # called at the start of MPI.Finalize
+exit_hooks = []      # called with the reason, if the program is ending with an error
 
 cdef object teams = weakref.WeakSet()
 cdef str farewell = None  # set once the process is on its way out
@@ -204,16 +205,13 @@ cdef class Team:
         """A call was cut short, so this rank is out of step for good. Tell the peers why."""
         if self.refusal is not None:
             return 0
-        cause = words.cause(error)
         self.stop(
             type(error) if isinstance(error, Error) else Error,
-            f"the {self.noun} failed earlier and can only be freed; the failure was {cause}")
+            words.failed_earlier(self.noun, error))
         if isinstance(error, MismatchError):
             self.announce(MISMATCHED, str(error), False)
         else:
-            # A loss is passed on from rank to rank, and its origin must still fit at the last.
-            origin = cause[max(cause.rfind("PeerLostError: "), 0):]
-            self.announce(FAILED, f"gave up with {origin}", False)
+            self.announce(FAILED, words.giving_up(error), False)
         return 0
 
     def give_up(self, error):
@@ -249,7 +247,7 @@ cdef class Team:
             return None
         reason = reason_of(self, peer)
         if state == MISMATCHED:
-            return MismatchError(f"{doing} cannot finish, because rank {peer} found that {reason}")
+            return MismatchError(words.found_by(doing, peer, reason))
         return PeerLostError(words.loss(doing, self.name(peer), reason, is_orderly(self, peer)))
 
     def failure_of(self, int peer, str doing):
@@ -315,6 +313,8 @@ def _note_exit(str cause=None):
     if not exit_error:
         exit_error = cause is not None
         farewell = f"exited with {cause}" if exit_error else "exited"
+        for hook in exit_hooks if exit_error else ():
+            hook(farewell)
     for team in list(teams):
         if team.refusal is None:
             team.announce(PRESENT, farewell, not exit_error)

@@ -1,18 +1,27 @@
 from collections.abc import Callable
+from enum import IntEnum
 
 from .._base.blocking import Testable
+from .._base.errors import Error
 
 WARN_AFTER_SECONDS: float
+
+class Pace(IntEnum):
+    STEADY = 0
+    DROWSY = 1
+    WAKEFUL = 2
 
 def wait_until(
     test: Callable[[], bool],
     what: str,
     timeout: float | None,
-    lookout: Callable[[], None] | None = None,
+    find_loss: Callable[[], Error | None] | None = None,
+    pace: Pace = ...,
 ) -> None: ...
 def wait_request(
     request: Testable,
     what: str,
     timeout: float | None,
-    lookout: Callable[[], None] | None = None,
+    find_loss: Callable[[], Error | None] | None = None,
+    pace: Pace = ...,
 ) -> None: ...

@@ -23,6 +23,9 @@ cdef double YIELD_SECONDS = 500e-6  # ten times what it costs to sleep and be wo
 cdef double FIRST_REST = 100e-6
 cdef double LONGEST_REST = 2e-3     # which also bounds the cost of a missed bell
 cdef double BLIND_REST = 50e-6      # where no bell rings: for MPI or a GPU
+cdef double FIRST_LOOK = 0.3        # for a lost rank, since asking a far one connects to it
+cdef double LOOK_EVERY = 0.1
+cdef int SIGHTINGS = 5  # a rank may have gone after doing its part, which is then still on its way
 
 # MPI may still write to the buffers of a request that was given up on.
 cdef list abandoned_requests = []
@@ -37,6 +40,10 @@ cdef class Stall:
     cdef bint help_out(self, bint stays_awake) noexcept nogil:
         """Do a background thread's work, or hand it back. Returns whether anything moved."""
         return False
+
+    cdef double nap(self, double waited) noexcept nogil:
+        """How long to sleep at a time where no bell rings. With 0 it only yields."""
+        return BLIND_REST
 
     cdef bint is_over(self) except -1:
         """For a wait that has no counter to watch."""
@@ -83,8 +90,11 @@ cdef bint rest(Stall stall, double* moved_at, double until) noexcept nogil:
             else:
                 back_off()
         elif stall.bell == NULL:
-            length.tv_sec, length.tv_nsec = 0, <long>(BLIND_REST * 1e9)
-            nanosleep(&length, NULL)
+            length.tv_sec, length.tv_nsec = 0, <long>(stall.nap(time - moved_at[0]) * 1e9)
+            if length.tv_nsec:
+                nanosleep(&length, NULL)
+            else:
+                back_off()
         elif armed != stall.bell:
             armed = stall.bell
             stall.help_out(False)
@@ -136,33 +146,54 @@ cdef int wait_patiently(Stall stall, double timeout) except -1:
         time, length = now(), min(2 * length, LONGEST_REST)
 
 
+cpdef enum Pace:
+    STEADY
+    DROWSY   # nothing moves until a peer comes, so naps grow with the wait
+    WAKEFUL  # each poll moves data
+
+
 cdef class Polled(Stall):
-    cdef object test, lookout
+    cdef object test, find_loss
     cdef str what
+    cdef Pace pace
+    cdef double next_look
+    cdef int sightings
+
+    cdef double nap(self, double waited) noexcept nogil:
+        if self.pace == DROWSY:
+            return min(max(waited / 64, BLIND_REST), LONGEST_REST)
+        return BLIND_REST if self.pace == STEADY else 0
 
     cdef bint is_over(self) except -1:
         return self.test()
 
     cdef int check(self) except -1:
-        if self.lookout is not None:
-            self.lookout()
+        if self.find_loss is None or now() < self.next_look:
+            return 0
+        self.next_look = now() + LOOK_EVERY
+        if (loss := self.find_loss()) is not None:
+            self.sightings += 1
+            if self.sightings == SIGHTINGS:
+                raise loss
         return 0
 
     cdef str explain(self):
         return self.what
 
 
-def wait_until(test, str what, timeout, lookout=None):
-    """Wait for something that only MPI can see: `test` is polled, and `lookout` may raise."""
+def wait_until(test, str what, timeout, find_loss=None, Pace pace=STEADY):
+    """Wait for something that only MPI can see. `test` is polled, and now and then `find_loss`,
+    which returns the exception to raise if the wait can never end."""
     cdef Polled stall = Polled()
-    stall.test, stall.what, stall.lookout = test, what, lookout
+    stall.test, stall.what, stall.find_loss, stall.pace = test, what, find_loss, pace
+    stall.next_look = now() + FIRST_LOOK
     if not test():
         wait_patiently(stall, INFINITY if timeout is None else timeout)
 
 
-def wait_request(request, str what, timeout, lookout=None):
+def wait_request(request, str what, timeout, find_loss=None, Pace pace=STEADY):
     try:
-        wait_until(request.Test, what, timeout, lookout)
+        wait_until(request.Test, what, timeout, find_loss, pace)
     except BaseException:
         abandoned_requests.append(request)
         raise

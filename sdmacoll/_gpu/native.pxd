@@ -7,15 +7,17 @@ from .._base.native cimport Cursor, Link, Queue, Reduction, Step, u32, u64
 
 cdef extern from "sdmacoll/watch.h" namespace "sdmacoll" nogil:
     const u64 kDisagreement, kOtherCounts, kNoSuchPeer, kNoSuchSignal, kOutOfRange
-    const u32 kStallPeerBits
+    const u32 kStallPeerBits, kStallSignalBits
 
     cdef struct Status:
         u64 abort
         u64 failure
         u64 peer
-        u64 detail[8]
+        u64 detail[4]
         u64 stall
         u64 stall_milliseconds
+        u64 call[4]
+        u64 call_number
 
     bool is_stopped(const Status* status) noexcept
 
@@ -41,6 +43,7 @@ cdef extern from "sdmacoll/exchange.h" namespace "sdmacoll" nogil:
         Neighbour* neighbours
         Status* status
         u64 call[4]
+        u64 call_number
         u64 own_target
         int rank
         u32 count

@@ -37,6 +37,11 @@ class Machine:
 _known: dict[str, Process] = {}
 
 
+def name_processes(boot: Bootstrap) -> list[Process]:
+    """Collective: each rank's process, as one that shares no memory with us."""
+    return [Process("", pid, None, host) for pid, host in boot.share([os.getpid(), HOST])]
+
+
 def meet_processes(boot: Bootstrap) -> list[Process]:
     """Collective: the process of each rank."""
 

@@ -15,17 +15,15 @@ import pytest
 from mpi4py import MPI
 
 import sdmacoll
+from sdmacoll._base.abort import abort
 from sdmacoll._base.bootstrap import Bootstrap
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.data import block, gathered
+from support.job import report
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
-
-
-def report(text):
-    os.write(1, f"rank {RANK}: {text}\n".encode())
 
 
 def report_loss(call):
@@ -78,6 +76,15 @@ def falls_silent_in_idup():
             window.wait_signal(0, 2, timeout=0.05)
         window.put_signal(np.ones(1), 0, 0)
     report(f"made another of {sdmacoll.Comm(WORLD).allreduce(1)}")
+
+
+def misses_a_groups_set_up(constructor):
+    comm, group = sdmacoll.Comm(WORLD), WORLD.group.Incl([0, 2])
+    if RANK == 2:
+        raise KeyError("no such sample")
+    if RANK == 0:
+        report_loss(lambda: getattr(comm, constructor)(group))
+        abort(3)
 
 
 def exits_with_an_error():

@@ -19,15 +19,14 @@ import pytest
 from mpi4py import MPI
 
 import sdmacoll
+from sdmacoll._base.abort import abort
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.data import block, gathered
+from support.job import report
+from support.paths import without_ucx
 
 WORLD = MPI.COMM_WORLD
-
-
-def report(text):
-    os.write(1, f"rank {RANK}: {text}\n".encode())
 
 
 def gather(comm, nbytes=100_000, allocate=np.empty):
@@ -51,6 +50,8 @@ def one_rank_goes(transport, how):
         raise KeyError("no such sample")
     elif how == "bad argument":
         comm.Bcast(b"", root=99)
+    elif how == "error status":
+        sys.exit(3)
     elif how == "finalize":
         MPI.Finalize()
     elif how == "kill":
@@ -59,6 +60,11 @@ def one_rank_goes(transport, how):
             os._exit(0)
         os.kill(os.getpid(), signal.SIGKILL)
     sys.exit(0)
+
+
+def one_rank_goes_through_mpi(how):
+    with without_ucx():
+        one_rank_goes("auto", how)
 
 
 def untidy_exit(transport, how):
@@ -196,8 +202,7 @@ def abandoned_across_machines(call):
         with pytest.raises(sdmacoll.TimeoutError) as caught:
             {"Barrier": comm.Barrier, "Dup": comm.Dup, "close": win.close}[call]()
         report(caught.value)
-        time.sleep(0.2)
-        WORLD.Abort(3)
+        abort(3)
     WORLD.recv(source=0)
 
 
@@ -295,7 +300,8 @@ def one_rank_lacks_threads():
     assert np.array_equal(recv[0], block(2, 1 - RANK))
     with pytest.raises(sdmacoll.Error) as caught:
         comm.p2p.Irecv(recv)
-    report(f"{comm.stats()} {threading.active_count()} thread: {caught.value}")
+    threads = [thread for thread in threading.enumerate() if RANK or "set-up" not in thread.name]
+    report(f"{comm.stats()} {len(threads)} thread: {caught.value}")
 
 
 def overlaps_without_futex_waitv():

@@ -22,21 +22,21 @@ FIRST = sized(1, 4)  # setting up the GPU takes numbers too
 
 
 @pytest.fixture
-def comm(own_path):
-    with connect(own_path) as comm:
+def comm(path):
+    with connect(path) as comm:
         set_up_gpu(comm)
         yield comm
 
 
 @pytest.mark.parametrize("sizes", [(8, 16), (8, 100_000), (100_000, 100_004), (0, 4)])
-def test_allgather_sizes(comm, own_path, sizes):
+def test_allgather_sizes(comm, path, sizes):
     nbytes = sizes[comm.rank == 1]
     recv = zeros(nbytes * comm.size, np.uint8)
     with pytest.raises(sdmacoll.MismatchError) as caught:
         comm.Allgather(xp.full(nbytes, 1 + (comm.rank == 1), np.uint8), recv)
     assert all(f"Allgather of {size} bytes" in str(caught.value) for size in sizes)
     # Across a network, ranks that agree with each other may have made a start.
-    assert set(np.unique(host(recv))) <= {0, (own_path in NETWORK_PATHS) * (1 + (comm.rank == 1))}
+    assert set(np.unique(host(recv))) <= {0, (path in NETWORK_PATHS) * (1 + (comm.rank == 1))}
     with pytest.raises(sdmacoll.MismatchError, match="failed earlier"):
         comm.Barrier()
 

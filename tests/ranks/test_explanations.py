@@ -31,9 +31,9 @@ def poll(ends):
         time.sleep(0.01)
 
 
-def test_a_mismatch_names_hosts_and_ends_all_collectives_but_not_free(own_path):
+def test_a_mismatch_names_hosts_and_ends_all_collectives_but_not_free(path):
     names = name_of(0), name_of(1)
-    with connect(own_path) as comm:
+    with connect(path) as comm:
         set_up_gpu(comm)
         pair, data = comm.Split(RANK // 2), zeros(1 + (RANK == 1), "int32")
         set_up_gpu(pair)
@@ -113,16 +113,15 @@ def test_the_log(path, is_on, monkeypatch, caplog):
         comm.Allreduce(MPI.IN_PLACE, np.ones(1, np.longdouble))
     is_mpi, there = path == "mpi", " on the GPU" * (path == "gpu")
     how = "through MPI, since .*UCX was not found" if is_mpi else r"route \w+ by \w+"
-    second = "a call" if is_mpi else f"call {FIRST + 1}"
     expected = [
         f"a communicator of {SIZE} ranks, .* uses {counter_of('shm' if there else path)}: .",
         *[r"GPU \S+: .*(engine|host)"] * bool(there),
         rf"call {FIRST} \(Bcast of 12 bytes from root 1{there}\): {how}",
-        rf"{second} \(Allreduce \(SUM of int32\) of 12 bytes.*\): {how}",
+        rf"call {FIRST + 1} \(Allreduce \(SUM of int32\) of 12 bytes.*\): {how}",
         f"sen(t|ding) 12 bytes to rank {right} with tag 7: (route|through MPI)",
         f"receiv(ed 12|ing up to 20) bytes from rank {left}",
         f"put_signal of 12 bytes at byte 4 of rank {right}",
-        rf"call {'.' if is_mpi else FIRST + 4} \(Barrier\): {how}",
+        rf"call {FIRST + 4} \(Barrier\): {how}",
         "Allreduce: through MPI, which alone has its op or type",
     ]
     for pattern in expected:

@@ -76,11 +76,13 @@ def test_a_peer_that_never_comes():
     comms = [connect("gpu", timeout=2 if RANK == 0 else None) for _ in WAITS]
     windows, streams = zip(*map(prepared, comms), strict=True)
     if RANK == 0:
-        for next_call, stream in zip(
-            list(map(start_waiting, WAITS, comms, windows, streams)), streams, strict=True
-        ):
+        next_calls = list(map(start_waiting, WAITS, comms, windows, streams))
+        # A replay has the number of the call that was captured.
+        calls = [r"call 7 \(Barrier.*", r"call 4 \(Barrier.*", *["wait_signal for signal 0"] * 2]
+        for call, next_call, stream in zip(calls, next_calls, streams, strict=True):
             stream.synchronize()
-            with pytest.raises(sdmacoll.TimeoutError, match=r"after 2 s: .*rank 1 \(pid"):
+            words = rf"after 2 s: {call} .*on rank 0 is waiting for .*rank 1 \(pid"
+            with pytest.raises(sdmacoll.TimeoutError, match=words):
                 next_call()
     WORLD.Barrier()
     for comm, win in zip(comms, windows, strict=True):
@@ -141,6 +143,7 @@ def test_sizes_that_differ(how, raiser):
     with pytest.raises(sdmacoll.MismatchError) as caught:
         getattr(comm, raiser)()
     assert all(f"Bcast of {nbytes} bytes" in str(caught.value) for nbytes in (12, 20))
+    assert f"disagree on call {4 + (how == 'replayed' and RANK == 1)}:" in str(caught.value)
     if raiser == "Barrier":
         comm.Free()
     assert comm == MPI.COMM_NULL

@@ -236,8 +236,8 @@ def test_bad_arguments_leave_the_communicator_usable(comm):
 @pytest.mark.parametrize(
     ("name", "count"), [("Gatherv", 3), ("Scatterv", 3), ("Gatherv", 9000), ("Alltoallv", 9000)]
 )
-def test_a_send_count_that_its_receiver_does_not_expect(own_path, name, count):
-    with connect(own_path) as comm:
+def test_a_send_count_that_its_receiver_does_not_expect(path, name, count):
+    with connect(path) as comm:
         set_up_gpu(comm)
         rank, size, root = comm.rank, comm.size, int(name == "Gatherv")
         send, recv = values(count * size, rank), zeros(count * size, "int32", shared=rank == 0)
@@ -252,7 +252,7 @@ def test_a_send_count_that_its_receiver_does_not_expect(own_path, name, count):
         words = f"rank 0 sends {4 * count - 4} bytes to rank 1, which expects {4 * count}"
         with pytest.raises(sdmacoll.MismatchError, match=words):
             call_then_barrier()
-        if own_path in NETWORK_PATHS:  # each block is checked by itself
+        if path in NETWORK_PATHS:  # each block is checked by itself
             assert rank != 1 or not host(recv)[:count].any()
         else:
             assert not host(recv).any() or (name == "Scatterv" and rank != 1)

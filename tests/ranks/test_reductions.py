@@ -305,8 +305,8 @@ def test_bad_arguments_leave_the_communicator_usable(comm):
         ({"name": "Reduce"}, "Allreduce", "to root 0"),
     ],
 )
-def test_ranks_that_disagree(own_path, difference, ours, theirs):
-    with connect(own_path) as comm:
+def test_ranks_that_disagree(path, difference, ours, theirs):
+    with connect(path) as comm:
         set_up_gpu(comm)
         call = {"name": "Allreduce", "op": MPI.SUM, "dtype": "f4", "count": 4}
         call |= difference if comm.rank == 1 else {}

@@ -27,9 +27,10 @@ def compare_with_mpi(comm, name, count, turn, dtype="int32", wrap=lambda array: 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_last_rank_to_arrive_takes_it(comm, path, name):
     counts, before = [1, 5, 10, 11, 200, 500], shortcuts_taken()
+    narrow = "uint32" if name == "Allreduce" else "uint8"  # Open MPI's short sums saturate
     for turn, count in enumerate(counts):
         time.sleep(0.002 * (turn % (comm.size + 1) == comm.rank))  # the others then step back
-        compare_with_mpi(comm, name, count, turn, ["int32", "uint8"][turn % 2])
+        compare_with_mpi(comm, name, count, turn, ["int32", narrow][turn % 2])
     taken = MPI.COMM_WORLD.allreduce(shortcuts_taken() - before)
     if path in ("shm", "staged"):
         assert taken >= len(counts)

@@ -130,8 +130,8 @@ def test_a_long_wait_inside_mpich_is_logged_once(path, monkeypatch, caplog):
 
 @pytest.mark.parametrize("call", ["Barrier", "Wait", "Recv", "wait_signal"])
 def test_a_handler_runs_in_each_kind_of_wait(path, call):
-    """Only the handler lets the peers come. MPI's own blocking calls need a timeout for this."""
-    with connect(path, timeout=60) as comm, comm.window(1, device=device_of(path)) as win:
+    """Only the handler lets the peers come."""
+    with connect(path) as comm, comm.window(1, device=device_of(path)) as win:
         if comm.rank:
             WORLD.recv(source=0)
             comm.p2p.Send(b"", 0)
@@ -152,8 +152,8 @@ def test_a_handler_runs_in_each_kind_of_wait(path, call):
             comm.p2p.Recv(bytearray(), peer)
 
 
-def test_ctrl_c_ends_a_wait_and_peers_hear_of_it(own_path):
-    with connect(own_path) as comm:
+def test_ctrl_c_ends_a_wait_and_peers_hear_of_it(path):
+    with connect(path) as comm:
         if comm.rank == 0:
             with alarm(interrupt), pytest.raises(KeyboardInterrupt):
                 comm.Barrier()
@@ -165,8 +165,8 @@ def test_ctrl_c_ends_a_wait_and_peers_hear_of_it(own_path):
 
 
 @pytest.mark.parametrize("call", [lambda c: c.Dup(), lambda c: c.window(1)], ids=["Dup", "window"])
-def test_a_latecomer_does_not_enter_mpi_alone(own_path, call):
-    with connect(own_path) as comm:
+def test_a_latecomer_does_not_enter_mpi_alone(path, call):
+    with connect(path) as comm:
         if comm.rank == 0:
             with alarm(interrupt), pytest.raises(KeyboardInterrupt):
                 call(comm)
@@ -246,9 +246,9 @@ def test_waiting_keeps_mpi_moving(comm):
 
 
 @pytest.mark.host_memory
-def test_a_waiter_sleeps(own_path):
+def test_a_waiter_sleeps(path):
     """A busy machine can inflate one round's CPU time, but a waiter that spins fails them all."""
-    with connect(own_path) as comm:
+    with connect(path) as comm:
         shares = []
         while len(shares) < 4 and comm.allreduce(min(shares, default=1) >= 0.1):
             comm.Barrier()

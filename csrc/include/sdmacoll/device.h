@@ -42,7 +42,7 @@ struct Window {
   // Waits until the peer has signalled `count` times in all. The caller then sees its data.
   SDMACOLL_FN bool wait_signal(int peer, u64 count, int signal) const {
     return fits(0, peer, 0) && has(peer, signal) &&
-           wait_watched({peers_[peer].inbox + signal, count}, peer, status_, milliseconds_);
+           wait_watched({peers_[peer].inbox + signal, count}, peer, status_, milliseconds_, signal);
   }
 
   // Waits until all of this rank's earlier puts have landed.

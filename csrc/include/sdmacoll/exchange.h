@@ -10,7 +10,6 @@
 
 namespace sdmacoll {
 
-constexpr u32 kCallWords = 4;  // all but the last must be the same on every rank
 constexpr u32 kMostSteps =
     64;  // keeps the arguments under 4 KiB; a longer list takes more launches
 
@@ -41,13 +40,20 @@ struct Exchange {
   Neighbour* neighbours;
   Status* status;
   u64 call[kCallWords];
-  u64 own_target;  // where a put to this rank itself goes
+  u64 call_number;  // for errors; in a graph, that of the call that was captured
+  u64 own_target;   // where a put to this rank itself goes
   int rank;
   u32 count;
   Step steps[kMostSteps];
 };
 
 enum Reach { kAllSteps, kBlockedStep, kFailedStep };
+
+SDMACOLL_FN void report_call(const Exchange& exchange) {
+  for (u32 i = 0; i < kCallWords; ++i) store_system(exchange.status->call + i, exchange.call[i]);
+  store_system(&exchange.status->call_number, exchange.call_number);
+  release_system();  // before the stall or failure that it explains
+}
 
 // Returns false if a ring has no room for it yet.
 SDMACOLL_FN bool try_greet(const Exchange& exchange, const Step& step, Cursor& cursor) {
@@ -88,9 +94,9 @@ SDMACOLL_FN Reach take_greeting(const Exchange& exchange, const Step& step, Curs
   const u64 counts[kCallWords] = {step.source_offset, step.bytes, load_system(&greeting.sends),
                                   load_system(&greeting.expects)};
   if (difference || counts[0] != counts[3] || counts[1] != counts[2]) {
+    report_call(exchange);
     for (u32 i = 0; i < kCallWords; ++i) {
-      store_system(exchange.status->detail + i, exchange.call[i]);
-      store_system(exchange.status->detail + kCallWords + i,
+      store_system(exchange.status->detail + i,
                    difference ? load_system(greeting.call + i) : counts[i]);
     }
     fail(exchange.status, difference ? kDisagreement : kOtherCounts, peer);

@@ -10,25 +10,32 @@ namespace sdmacoll {
 
 enum Failure : u64 {
   kNoFailure,
-  kDisagreement,  // detail: our call's four words, then the peer's
+  kDisagreement,  // detail: the peer's call
   kNoSuchPeer,
   kNoSuchSignal,  // detail: the signal
   kOutOfRange,    // detail: the offset, the bytes, and the bytes in the peer's window
-  kOtherCounts,   // detail: our call's four words; the bytes we send and expect; the peer's
+  kOtherCounts,   // detail: the bytes that we send and expect, and then the peer
 };
+
+constexpr u32 kCallWords = 4;  // all but the last must be the same on every rank
 
 // In pinned host memory. Once `abort` or `failure` is set, it stays set.
 struct Status {
   u64 abort;    // the host writes
   u64 failure;  // kernels write this and all below; this one after its peer and detail
   u64 peer;
-  u64 detail[8];
+  u64 detail[4];
   u64 stall;  // a wait that is going on, or 0; the host clears it to see whether it comes back
   u64 stall_milliseconds;  // that wait's own timeout, or 0
+  u64 call[kCallWords];    // the collective that has stalled or failed; only one runs at a time
+  u64 call_number;
 };
 
 constexpr u32 kPollsBetweenReports = 128;
+// `stall` is a name for the wait, then a window's signal + 1 if it waits for one, then the peer
+// + 2.
 constexpr u32 kStallPeerBits = 16;
+constexpr u32 kStallSignalBits = 17;
 
 SDMACOLL_FN bool is_stopped(const Status* status) {
   return (load_system(&status->abort) | load_system(&status->failure)) != 0;
@@ -42,20 +49,27 @@ SDMACOLL_FN bool fail(Status* status, Failure failure, int peer) {
   return false;
 }
 
-// Returns false if the wait was ended. Counters only grow, so no two waits have the same `stall`.
-SDMACOLL_FN bool wait_watched(const Condition& need, int peer, Status* status,
-                              u64 milliseconds = 0) {
-  for (;;) {
-    for (u32 poll = 0; poll < kPollsBetweenReports; ++poll) {
-      if (holds(need)) return true;
-      back_off();
-    }
+SDMACOLL_FN bool wait_briefly(const Condition& need) {
+  for (u32 poll = 0; poll < kPollsBetweenReports; ++poll) {
+    if (holds(need)) return true;
+    back_off();
+  }
+  return false;
+}
+
+// Returns false if the wait was ended. Counters only grow, so each wait has a name of its own.
+SDMACOLL_FN bool wait_watched(const Condition& need, int peer, Status* status, u64 milliseconds = 0,
+                              int signal = -1) {
+  while (!wait_briefly(need)) {
     if (is_stopped(status)) return false;
     const u64 name = address_of(need.word) * 0x9E3779B97F4A7C15ull + need.value;
     store_system(&status->stall_milliseconds, milliseconds);
-    store_system(&status->stall, name << kStallPeerBits | static_cast<u64>(peer + 2));
+    store_system(&status->stall, (name << kStallSignalBits | static_cast<u64>(signal + 1))
+                                         << kStallPeerBits |
+                                     static_cast<u64>(peer + 2));
     doze();
   }
+  return true;
 }
 
 }  // namespace sdmacoll

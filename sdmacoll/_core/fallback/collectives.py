@@ -9,10 +9,13 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from mpi4py import MPI
 
-from ..._base.errors import Error
+from ..._base.errors import Error, MismatchError
+from .. import explain
 from ..datatypes import LARGEST_COUNT, Bytes, byte_message, run_of_bytes
-from ..wait import wait_request
+from ..wait import Pace, wait_request
+from .agreement import Agreement, Entry
 from .folds import Folder, Machines
+from .notices import Notices
 from .requests import Copies, MpiRequest, adopt, copy_out_at_completion
 
 Result = TypeVar("Result")
@@ -20,6 +23,9 @@ Then = Callable[[], None] | None
 
 _WHOLE_BYTES = 16 << 10  # up to here, every rank folds the whole of an Allreduce
 _ROWS_BYTES = 8 << 20  # the inputs that a blocking reduction gathers at a time
+_QUICK_TESTS = range(100)  # before a wait puts itself into words
+
+_abandoned: list[object] = []  # buffers that MPI may yet use
 
 
 def _apart(buffer: Bytes) -> Bytes:
@@ -47,9 +53,6 @@ class _Collectives(Generic[Result]):
     ) -> None:
         self.comm, self.machines = comm, machines
         self._timeout = timeout
-
-    def barrier(self) -> Result:
-        return self._call("Barrier", (), None)
 
     def bcast(self, buffer: Bytes, root: int) -> Result:
         with byte_message(buffer) as message:
@@ -143,10 +146,9 @@ class _Collectives(Generic[Result]):
 
 
 class MpiCollectives(_Collectives[None]):
-    """The blocking calls. It owns `comm`.
+    """The blocking calls, each after `agree`, which is all of a barrier. It owns `comm`.
 
-    MPI's blocking calls cannot be timed out and do not match its nonblocking ones, so all ranks
-    use the latter if any has a timeout.
+    They are made of MPI's nonblocking ones, since a wait inside MPI could not end early.
     """
 
     def __init__(
@@ -154,27 +156,48 @@ class MpiCollectives(_Collectives[None]):
         comm: MPI.Intracomm,
         timeout: float | None,
         machines: Machines,
-        nonblocking: bool,
+        notices: Notices,
         reason: str,
     ) -> None:
         super().__init__(comm, timeout, machines)
-        self.reason = reason
-        self._nonblocking = nonblocking
-        self._refusal: str | None = None
+        self.reason, self.notices = reason, notices
+        self.agreement = Agreement(comm, notices)
+        self._refusal: tuple[type[Error], str] | None = None
+        self._current: explain.Fingerprint
+        self._lent: object = None  # to MPI, and not all of mpi4py's requests keep their buffers
 
-    def close(self, reason: str) -> None:
-        self._refusal = f"the communicator is closed: this rank {reason}"
+    def close(self, reason: str, orderly: bool) -> None:
+        if not orderly and not self._refusal:
+            self.notices.announce(reason)
+        self._refusal = Error, f"the communicator is closed: this rank {reason}"
         if not MPI.Is_finalized():
             self.comm.free()
 
-    def fail(self, error: BaseException) -> None:
-        self._refusal = f"the communicator failed earlier and can only be freed: {error!r}"
+    def give_up(self, error: BaseException) -> None:
+        if self._lent is not None:
+            _abandoned.append(self._lent)
+        if self._refusal:
+            return
+        kind = type(error) if isinstance(error, Error) else Error
+        self._refusal = kind, explain.failed_earlier("communicator", error)
+        if kind is MismatchError:
+            self.notices.announce(str(error), is_mismatch=True)
+        else:
+            self.notices.announce(explain.giving_up(error))
 
     def check_open(self) -> None:
         if MPI.Is_finalized():
-            self.close("called MPI.Finalize")
+            self.close("called MPI.Finalize", orderly=True)
         if self._refusal:
-            raise Error(self._refusal)
+            raise self._refusal[0](self._refusal[1])
+
+    def agree(self, entry: Entry) -> None:
+        self._current, self._lent = entry.call, self.agreement
+        self._wait(self.agreement.start(entry), "make it, and MPI does not say which have")
+        self.agreement.check()
+
+    def finish(self) -> None:
+        self.notices.finished, self._lent = self._current["sequence"], None
 
     def allgatherv(
         self, send: Bytes | None, recv: Bytes, counts: list[int], offsets: list[int]
@@ -213,17 +236,19 @@ class MpiCollectives(_Collectives[None]):
     def _call(
         self, name: str, arguments: tuple[Any, ...], recv: Bytes | None, then: Then = None
     ) -> None:
-        if self._nonblocking:
-            what = f"{name} through MPI on rank {self.comm.rank} is waiting for its peers"
-            try:
-                wait_request(self._start(name, arguments), what, self._timeout)
-            except BaseException as error:
-                self.fail(error)
-                raise
-        else:
-            getattr(self.comm, name)(*arguments)
+        self._lent = arguments
+        self._wait(self._start(name, arguments), "finish it", Pace.WAKEFUL)
         if then:
             then()
+
+    def _wait(self, request: MPI.Request, need: str, pace: Pace = Pace.DROWSY) -> None:
+        for _ in _QUICK_TESTS:
+            if request.Test():
+                return
+        doing = explain.through_mpi(self._current, self.notices.rank)
+        what = f"{doing} is waiting for all {len(self.notices.processes)} ranks to {need}"
+        find_loss = partial(self.notices.loss_in_call, self._current["sequence"], doing)
+        wait_request(request, what, self._timeout, find_loss, pace)
 
 
 class MpiStarter(_Collectives[MPI.Request]):
@@ -235,9 +260,14 @@ class MpiStarter(_Collectives[MPI.Request]):
         timeout: float | None,
         copies: Copies | None,
         machines: Machines | None,
+        fallback: MpiCollectives | None,
+        entry: Entry,
     ) -> None:
         super().__init__(comm, timeout, machines)
-        self._copies = copies or ()
+        self._copies, self._fallback, self._entry = copies or (), fallback, entry
+
+    def barrier(self) -> MPI.Request:
+        return self._call("Barrier", (), None)
 
     def as_given(
         self, name: str, arguments: tuple[Any, ...], agreement: MPI.Request | None
@@ -250,8 +280,12 @@ class MpiStarter(_Collectives[MPI.Request]):
     def _call(
         self, name: str, arguments: tuple[Any, ...], recv: Bytes | None, then: Then = None
     ) -> MpiRequest:
-        what = f"I{name.lower()} through MPI on rank {self.comm.rank}"
-        request = adopt(self._start(name, arguments), what, self._timeout)
+        what = explain.through_mpi(self._entry.call, self.comm.rank)
+        request = adopt(self._start(name, arguments), what, "the other ranks", self._timeout)
+        if self._fallback:
+            self._fallback.agreement.note(self._entry)
+            number = self._entry.call["sequence"]
+            request.find_loss = partial(self._fallback.notices.loss_in_call, number)
         if recv is not None:
             copy_out_at_completion(recv, [then, *self._copies] if then else self._copies)
         return request

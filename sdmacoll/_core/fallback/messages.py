@@ -1,5 +1,7 @@
 """Point-to-point messages through MPI, on a communicator that the program cannot reach."""
 
+from functools import partial
+
 from mpi4py import MPI
 
 from ..._base import log
@@ -15,16 +17,16 @@ class MpiMessages:
 
     def __init__(self, collectives: MpiCollectives, timeout: float | None) -> None:
         self._comm, self._timeout = collectives.comm, timeout
-        self._collectives = collectives
+        self._collectives, self._notices = collectives, collectives.notices
         self.check_open = collectives.check_open
         self._is_logged = log.is_wanted()
 
     def send(self, data: Bytes, dest: int, tag: int) -> MpiRequest:
-        what = f"a send through MPI from rank {self._comm.rank} to rank {dest}"
+        what = f"a send through MPI on rank {self._comm.rank}"
         if self._is_logged:
             self._write_log(f"sending {data.nbytes} bytes to rank {dest} with tag {tag}")
         with byte_message(data) as message:
-            return adopt(self._comm.Isend(message, dest, tag), what, self._timeout)
+            return self._adopt(self._comm.Isend(message, dest, tag), what, dest)
 
     def receive(self, data: Bytes, source: int, tag: int, copies: Copies | None) -> MpiRequest:
         what = f"a receive of up to {data.nbytes} bytes through MPI on rank {self._comm.rank}"
@@ -33,7 +35,7 @@ class MpiMessages:
                 f"receiving up to {data.nbytes} bytes from rank {source} with tag {tag}"
             )
         with byte_message(data) as message:
-            request = adopt(self._comm.Irecv(message, source, tag), what, self._timeout)
+            request = self._adopt(self._comm.Irecv(message, source, tag), what, source)
         copy_out_at_completion(data, copies)
         return request
 
@@ -42,7 +44,7 @@ class MpiMessages:
             request.Wait()
         except BaseException as error:
             if request:  # MPI cannot take a send back
-                self._collectives.fail(error)
+                self._collectives.give_up(error)
             raise
 
     def wait_for_receive(self, request: MpiRequest, status: MPI.Status | None) -> None:
@@ -61,9 +63,19 @@ class MpiMessages:
     def probe(self, source: int, tag: int, status: MPI.Status | None, blocking: bool) -> bool:
         if not blocking:
             return self._comm.Iprobe(source, tag, status)
-        what = f"a probe through MPI on rank {self._comm.rank} is waiting for a message"
-        wait_until(lambda: self._comm.Iprobe(source, tag, status), what, self._timeout)
+        doing = f"a probe through MPI on rank {self._comm.rank}"
+        wait_until(
+            lambda: self._comm.Iprobe(source, tag, status),
+            f"{doing} is waiting for {self._notices.name(source)}",
+            self._timeout,
+            partial(self._notices.loss_of, source, doing),
+        )
         return True
+
+    def _adopt(self, started: MPI.Request, what: str, peer: int) -> MpiRequest:
+        request = adopt(started, what, self._notices.name(peer), self._timeout)
+        request.find_loss = partial(self._notices.loss_of, peer)
+        return request
 
     def _write_log(self, what: str) -> None:
         log.write(self._comm.rank, f"{what}: through MPI, since {self._collectives.reason}")

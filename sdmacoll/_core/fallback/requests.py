@@ -3,11 +3,12 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Literal
 
 from mpi4py import MPI
 
-from ..._base.errors import TruncationError
+from ..._base.errors import Error, TruncationError
 from ..datatypes import Bytes
 from ..tickets import nullify
 from ..wait import wait_until
@@ -21,7 +22,8 @@ _orphans: list[MPI.Request] = []
 
 
 class MpiRequest(MPI.Request):
-    what = "a request"
+    what, awaited = "a request", "a peer"
+    find_loss: Callable[[str], Error | None] | None = None  # given `what`
     timeout: float | None = None
     agreement: MPI.Request | None = None  # ends first, unless MPI's would never end
     buffers: object = None  # that mpi4py does not keep alive
@@ -38,7 +40,9 @@ class MpiRequest(MPI.Request):
                 for _ in range(_EAGER_TESTS):  # MPI's Wait would hold up signals
                     if MPI.Request.Test(self, status):
                         return True
-        wait_until(lambda: self.Test(status), f"{self.what} is waiting for a peer", self.timeout)
+        what = f"{self.what} is waiting for {self.awaited}"
+        find_loss = partial(self.find_loss, self.what) if self.find_loss else None
+        wait_until(lambda: self.Test(status), what, self.timeout, find_loss)
         return True
 
     def Test(self, status: MPI.Status | None = None) -> bool:
@@ -58,13 +62,13 @@ class MpiRequest(MPI.Request):
         nullify(self)
 
 
-def adopt(started: MPI.Request, what: str, timeout: float | None) -> MpiRequest:
+def adopt(started: MPI.Request, what: str, awaited: str, timeout: float | None) -> MpiRequest:
     for _ in range(min(len(_orphans), 2)):  # more than can be added, so that the list shrinks
         with contextlib.suppress(IndexError, MPI.Exception):
             if not (orphan := _orphans.pop(0)).Test():
                 _orphans.append(orphan)
     request = MpiRequest(started)
-    request.what, request.timeout = what, timeout
+    request.what, request.awaited, request.timeout = what, awaited, timeout
     return request
 
 

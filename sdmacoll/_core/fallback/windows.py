@@ -1,11 +1,16 @@
 """Windows through MPI's one-sided calls."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 from mpi4py import MPI
 
+from ..._base.errors import Error
 from ..._ucx.remote_operations import UPDATES, Atomic
 from ..datatypes import Bytes, byte_message
 from ..wait import wait_request, wait_until
+from .notices import Notices
 
 _COUNTER_BYTES = 8
 
@@ -14,9 +19,14 @@ class MpiWindow:
     """Each rank exposes its counters, then its array. It owns `comm`."""
 
     def __init__(
-        self, comm: MPI.Intracomm, nbytes: int, signals: int, timeout: float | None
+        self,
+        comm: MPI.Intracomm,
+        nbytes: int,
+        signals: int,
+        timeout: float | None,
+        notices: Notices,
     ) -> None:
-        self._comm, self._timeout = comm, timeout
+        self._comm, self._timeout, self._notices = comm, timeout, notices
         self._rank, self._signals = comm.rank, signals
         self._data_offset = -(-comm.size * signals * _COUNTER_BYTES // 64) * 64
         memory = np.zeros(self._data_offset + nbytes, np.uint8)
@@ -62,13 +72,13 @@ class MpiWindow:
             self._window.Flush(self._rank)
             return int(value[0]) >= count
 
-        what = f"wait_signal for count {count} of signal {signal} is waiting for rank {peer}"
-        wait_until(has_come, what, timeout)
+        what, find_loss = self._wait_for(peer, f"wait_signal for count {count} of signal {signal}")
+        wait_until(has_come, what, timeout, find_loss)
         self._window.Sync()
 
     def close(self) -> None:
-        what = f"closing a window on rank {self._rank} is waiting for the other ranks to close it"
-        wait_request(self._comm.Ibarrier(), what, self._timeout)  # Free would wait without limit
+        what, find_loss = self._wait_for(MPI.ANY_SOURCE, "closing a window")
+        wait_request(self._comm.Ibarrier(), what, self._timeout, find_loss)  # Free has no limit
         self._window.Unlock_all()
         self._window.Free()
         self._comm.Free()
@@ -81,11 +91,18 @@ class MpiWindow:
         self._window.Compare_and_swap(words[0], words[1], words[2], peer, start)
         # That has no request, so a read behind it gives the wait a deadline.
         request = self._window.Rget_accumulate(words[0], words[3], peer, start, MPI.NO_OP)
-        what = f"an atomic on rank {self._rank} is waiting for rank {peer}"
-        wait_request(request, what, self._timeout)
+        what, find_loss = self._wait_for(peer, "an atomic")
+        wait_request(request, what, self._timeout, find_loss)
         self._window.Flush(peer)
         self._operands.pop()
         return int(words[2, 0])
+
+    def _wait_for(self, peer: int, call: str) -> tuple[str, Callable[[], Error | None]]:
+        """A window stays usable when its communicator fails, so only an exit ends the wait."""
+        doing = f"{call} on rank {self._rank}"
+        awaited = "the other ranks" if peer == MPI.ANY_SOURCE else self._notices.name(peer)
+        find_loss = partial(self._notices.loss_of, peer, doing, only_exits=True)
+        return f"{doing} is waiting for {awaited}", find_loss
 
     def _counter(self, writer: int, signal: int) -> int:
         return (writer * self._signals + signal) * _COUNTER_BYTES

@@ -23,9 +23,10 @@ cdef class GpuCollectives:
     cdef Schedule placement  # for its topology
     cdef Wiring for_kernels, for_host
     cdef u64 staging, staging_bytes
+    cdef u64 call_number     # of the call that is being written
 
-    cdef Program prepare(self, Arguments arguments)
-    cdef Route put_on_stream(self, Arguments arguments) except *
+    cdef Program prepare(self, Arguments arguments, u64 call_number)
+    cdef Route put_on_stream(self, Arguments arguments, u64 call_number) except *
     cdef u64 direct_place(self, Arguments arguments, bint may_wait) except? 0
     cdef Program write(self, Arguments arguments, bint by_host, u64 place)
     cdef Rounds rounds_for(self, Program program, Arguments arguments, u64 place)

@@ -45,12 +45,13 @@ cdef class GpuCollectives:
         """Wait for the calls that are on streams."""
         self.watch.finish()
 
-    cdef Program prepare(self, Arguments arguments):
+    cdef Program prepare(self, Arguments arguments, u64 call_number):
         """The program of a call that ends when its data is there. The lane runs it.
 
         The host drives a nonblocking one. Streams share a few hardware queues, so a kernel that
         waited there for a peer could hold up what that peer needs first.
         """
+        self.call_number = call_number
         cdef bint nonblocking = arguments.call.residence == ON_GPU_NONBLOCKING
         cdef u64 place = self.direct_place(arguments, not nonblocking)
         cdef Program program = self.write(arguments, nonblocking or not self.uses_kernels, place)
@@ -68,7 +69,8 @@ cdef class GpuCollectives:
             program.claim_spin()
         return program
 
-    cdef Route put_on_stream(self, Arguments arguments) except *:
+    cdef Route put_on_stream(self, Arguments arguments, u64 call_number) except *:
+        self.call_number = call_number
         gpu, order = self.crew.gpu, arguments.recv.order
         cdef bint captured = order.is_capturing()
         cdef Program program = self.write(arguments, False, self.direct_place(arguments, captured))
@@ -127,7 +129,8 @@ cdef class GpuCollectives:
         cdef Rounds rounds = Rounds.__new__(Rounds)
         cdef Wiring wiring = self.for_kernels if program.kernel else self.for_host
         rounds.program, rounds.mappings, rounds.model = program, self.mappings, &wiring.model
-        rounds.call, rounds.recv_place = &arguments.call, place
+        rounds.call, rounds.call_number = &arguments.call, self.call_number
+        rounds.recv_place = place
         rounds.topology = &self.placement.topology
         rounds.send, rounds.recv = arguments.send.address, arguments.recv.address
         rounds.staging, rounds.staging_bytes = self.staging, self.staging_bytes

@@ -35,6 +35,7 @@ cdef class Rounds:
     cdef u64 staging, staging_place, staging_bytes
     cdef vector[Traffic] traffic
     cdef u64 filled         # bytes of staging that this round has given out
+    cdef u64 call_number
     cdef u64 index          # of this round
     cdef bint has_work_behind
 

@@ -109,6 +109,7 @@ cdef class Rounds:
                 exchange = self.program.add_exchange(self.model)
                 exchange.call = [kind_of(call), call.total, mix(digest_counts(call), self.index),
                                  block_bytes(call, call.rank)]
+                exchange.call_number = self.call_number
                 exchange.own_target = self.traffic[call.rank].target
             exchange.steps[exchange.count] = steps[index]
             exchange.count += 1

@@ -29,6 +29,8 @@ cdef class Watch:
     cdef int examine_bridge(self) except -1
     cdef object engine_fault(self)
     cdef int examine_stall(self) except -1
+    cdef str doing(self, u64 stall)
+    cdef dict own_call(self)
     cdef int give_up(self, error) except -1
     cdef object take_error(self)
     cdef object failure(self)

@@ -18,7 +18,7 @@ from libc.math cimport INFINITY
 from ..._base.native cimport kOwnEngine, load_system, store_system
 from ..._gpu.device cimport Device
 from ..._gpu.native cimport (
-    kDisagreement, kNoSuchPeer, kNoSuchSignal, kOtherCounts, kStallPeerBits)
+    kDisagreement, kNoSuchPeer, kNoSuchSignal, kOtherCounts, kStallPeerBits, kStallSignalBits)
 from ..team cimport FAILED, MISMATCHED
 from ..wait cimport now
 
@@ -112,9 +112,9 @@ cdef class Watch:
         cdef u64 milliseconds = load_system(&self.status.stall_milliseconds)
         cdef double timeout = milliseconds * 1e-3 if milliseconds else self.team.timeout
         cdef int peer = <int>(stall % (<u64>1 << kStallPeerBits)) - 2
-        doing = f"a kernel of the {self.team.noun} on rank {self.team.rank}"
         if stall == 0:
             return 0
+        doing = self.doing(stall)
         if len(self.stalls) > 1024:
             self.stalls.clear()
         waited = now() - self.stalls.setdefault(stall, now())
@@ -138,6 +138,17 @@ cdef class Watch:
                 "an error instead.", RuntimeWarning)
         return 0
 
+    cdef str doing(self, u64 stall):
+        cdef u64 signal = (stall >> kStallPeerBits) % (<u64>1 << kStallSignalBits)
+        if load_system(&self.status.call_number):
+            call = explain.describe_numbered(self.own_call())
+        else:
+            call = f"wait_signal for signal {signal - 1}" if signal else "a put, get or quiet"
+        return f"{call} in a kernel on rank {self.team.rank}"
+
+    cdef dict own_call(self):
+        return fingerprint(self.status.call, load_system(&self.status.call_number))
+
     cdef int give_up(self, error) except -1:
         if self.team.refusal is None:
             self.error = error
@@ -155,12 +166,12 @@ cdef class Watch:
         cdef int peer = <int>self.status.peer, rank = self.team.rank
         processes = self.team.processes
         if failure == kDisagreement:
-            ours, theirs = fingerprint(detail), fingerprint(detail + 4)
+            ours, theirs = self.own_call(), fingerprint(detail, 0)
             return MismatchError(explain.mismatch(processes, rank, ours, peer, theirs, []))
         if failure == kOtherCounts:
-            sides = ((rank, detail[4], peer, detail[7]) if detail[4] != detail[7]
-                     else (peer, detail[6], rank, detail[5]))
-            return MismatchError(explain.count_mismatch(processes, fingerprint(detail), *sides))
+            sides = ((rank, detail[0], peer, detail[3]) if detail[0] != detail[3]
+                     else (peer, detail[2], rank, detail[1]))
+            return MismatchError(explain.count_mismatch(processes, self.own_call(), *sides))
         if failure == kNoSuchPeer:
             what = f"named rank {peer}, but the window has ranks 0 to {self.team.size - 1}"
         elif failure == kNoSuchSignal:
@@ -204,10 +215,10 @@ cdef class Watch:
         return 0
 
 
-cdef dict fingerprint(const u64* words):
+cdef dict fingerprint(const u64* words, u64 number):
     """From the words of a greeting. The first is the board's `kind_of`."""
     cdef u64 kind = words[0]
-    return {"sequence": 0, "op": kind >> 56, "residence": kind >> 48 & 255,
+    return {"sequence": number, "op": kind >> 56, "residence": kind >> 48 & 255,
             "type": kind >> 40 & 255, "operation": kind >> 32 & 255, "root": kind & 0xFFFFFFFFu,
             "total": words[1], "counts_digest": words[2], "own_bytes": words[3]}
 

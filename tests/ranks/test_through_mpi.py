@@ -1,0 +1,107 @@
+"""Failures on a communicator that leaves everything to MPI, where they differ from the others'."""
+
+import gc
+import os
+import socket
+import weakref
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from support.data import values
+from support.paths import PATHS, connect
+
+import sdmacoll
+from sdmacoll._core.fallback import agreement, notices
+from sdmacoll._core.fallback.collectives import MpiCollectives
+
+pytestmark = [
+    pytest.mark.mpi(min_size=2),
+    pytest.mark.host_memory,
+    pytest.mark.parametrize("path", [path for path in PATHS if path == "mpi"]),
+]
+
+WORLD = MPI.COMM_WORLD
+RANK, SIZE = WORLD.rank, WORLD.size
+
+
+def test_a_timeout_names_its_call_and_reaches_the_peers(path):
+    name = "rank 0 (pid {} on {})".format(*WORLD.bcast((os.getpid(), socket.gethostname())))
+    with connect(path, timeout=2 if RANK == 0 else None) as comm:
+        comm.Barrier()
+        if RANK == 0:
+            with pytest.raises(sdmacoll.TimeoutError, match=r"call 2 \(Bcast of 12 bytes .* MPI"):
+                comm.Bcast(values(3, 0))
+        WORLD.Barrier()
+        if RANK:
+            with pytest.raises(sdmacoll.PeerLostError, match="gave up with Timeout") as caught:
+                comm.Bcast(values(3, RANK))
+            assert name in str(caught.value)
+        WORLD.Barrier()
+
+
+@pytest.mark.parametrize("name", ["Iallreduce", "Iallgatherv"], ids=["check", "data"])
+def test_what_mpi_may_still_write_to_outlives_an_interrupted_call(path, name, monkeypatch):
+    def wait(self, *arguments):
+        if (name == "Iallreduce") == (self._lent is self.agreement):
+            raise KeyboardInterrupt
+        real_wait(self, *arguments)
+
+    real_wait, recv = MpiCollectives._wait, np.zeros(3 * SIZE, "int32")
+    monkeypatch.setattr(MpiCollectives, "_wait", wait)
+    with connect(path) as comm:
+        words = comm._connected().fallback.agreement._words
+        target = weakref.ref(words if name == "Iallreduce" else recv)
+        with pytest.raises(KeyboardInterrupt):
+            comm.Allgatherv(values(3, RANK), [recv, [3] * SIZE])
+    del comm, words, recv
+    gc.collect()
+    assert target() is not None
+
+
+@pytest.mark.parametrize("call", ["Recv", "Probe", "any source"])
+def test_a_wait_for_a_message_hears_of_a_failure(path, call):
+    comm, buffer = connect(path), np.zeros(1)
+    if RANK == 1:
+        with pytest.raises(KeyError), comm:
+            raise KeyError("oops")
+        return
+    wait = {
+        "Recv": lambda: comm.p2p.Recv(buffer, 1),
+        "Probe": lambda: comm.p2p.Probe(1),
+        "any source": lambda: comm.p2p.Recv(buffer),
+    }[call]
+    with pytest.raises(sdmacoll.PeerLostError, match=r"rank 1 \(pid .*left the comm.*oops"):
+        wait()
+    comm.Free()
+
+
+def test_nonblocking_calls_are_checked_by_the_next_blocking_one(path):
+    with connect(path) as comm:
+        comm.Ibarrier().Wait()
+        comm.Iallreduce(MPI.IN_PLACE, values(3, RANK), MPI.MAX if RANK == 1 else MPI.SUM).Wait()
+        with pytest.raises(sdmacoll.MismatchError, match=r"call 2: .*(SUM.*MAX|MAX.*SUM)"):
+            comm.Barrier()
+
+
+def test_a_disagreement_that_the_logs_no_longer_have(path, monkeypatch):
+    monkeypatch.setattr(agreement, "_LOG_ENTRIES", 1)
+    with connect(path) as comm:
+        comm.Iallreduce(MPI.IN_PLACE, values(3, RANK), MPI.MAX if RANK == 1 else MPI.SUM).Wait()
+        with pytest.raises(sdmacoll.MismatchError, match="or on a nonblocking call before it"):
+            comm.Barrier()
+
+
+def test_a_large_communicator_compares_only_neighbours(path, monkeypatch):
+    monkeypatch.setattr(agreement, "_MOST_TOLD", 1)
+    words = f"from root {RANK % 2}, but rank . made Bcast of 12 bytes from root {1 - RANK % 2}"
+    with connect(path) as comm, pytest.raises(sdmacoll.MismatchError, match=words):
+        comm.Bcast(values(3, RANK), RANK % 2)
+
+
+def test_notices_need_one_context_for_all_communicators(path):
+    connect(path).Free()
+    lines = len(notices._lines)
+    with connect(path) as comm, comm.Split(RANK % 2) as half:
+        half.Barrier()
+    assert len(notices._lines) == lines
