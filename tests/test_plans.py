@@ -224,7 +224,7 @@ SWAPPED = [personal(Operation.ALLTOALLV, 3, lambda: LONG)]
         ("shm", [allreduce(3, 8)], own_operand_first, "misordered"),
         ("sdma", SUMMED, own_operand_first, "misordered"),
         ("shm", SUMMED, dropping(kind=model.REDUCE, peer=2), "misordered"),
-        ("shm", SUMMED, adding("first", 3, kind=model.GET), "race"),
+        ("shm", SUMMED, adding("first", 3, kind=model.PUT, source=model.STAGE), "race"),
         ("sdma", SUMMED, dropping(kind=model.QUIET, first=1), "race"),
         ("shm", SPLIT, own_operand_first, "misordered"),
         ("shm", SPLIT, dropping(kind=model.WAIT), "race"),

@@ -1,10 +1,12 @@
 # Runs of steps that more than one planner writes.
 
+from .._base.lines cimport CACHE_LINE
 from .._base.native cimport (
-    Plan, Step, kAwait, kData, kNoSignal, kPost, kPut, kQuiet, kSend, kSignal, kStage, u32, u64)
+    Plan, Step, kAwait, kCredit, kData, kGet, kNoSignal, kPost, kPut, kQuiet, kRecv, kSend, kSignal,
+    kStage, kWait, u32, u64)
 from .._transport.contract cimport Abilities
 from .planner cimport HEADER_SLOTS, Call, staging_bytes
-from .steps cimport add, add_copy, begin, repeat, repeat_copy
+from .steps cimport add, add_copy, begin, pieces_of, repeat, repeat_copy
 
 
 cdef inline int neighbour(const Call* call, int distance) noexcept nogil:
@@ -56,3 +58,34 @@ cdef inline void fill_lane(Plan* plan, const Call* call, const Abilities* can, i
         repeat(plan, add(plan, kSignal, peer, kData), 0, step.pieces)
     else:
         step.signal = kData
+
+
+cdef inline u64 first_half(u64 nbytes) noexcept nogil:
+    """Of two lines or more. The rest is no longer, and has the same alignment."""
+    return (nbytes + 2 * CACHE_LINE - 1) // (2 * CACHE_LINE) * CACHE_LINE
+
+
+cdef inline bint can_swap(const Abilities* can, u64 sent, u64 received) noexcept nogil:
+    return can.pull and can.depth > 2 and sent == received >= 2 * CACHE_LINE
+
+
+cdef inline void swap_blocks(Plan* plan, const Call* call, const Abilities* can, int peer,
+                             u64 send_offset, u64 recv_offset, u64 nbytes) noexcept nogil:
+    """Stage equal blocks both ways. A slot goes out with a piece of the first half of ours, and
+    comes back with one of the second half of the peer's.
+
+    So a rank writes only lines that it has just read. Fetching a line back merely to overwrite it
+    would cost as much as the transfer itself.
+    """
+    cdef u64 lane = plan.chunk * plan.depth, half = first_half(nbytes), rest = nbytes - half
+    cdef u32 pieces = pieces_of(plan, half)
+    fill_lane(plan, call, can, peer, send_offset, half)
+    repeat(plan, add(plan, kWait, peer, kData), 1, pieces)
+    repeat_copy(
+        plan, add_copy(plan, kGet, peer, kStage, call.rank * lane, kRecv, recv_offset, half), 1)
+    repeat_copy(plan, add_copy(
+        plan, kPut, peer, kSend, send_offset + half, kStage, call.rank * lane, rest), 1)
+    repeat(plan, add(plan, kSignal, peer, kCredit), 1, pieces)
+    repeat(plan, add(plan, kWait, peer, kCredit), 2, pieces)
+    repeat_copy(plan, add_copy(
+        plan, kPut, call.rank, kStage, peer * lane, kRecv, recv_offset + half, rest), 2)

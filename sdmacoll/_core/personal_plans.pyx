@@ -7,7 +7,8 @@ its very block with us, so offsets in them are 0.
 from .._base.native cimport (
     Step, kCredit, kData, kGet, kNoSignal, kPut, kQuiet, kRecv, kSend, kSignal, kStage, kWait)
 from .board cimport mix
-from .patterns cimport fill_lane, lane_chunk, neighbour, plan_headers, quiet_all
+from .patterns cimport (
+    can_swap, fill_lane, lane_chunk, neighbour, plan_headers, quiet_all, swap_blocks)
 from .planner cimport received_offset, sent_offset
 from .steps cimport add, add_copy, begin, pieces_of, refills, repeat, repeat_copy
 
@@ -81,6 +82,9 @@ cdef void plan_personal(
         route = route_to(call, can, offers, peer)
         if route == PUSH:
             copy_then_signal(plan, put_block(plan, call, peer), kData)
+        elif swaps_with(call, can, offers, peer):
+            swap_blocks(plan, call, can, peer, sent_offset(call, peer), received_offset(call, peer),
+                        sent_bytes(call, peer))
         elif route == STAGED:
             stage_block(plan, call, can, peer)
     for distance in range(1, call.size):
@@ -101,6 +105,17 @@ cdef void plan_personal(
         if route_to(call, can, offers, peer) == PULL:
             add(plan, kWait, peer, kCredit).first = plan.rounds - 1
     quiet_all(plan, call, can)
+
+
+cdef inline bint swaps_with(
+        const Call* call, const Abilities* can, const u32* offers, int peer) noexcept nogil:
+    return (can_swap(can, sent_bytes(call, peer), received_bytes(call, peer))
+            and route_to(call, can, offers, peer) == route_from(call, can, offers, peer) == STAGED)
+
+
+cdef inline bint takes_staged(
+        const Call* call, const Abilities* can, const u32* offers, int peer) noexcept nogil:
+    return route_from(call, can, offers, peer) == STAGED and not swaps_with(call, can, offers, peer)
 
 
 cdef inline void copy_then_signal(Plan* plan, Step* copy, int signal) noexcept nogil:
@@ -127,7 +142,7 @@ cdef void take_staged_blocks(
     cdef Step* step
     for distance in range(1, call.size):
         peer = neighbour(call, call.size - distance)
-        if route_from(call, can, offers, peer) == STAGED:
+        if takes_staged(call, can, offers, peer):
             nbytes = received_bytes(call, peer)
             repeat(plan, add(plan, kWait, peer, kData), 1, pieces_of(plan, nbytes))
             step = get_block(plan, call, peer)
@@ -139,6 +154,6 @@ cdef void take_staged_blocks(
     if can.queued and most:  # the copies out of staging and the credits travel on different queues
         repeat(plan, add(plan, kQuiet, call.rank, kNoSignal), 1, most)
     for peer in range(call.size if most else 0):
-        if peer != call.rank and route_from(call, can, offers, peer) == STAGED:
+        if peer != call.rank and takes_staged(call, can, offers, peer):
             if credits := refills(plan, received_bytes(call, peer)):
                 repeat(plan, add(plan, kSignal, peer, kCredit), 1, credits)

@@ -8,8 +8,9 @@ than a cache of plans would, so every call is planned afresh.
 from .._base.lines cimport CACHE_LINE
 from .._base.native cimport (
     Step, kCredit, kData, kGet, kNoSignal, kPut, kQuiet, kRecv, kSend, kSignal, kStage, kWait)
-from .patterns cimport neighbour, plan_headers, quiet_all
-from .steps cimport add, add_copy, begin, pieces_of, repeat
+from .patterns cimport (
+    can_swap, first_half, lane_chunk, neighbour, plan_headers, quiet_all, swap_blocks)
+from .steps cimport add, add_copy, begin, pieces_of, repeat, repeat_copy
 
 
 cdef enum:
@@ -36,6 +37,8 @@ cdef void plan_body(Plan* plan, const Call* call, const Abilities* can, Route ro
         plan_pull(plan, call)
     elif route == SPLIT:
         plan_split(plan, call)
+    elif call.size == 2 and can_swap(can, block_bytes(call, 0), block_bytes(call, 1)):
+        plan_swap(plan, call, can)
     else:
         plan_staged(plan, call, can)
     quiet_all(plan, call, can)
@@ -123,6 +126,19 @@ cdef void plan_split(Plan* plan, const Call* call) noexcept nogil:
     else:
         add_copy(plan, kGet, call.root, kSend, 0, kRecv, 0, pulled).signal = kCredit
         add(plan, kWait, call.root, kData)
+
+
+cdef void plan_swap(Plan* plan, const Call* call, const Abilities* can) noexcept nogil:
+    """With more ranks, it is better to stage a block once for all its readers."""
+    cdef int peer = 1 - call.rank
+    cdef u64 nbytes = block_bytes(call, peer), half = first_half(nbytes)
+    cdef u64 own = block_offset(call, call.rank)
+    plan.chunk, plan.depth = lane_chunk(can, 2), can.depth
+    swap_blocks(plan, call, can, peer, 0, block_offset(call, peer), nbytes)
+    if places_own_block(call):  # each piece while it is in cache
+        repeat_copy(plan, add_copy(plan, kPut, call.rank, kSend, 0, kRecv, own, half), 0)
+        repeat_copy(plan, add_copy(
+            plan, kPut, call.rank, kSend, half, kRecv, own + half, nbytes - half), 1)
 
 
 cdef void plan_staged(Plan* plan, const Call* call, const Abilities* can) noexcept nogil:

@@ -150,7 +150,8 @@ cdef void plan_staged(Plan* plan, const Call* call, const Abilities* can) noexce
 
 
 cdef void fold_slice(Plan* plan, const Call* call, const Abilities* can, Slice own) noexcept nogil:
-    """Into our receive buffer, and for peers into our own lane, which no operand needs."""
+    """Into our receive buffer, and for each peer over its operand, whose lines we have just read.
+    Where peers' staging is out of reach, theirs goes into our own lane, which no operand needs."""
     cdef u64 lane = plan.chunk * plan.depth, own_lane = call.rank * lane
     cdef u32 pieces = pieces_of(plan, own.nbytes)
     cdef bint aside = shifts_in_place(call) and own.offset < plan.chunk
@@ -173,9 +174,13 @@ cdef void fold_slice(Plan* plan, const Call* call, const Abilities* can, Slice o
         repeat(plan, step, 1, pieces)
     if gets_slice(call, call.rank, call.rank):
         repeat(plan, store(plan, call.rank, kRecv, result_offset(call, own), own.nbytes), 1, pieces)
-    if call.size > 1 and call.operation != REDUCE_SCATTER and not (
-            call.operation == REDUCE and call.rank == call.root):
-        repeat(plan, store(plan, call.rank, kStage, own_lane, own.nbytes), 1, pieces)
+    for distance in range(1, call.size):
+        rank = neighbour(call, distance)
+        if gets_slice(call, rank, call.rank):
+            step = store(plan, rank if can.pull else call.rank, kStage, own_lane, own.nbytes)
+            repeat(plan, step, 1, pieces)
+            if not can.pull:
+                break
 
 
 cdef void hand_out_slice(
@@ -208,10 +213,9 @@ cdef void collect_slices(Plan* plan, const Call* call, const Abilities* can) noe
         part = slice_of(call, STAGED, peer)
         if part.nbytes and gets_slice(call, call.rank, peer):
             repeat(plan, add(plan, kWait, peer, kCredit), lag, pieces_of(plan, part.nbytes))
-            step = add_copy(plan, kGet, peer, kStage, peer * lane, kRecv, part.offset, part.nbytes)
-            if not can.pull:
-                step.kind, step.peer = kPut, call.rank
-                step.source_offset += call.size * lane
+            step = add_copy(plan, kPut, call.rank, kStage,
+                            (peer if can.pull else call.size + peer) * lane, kRecv, part.offset,
+                            part.nbytes)
             repeat_copy(plan, step, lag)
             most = max(most, refills(plan, part.nbytes))
         elif refills(plan, part.nbytes):

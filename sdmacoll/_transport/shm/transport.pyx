@@ -170,9 +170,9 @@ cdef class ShmTransport(Transport):
         return count
 
     cdef inline bint streams(self, const Plan* plan, const Step* step) noexcept nogil:
-        if step.kind == kPut and step.peer != self.rank:
-            return plan.footprint >= stream_to_peers
-        return plan.footprint >= stream_to_self and step.target != kStage
+        cdef bint to_peer = step.kind == kPut and step.peer != self.rank
+        return step.target != kStage and (
+            plan.footprint >= (stream_to_peers if to_peer else stream_to_self))
 
     cdef inline bint can_merge(self, const Step* a, const Step* b) noexcept nogil:
         return (a.kind == kPut and b.kind == kPut and a.source == b.source and a.target == b.target
