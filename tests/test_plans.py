@@ -18,7 +18,8 @@ from support.planned_calls import (
 )
 
 from sdmacoll._core.planner import HEADER_SLOTS, Operation, Route
-from sdmacoll._core.preview import Preview, trial_choices
+from sdmacoll._core.preview import Preview
+from sdmacoll._core.trials import choices
 from sdmacoll._transport.sdma.transport import SdmaTransport
 from sdmacoll._transport.shm.transport import ShmTransport
 
@@ -150,16 +151,17 @@ def test_long_reductions_of_ordinary_arrays_take_the_route_that_the_root_chose(s
     assert set(Checker(TRANSPORTS["staged"](size).abilities, size).run(calls)) == {Route.STAGED}
 
 
-def test_the_root_keeps_to_the_faster_route_and_still_tries_the_other():
+def test_a_rank_keeps_to_the_faster_way_and_still_tries_the_other():
     def second_in(costs):
-        return [call for call, second in enumerate(trial_choices(costs), 1) if second]
+        return [call for call, second in enumerate(choices(costs)) if second]
 
     first_wins, second_wins = [(1, 2)], [(2, 1)]
-    assert second_in(first_wins * 130) == [2, 4, 64, 65, 128, 129]
-    assert second_in(second_wins * 66) == [2, *range(4, 64), 66]
-    assert second_in(first_wins * 10 + [(1000, 2)] + first_wins * 10) == [2, 4]  # an accident
-    assert second_in(first_wins * 10 + [(1, 0.5)] * 57) == [2, 4, 64, 66, 67]
-    assert second_in(first_wins * 10 + [(4, 2)] * 10) == [2, 4, 17, 18, 19, 20]
+    trials = [*range(0, 257, 32), 512]
+    assert second_in(first_wins * 600) == [start + turn for start in trials for turn in (2, 3)]
+    assert second_in(second_wins * 36) == [*range(2, 32), 34, 35]
+    assert second_in(first_wins * 10 + [(1000, 2)] + first_wins * 10) == [2, 3]  # an accident
+    assert second_in(first_wins * 10 + [(1, 0.5)] * 28) == [2, 3, 34, 35, 36, 37]
+    assert second_in(first_wins * 10 + [(4, 2)] * 10) == [2, 3, 16, 17, 18, 19]
 
 
 def dropping(**fields):
@@ -200,6 +202,7 @@ PUSHED, PLAIN = [allgather(3, LONG, recv=True)], [allgather(3, LONG)]
 SUMMED, GATHERED = [allreduce(3, 3 * LONG)], [personal(Operation.GATHER, 3, LONG)]
 SPLIT = [allreduce(3, 3 * LONG, may_split=True, in_place=True)]
 SWAPPED = [personal(Operation.ALLTOALLV, 3, lambda: LONG)]
+SHARING_SLOTS = [personal(Operation.ALLTOALL, 3, LONG)]
 
 
 @pytest.mark.parametrize(
@@ -230,6 +233,8 @@ SWAPPED = [personal(Operation.ALLTOALLV, 3, lambda: LONG)]
         ("shm", SPLIT, dropping(kind=model.WAIT), "race"),
         ("shm", SPLIT, adding("first", 1, kind=model.GET, peer=0), "misordered"),
         ("staged", GATHERED, dropping(kind=model.WAIT, signal=model.CREDIT), "race"),
+        ("staged", SHARING_SLOTS, dropping(kind=model.WAIT, signal=model.CREDIT), "race|misplaced"),
+        ("staged", SHARING_SLOTS, adding("first", 1, kind=model.GET), "race|misplaced"),
         ("shm", SWAPPED, adding("source_offset", 1, kind=model.GET, peer=0), "misplaced"),
     ],
 )

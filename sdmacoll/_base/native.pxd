@@ -46,6 +46,9 @@ cdef extern from "sdmacoll/plan.h" namespace "sdmacoll" nogil:
         u8 op
         u8 type
 
+    cdef enum:
+        kBySize, kCached, kStreamed
+
     cdef struct Plan:
         Step* steps
         u32 count
@@ -54,6 +57,7 @@ cdef extern from "sdmacoll/plan.h" namespace "sdmacoll" nogil:
         u64 chunk
         u64 footprint
         Reduction reduction
+        u8 stores
 
     cdef struct Link:
         u64 base[4]

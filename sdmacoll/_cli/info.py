@@ -21,7 +21,7 @@ from .._base.sizes import format_bytes
 from .._core.fallback.folds import Machines, machines_of
 from .._gpu.context import this_gpu
 from .._memory.processes import HOST
-from .._transport.shm.copy import STREAM_TO_PEERS, kernels
+from .._transport.shm.copy import STREAM_TO_SELF, kernels
 from .._transport.ucx import connect as ucx
 from .._ucx import abi
 from .common import cpu_name, mpi_library, mpi_name, say, say_facts
@@ -51,7 +51,7 @@ def main(options: Namespace) -> int:
             "MPI": f"{mpi_name()}, THREAD_{level}, {mpi_library() or 'library not found'}",
             "job": f"{world.size} rank(s) on {len(machines)} machine(s)",
             "CPU": f"{cpu_name()}; copy kernels {', '.join(kernels())}; "
-            f"streaming stores from {format_bytes(STREAM_TO_PEERS)} of output",
+            f"only streaming stores from {format_bytes(STREAM_TO_SELF)} of output",
         }
     )
     with Comm(world) as comm:

@@ -6,7 +6,7 @@ from .._transport.contract cimport Abilities
 from .arguments cimport Arguments
 from .board cimport Board, Header, Places
 from .planner cimport Terms
-from .trials cimport TRIED_OPERATIONS, Trials
+from .trials cimport Trials
 from .turns cimport CollectiveLane, Outcome
 
 
@@ -14,22 +14,19 @@ from .turns cimport CollectiveLane, Outcome
 cdef class CollectiveExecutor(CollectiveLane):
     cdef Board board
     cdef Abilities can  # for the current call
-    cdef bint reaches_any_memory
     cdef u32 unchecked
-    cdef Trials trials[<int>TRIED_OPERATIONS][64]  # by operation and size
+    cdef readonly Trials trials
 
     # The current call.
     cdef u32 layout
     cdef Plan opening  # a kPost, then kAwaits
     cdef vector[Step] opening_steps
     cdef u32 awaited
-    cdef Trials* trial  # if this rank is timing the body
-    cdef double trial_began
+    cdef bint writes_to_peers  # to a receive buffer that it has mapped
     cdef vector[u32] offers  # of a personal call: ours, and those of the awaited ranks
 
     cdef inline Places places_of(self, Arguments arguments, bint wanted) noexcept nogil
     cdef inline Places granted(self, Arguments arguments, Places places) noexcept nogil
-    cdef inline bint tries_second(self) noexcept nogil
     cdef inline void try_staging(self) noexcept nogil
     cdef inline void open_gathering(self, Arguments arguments) noexcept nogil
     cdef void open_reduction(self, Arguments arguments) noexcept nogil

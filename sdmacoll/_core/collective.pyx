@@ -17,18 +17,18 @@ from .personal_plans cimport (
     equal_blocks_out, implied_terms, outgoing_bytes, personal_offer, personal_route,
     plan_eager_personal, plan_personal, plan_personal_opening, route_from, route_to, write_terms)
 from .planner cimport (
-    ALLGATHER, ALLTOALL, BCAST, EAGER, GATHER, INLINE, ON_HOST, PULL, PUSH, RECV_MAPPED,
-    REDUCE_SCATTER, SEND_MAPPED, SPLIT, STAGED, Call, Route, block_bytes, block_offset,
+    ALLGATHER, BCAST, EAGER, GATHER, INLINE, ON_HOST, PULL, PUSH, RECV_MAPPED,
+    REDUCE_SCATTER, SEND_MAPPED, SPLIT, STAGED, Call, block_bytes, block_offset,
     choose_route, has_own_counts, is_reduction, make_offer, most_steps, plan_body, plan_opening,
     received_bytes, received_offset, result_bytes, sent_bytes, sent_offset, staging_bytes)
 from .reduction_plans cimport (
     REACHABLE, plan_reduction, plan_reduction_opening, reduction_offer, reduction_route)
 from .team cimport Team, part_bytes
-from .trials cimport STAGE_IT, record, row_of, size_class, takes_second
+from .trials cimport STAGE_IT
 from .turns cimport (
     BODY, DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, OPENING, TAKEN_BACK, UNMAPPABLE,
     WAITING, grants_hold)
-from .wait cimport now, wait
+from .wait cimport wait
 
 from . import explain as words
 
@@ -43,11 +43,10 @@ cdef class CollectiveExecutor(CollectiveLane):
 
     def __init__(self, machine, Transport transport, segment):
         self.can = transport.abilities
-        self.reaches_any_memory = self.can.any_memory
         if machine.crowded and self.can.inline_bytes:  # a second wait costs more than a second copy
             self.can.direct_bytes = self.can.inline_bytes + 1
         self.team = Team("communicator", machine, transport, segment, kSignals)
-        self.board = Board(self.team)
+        self.board, self.trials = Board(self.team), Trials()
         self.reserve(most_steps(self.team.size))
         self.opening_steps.resize(self.team.size)
         self.offers.resize(self.team.size)
@@ -79,8 +78,9 @@ cdef class CollectiveExecutor(CollectiveLane):
         cdef Link* own = &self.team.links[call.rank]
         own.base[kSend], own.base[kRecv] = arguments.send.address, arguments.recv.address
         self.call, self.layout = call, arguments.recv.layout
-        self.can.any_memory = self.reaches_any_memory
-        self.trial = NULL
+        self.can.any_memory = self.team.transport.abilities.any_memory
+        self.trials.route = self.trials.stores = NULL
+        self.writes_to_peers = False
         if call.operation < GATHER or call.residence != ON_HOST:
             self.open_gathering(arguments)
         elif is_reduction(call.operation):
@@ -101,14 +101,10 @@ cdef class CollectiveExecutor(CollectiveLane):
         return Places(places.send if self.offer & SEND_MAPPED else arguments.send.address,
                       places.recv if self.offer & RECV_MAPPED else arguments.recv.address)
 
-    cdef inline bint tries_second(self) noexcept nogil:
-        """Choose between the two routes for ordinary arrays, and time the body."""
-        self.trial = &self.trials[row_of(self.call.operation)][size_class(self.call.total)]
-        return takes_second(self.trial)
-
     cdef inline void try_staging(self) noexcept nogil:
-        if (self.call.rank == 0 and self.can.any_memory and self.offer == 0
-                and self.call.largest > self.can.inline_bytes and self.tries_second()):
+        if (self.call.rank == self.call.root and self.can.any_memory and self.offer == 0
+                and self.call.largest > self.can.inline_bytes
+                and self.trials.takes_second_route(self.call)):
             self.offer = STAGE_IT
 
     # Each opening plans the eager body while the headers are on their way.
@@ -140,7 +136,8 @@ cdef class CollectiveExecutor(CollectiveLane):
         if not self.offer & SEND_MAPPED:
             places = Places(arguments.send.address, arguments.recv.address)
             # One rank chooses for all.
-            if self.offer & REACHABLE and call.rank == call.root and not self.tries_second():
+            if (self.offer & REACHABLE and call.rank == call.root
+                    and not self.trials.takes_second_route(call)):
                 self.offer &= ~REACHABLE
         self.unchecked = plan_reduction_opening(&self.opening, call, self.offer, self.unchecked)
         post(self.board, call, self.offer, 0, places, <char*>arguments.send.address,
@@ -154,8 +151,7 @@ cdef class CollectiveExecutor(CollectiveLane):
         cdef Places places = self.places_of(
             arguments, call.largest >= self.can.direct_bytes or outgoing > self.can.inline_bytes)
         self.offer = personal_offer(call, &self.can, outgoing, places.send != 0, places.recv != 0)
-        if call.operation == ALLTOALL:
-            self.try_staging()
+        self.try_staging()
         self.unchecked = plan_personal_opening(
             &self.opening, call, self.offer, outgoing, self.unchecked)
         cdef Header* header = next_header(self.board, call)
@@ -188,10 +184,8 @@ cdef class CollectiveExecutor(CollectiveLane):
                 return DISAGREED
             if self.call.residence != ON_HOST:
                 return self.begin_program(most)
-            if self.trial != NULL:
-                self.trial_began = now()
-            if self.call.operation == ALLGATHER or self.call.operation == ALLTOALL:
-                self.can.any_memory &= not header_of(self.board, 0).offer & STAGE_IT
+            if self.opening.count > 1:  # or else it has not awaited the root
+                self.can.any_memory &= not header_of(self.board, self.call.root).offer & STAGE_IT
             if self.call.operation < GATHER:
                 self.route = choose_route(self.call, &self.can, self.common)
                 if self.route == EAGER:
@@ -204,6 +198,9 @@ cdef class CollectiveExecutor(CollectiveLane):
                 outcome = self.begin_personal()
             if outcome != DONE or self.phase == IDLE:
                 return outcome
+            if self.team.spins:  # the times of a rank that shares its CPU say little
+                self.trials.choose_stores(self.call, self.route, self.writes_to_peers, &self.plan)
+            self.trials.start()
         elif self.phase == ON_THE_GPU:
             return self.run_program(most)
         if self.plan.footprint >= most:
@@ -368,16 +365,13 @@ cdef class CollectiveExecutor(CollectiveLane):
 
     cdef Outcome run_body(self) noexcept nogil:
         cdef Progress progress = advance_plan(self)
-        cdef Route second
         if progress != FINISHED:
             return WAITING if progress == BLOCKED else FAULT
         if self.check_grants() != DONE:
             return TAKEN_BACK
         if self.can.queued:
             self.team.transport.unregister()
-        if self.trial != NULL:
-            second = SPLIT if is_reduction(self.call.operation) else STAGED
-            record(self.trial, self.route == second, (now() - self.trial_began) / self.call.total)
+        self.trials.stop(self.call, self.route, &self.plan)
         return self.complete()
 
     cdef Outcome complete(self) noexcept nogil:
@@ -393,6 +387,7 @@ cdef class CollectiveExecutor(CollectiveLane):
         if header.offer & (SEND_MAPPED if region == kSend else RECV_MAPPED):
             place = self.team.reach(peer, place)
             link.unmapped &= ~(1u << region)
+            self.writes_to_peers |= region == kRecv
         else:
             link.unmapped |= 1u << region
         link.base[region], self.culprit = place + offset, peer

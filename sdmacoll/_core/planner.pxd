@@ -99,6 +99,10 @@ cdef inline bint has_own_counts(Operation operation) noexcept nogil:
     return GATHERV <= operation <= ALLTOALLV
 
 
+cdef inline bint has_root(Operation operation) noexcept nogil:
+    return operation in (BCAST, GATHER, SCATTER, GATHERV, SCATTERV, REDUCE)
+
+
 cdef inline bint is_reduction(Operation operation) noexcept nogil:
     return operation >= REDUCE
 

@@ -3,8 +3,6 @@ from typing import Any
 
 from .planner import Operation, Route
 
-def trial_choices(costs: Sequence[tuple[float, float]]) -> list[bool]: ...
-
 class Preview:
     def __init__(
         self,

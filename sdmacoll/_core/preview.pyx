@@ -12,17 +12,6 @@ from .planner cimport (
     make_offer, most_steps, plan_body, plan_opening, staging_bytes)
 from .reduction_plans cimport (
     plan_reduction, plan_reduction_opening, reduction_offer, reduction_route)
-from .trials cimport Trials, record, takes_second
-
-
-def trial_choices(costs):
-    """Whether each call takes the second route, given what it would cost by either."""
-    cdef Trials trials = Trials(0, [0, 0])
-    choices = []
-    for by_route in costs:
-        choices.append(takes_second(&trials))
-        record(&trials, choices[-1], by_route[choices[-1]])
-    return choices
 
 
 cdef class Preview:

@@ -1,6 +1,6 @@
 # Helpers that write a plan. The caller provides room for its steps.
 
-from .._base.native cimport Plan, Step, kNoSignal, kWhole, u8, u32, u64
+from .._base.native cimport Plan, Step, kBySize, kNoSignal, kWhole, u8, u32, u64
 
 
 cdef inline void begin(Plan* plan, u64 footprint) noexcept nogil:
@@ -9,6 +9,7 @@ cdef inline void begin(Plan* plan, u64 footprint) noexcept nogil:
     plan.depth = 1
     plan.chunk = kWhole
     plan.footprint = footprint
+    plan.stores = kBySize
 
 
 cdef inline Step* add(Plan* plan, u8 kind, int peer, int signal) noexcept nogil:

@@ -1,46 +1,36 @@
-# Chooses between two routes by timing them.
-#
-# For ordinary arrays, staging is up to twice as fast as the kernel's copies between cores that
-# share a cache, and half as fast between others. Ranks move, and a virtual machine hides where they
-# are. The kernel's speed also depends on the arrays' alignment. The result is the same either way.
+cimport cython
+from libcpp.unordered_map cimport unordered_map
 
-from .._base.native cimport u64
-from .._memory.arenas cimport leading_zeros
-from .planner cimport ALLGATHER, ALLTOALL, REDUCE, Operation
+from .._base.native cimport Plan, u32, u64
+from .planner cimport Call, Route
 
 
 cdef enum:
-    STAGE_IT = 64  # an offer, by which rank 0 chooses staging for an Allgather or Alltoall
-    TRIED_OPERATIONS = 5
-    FIRST_TRIALS = 4
-    TRIAL_EVERY = 64
-    TRIAL_CALLS = 2  # since the first finds the caches as the other route left them
+    STAGE_IT = 64  # an offer, by which one rank chooses staging for all
 
 
-# For one operation, and sizes within a factor of two.
-cdef struct Trials:
+cpdef enum Question:
+    ROUTE           # the second way is staging, or in a reduction the kernel's copies
+    DIRECT_STORES   # the second way is streaming stores, into peers' buffers
+    STAGING_STORES  # likewise into staging
+
+
+# For one question and operation, and sizes within a factor of two.
+cdef struct Record:
     u64 calls
     float cost[2]  # seconds for a byte
 
 
-cdef inline int row_of(Operation operation) noexcept nogil:
-    if operation == ALLGATHER:
-        return 0
-    return 1 if operation == ALLTOALL else 2 + <int>operation - <int>REDUCE
+@cython.final
+cdef class Trials:
+    cdef unordered_map[u32, Record] records
+    cdef Record* route  # these two if the current call is being timed
+    cdef Record* stores
+    cdef double began
 
-
-cdef inline int size_class(u64 nbytes) noexcept nogil:
-    return 63 - leading_zeros(nbytes)
-
-
-cdef inline bint takes_second(Trials* trials) noexcept nogil:
-    trials.calls += 1
-    if trials.calls <= FIRST_TRIALS:
-        return trials.calls % 2 == 0
-    return (trials.cost[1] < trials.cost[0]) != (trials.calls % TRIAL_EVERY < TRIAL_CALLS)
-
-
-cdef inline void record(Trials* trials, bint second, float cost) noexcept nogil:
-    """A slow call may be an accident, but a fast one cannot be."""
-    cdef float* known = &trials.cost[<int>second]
-    known[0] = cost if known[0] == 0 or cost < known[0] else min(cost, known[0] * 1.125)
+    cdef Record* record_for(self, Question question, const Call* call, u64 nbytes) noexcept nogil
+    cdef bint takes_second_route(self, const Call* call) noexcept nogil
+    cdef void choose_stores(
+        self, const Call* call, Route route, bint writes_to_peers, Plan* plan) noexcept nogil
+    cdef void start(self) noexcept nogil
+    cdef void stop(self, const Call* call, Route route, const Plan* plan) noexcept nogil

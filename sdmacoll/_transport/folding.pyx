@@ -1,16 +1,13 @@
 """Runs a plan's kReduce and kStore steps on the CPU, whichever transport moves the bytes."""
 
-from .._base.native cimport kReduce, kStage, kStore, piece_bytes, piece_of, u64
+from .._base.native cimport kReduce, kStore, piece_bytes, piece_of
 from .._base.reduction cimport Fold, element_bytes
+from .shm.copy cimport streams
 from .shm.reduce cimport reduce
-
-from .shm.copy import STREAM_TO_PEERS, STREAM_TO_SELF
 
 
 cdef extern from "<alloca.h>" nogil:
     void* alloca(size_t nbytes) noexcept
-
-cdef u64 stream_to_peers = STREAM_TO_PEERS, stream_to_self = STREAM_TO_SELF
 
 
 cdef u32 fold(
@@ -30,8 +27,7 @@ cdef u32 fold(
         target = <char*>piece_of(
             plan[0], step[0], round, links[step.peer], step.target, step.target_offset)
         # A line that the fold has just read is in our cache already.
-        if (streamed == targets and step.target != kStage
-                and plan.footprint >= (stream_to_self if step.peer == rank else stream_to_peers)
+        if (streamed == targets and streams(plan, step, rank)
                 and not (step.peer < sources and places[step.peer] == target)):
             streamed += 1
         places[sources + targets] = target

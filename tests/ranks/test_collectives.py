@@ -90,21 +90,6 @@ def test_allgather_at_every_threshold(comm, path, sharing):
     assert comm.stats() == only(path, len(SIZES))
 
 
-@pytest.mark.host_memory
-@pytest.mark.mpi(min_size=2)
-@pytest.mark.parametrize("name", ["Allgather", "Alltoall"])
-def test_long_calls_on_ordinary_arrays_try_both_routes(comm, path, name):
-    """Each size class begins with two calls by either, which rank 0 chooses for all."""
-    for turn in range(4):
-        send = values(70_001 * (comm.size if name == "Alltoall" else 1), comm.rank, turn)
-        ours, theirs = np.zeros((2, 70_001 * comm.size), send.dtype)
-        route = "pull" if effective(path, comm) == "shm" and turn % 2 == 0 else "staged"
-        with takes_route(comm, None if path == "mpi" else route):
-            getattr(comm, name)(send, ours)
-        getattr(MPI.COMM_WORLD, name)(send, theirs)
-        assert same(ours, theirs)
-
-
 def bcast_route(path, nbytes, root, shared):
     readable = shared[root] or path == "shm"
     writable = all(shared[:root] + shared[root + 1 :]) or path == "shm"

@@ -120,7 +120,7 @@ def test_long_reductions_try_both_routes(comm, path, name):
     """Each size class begins with two calls by either. After those, the faster one wins."""
     may_split = effective(path, comm) == "shm"
     count = 100_000 * comm.size  # several pieces for each rank
-    for in_place, second in product([False, True], repeat=2):
+    for second, in_place in product([False, True], repeat=2):
         starts, lengths, _ = shares_of(name, count, random.Random(1))
         shifts = in_place and any(map(min, starts, lengths))  # a result lies over other input
         route = "split" if may_split and second and not shifts else "staged"

@@ -108,7 +108,7 @@ SDMACOLL_FN Reach take_greeting(const Exchange& exchange, const Step& step, Curs
 
 // Runs as far as it can without waiting. The cursor starts as zeros.
 SDMACOLL_FN Reach advance(const Exchange& exchange, Cursor& cursor) {
-  const Plan plan{const_cast<Step*>(exchange.steps), exchange.count, 1, 1, kWhole, 0, {}};
+  const Plan plan{const_cast<Step*>(exchange.steps), exchange.count, 1, 1, kWhole, 0, {}, 0};
   exchange.links[exchange.rank].base[kRecv] = exchange.own_target;
   for (; cursor.index != exchange.count; ++cursor.index, cursor.partial = 0) {
     const Step& step = exchange.steps[cursor.index];

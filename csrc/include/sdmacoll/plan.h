@@ -44,6 +44,9 @@ struct Step {
   u64 bytes;
 };
 
+// How a CPU writes what a peer will read.
+enum Stores : u8 { kBySize, kCached, kStreamed };
+
 struct Plan {
   Step* steps;
   u32 count;
@@ -52,6 +55,7 @@ struct Plan {
   u64 chunk;
   u64 footprint;  // bytes that the whole call delivers to one rank
   Reduction reduction;
+  u8 stores;
 };
 
 // What this rank knows of one rank, itself included.

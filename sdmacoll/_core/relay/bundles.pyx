@@ -4,7 +4,7 @@ One rank of a machine speaks for it, and keeps the blocks in its work space, mac
 """
 
 from ..._base.native cimport u64
-from ..planner cimport ALLTOALL, GATHER, SCATTER, Call, block_bytes, block_offset
+from ..planner cimport ALLTOALL, GATHER, SCATTER, Call, block_bytes, block_offset, has_root
 from .moves cimport add, add_copy, hand_round
 from .schedule cimport INPUT, OUTPUT, RECEIVE, SEND, WORK, Act, Spot
 from .topology cimport (
@@ -22,12 +22,8 @@ cdef void bundle(Schedule schedule, int stage) noexcept nogil:
         allgather(schedule, stage)
 
 
-cdef inline bint has_root(const Call* call) noexcept nogil:
-    return call.operation == GATHER or call.operation == SCATTER
-
-
 cdef inline int speaker(Schedule schedule, int machine) noexcept nogil:
-    if has_root(schedule.call) and machine == schedule.machine_of[schedule.call.root]:
+    if has_root(schedule.call.operation) and machine == schedule.machine_of[schedule.call.root]:
         return schedule.call.root
     return member(&schedule.topology, machine, 0)
 
@@ -59,7 +55,7 @@ cdef inline void move_branch(Schedule schedule, Act act, int partner, int machin
 cdef void move_own_bundle(Schedule schedule, bint collects) noexcept nogil:
     """Between a machine's ranks and its speaker. A root leaves its own block out."""
     cdef const Call* call = schedule.call
-    cdef bint is_root = has_root(call) and call.rank == call.root
+    cdef bint is_root = has_root(call.operation) and call.rank == call.root
     cdef Spot own = Spot(INPUT if collects else OUTPUT, 0), place
     cdef int index, rank
     if not speaks(schedule):

@@ -8,7 +8,7 @@ from libcpp.vector cimport vector
 from ..._base.native cimport kWhole, store_system, u32, u64
 from ..._base.reduction cimport Fold
 from ..._transport.contract cimport Transport
-from ..._transport.shm.copy cimport fan_out
+from ..._transport.shm.copy cimport fan_out, stream_to_self
 from ..._transport.shm.reduce cimport reduce
 from ..arguments cimport Arguments
 from ..board cimport mix
@@ -31,7 +31,6 @@ from .schedule cimport (
     COPY, FOLD, INPUT, KEPT, OPERAND, OUTPUT, SEND, WORK, WORK_BYTES, Move, Schedule)
 
 from ..._base.errors import MismatchError
-from ..._transport.shm.copy import STREAM_TO_SELF
 from .. import explain as words
 
 
@@ -39,7 +38,6 @@ cdef enum:
     MOST_ASKED = 64  # up to this many ranks, a stalled one finds out where all of them are
 
 cdef double LONG_STALL = 1.0
-cdef u64 stream_to_self = STREAM_TO_SELF
 
 
 @cython.final

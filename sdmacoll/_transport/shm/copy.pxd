@@ -1,8 +1,13 @@
 from libc.string cimport memcpy
 
+from ..._base.native cimport Plan, Step, kBySize, kGet, kStage, kStreamed, u64
+
 
 cdef enum:
     SHORT_COPY = 2 << 10  # up to here the C library's copy is the fastest on any CPU
+
+
+cdef u64 stream_to_peers, stream_to_self
 
 
 cdef void fan_out(
@@ -14,3 +19,14 @@ cdef inline void copy_bytes(char* target, const char* source, size_t nbytes) noe
         memcpy(target, source, nbytes)
     else:
         fan_out(&target, 1, 0, source, nbytes)
+
+
+cdef inline bint streams(const Plan* plan, const Step* step, int rank) noexcept nogil:
+    """Whether a put, get or store is to bypass the cache."""
+    if step.target == kStage:
+        return plan.stores == kStreamed
+    if step.kind == kGet or step.peer == rank:
+        return plan.footprint >= stream_to_self
+    if plan.stores == kBySize:
+        return plan.footprint >= stream_to_peers
+    return plan.stores == kStreamed

@@ -13,8 +13,8 @@ cdef extern from "copy.h" namespace "sdmacoll" nogil:
 
 # The output sizes from which stores are streamed. A peer gains nothing from lines in our cache once
 # they overflow it. Our own output is worth caching for longer, as the caller will read it next.
-STREAM_TO_PEERS = private_cache_bytes() * 3 // 2
-STREAM_TO_SELF = max(private_cache_bytes() * 6, shared_cache_bytes() // 6)
+STREAM_TO_PEERS = stream_to_peers = private_cache_bytes() * 3 // 2
+STREAM_TO_SELF = stream_to_self = max(private_cache_bytes() * 6, shared_cache_bytes() // 6)
 
 
 cdef void fan_out(

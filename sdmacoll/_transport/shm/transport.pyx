@@ -8,13 +8,13 @@ from libcpp.vector cimport vector
 from posix.uio cimport iovec
 
 from ..._base.native cimport (
-    Cursor, Link, Plan, Step, Transfer, kGet, kNoSignal, kPut, kReduce, kStage, kWait,
+    Cursor, Link, Plan, Step, Transfer, kGet, kNoSignal, kPut, kReduce, kWait,
     load_system, ring_bell, runs_in, store_system, transfer_of, try_wait, u64)
 from ..contract cimport BLOCKED, FAULTED, FINISHED, Progress, Transport
 from ..folding cimport fold
-from .copy cimport copy_bytes, fan_out
+from .copy cimport copy_bytes, fan_out, streams
 
-from .copy import STREAM_TO_PEERS, STREAM_TO_SELF, kernels
+from .copy import kernels
 
 
 cdef extern from "<sys/uio.h>" nogil:
@@ -28,8 +28,6 @@ cdef enum:
     STAGING_DEPTH = 4
     UNMERGED_BYTES = 4 << 10  # up to here, looking for puts to merge costs more than it saves
     MOST_MERGED = 16
-
-cdef u64 stream_to_peers = STREAM_TO_PEERS, stream_to_self = STREAM_TO_SELF
 
 
 cdef int cross_copy(int pid, Transfer transfer, bint write) noexcept nogil:
@@ -162,17 +160,12 @@ cdef class ShmTransport(Transport):
                 targets[count] = <char*>transfer_of(
                     plan[0], step[count], round, self.links, self.rank).target
                 count += 1
-            while streamed < count and self.streams(plan, step + streamed):
+            while streamed < count and streams(plan, step + streamed, self.rank):
                 streamed += 1
             fan_out(targets, count, streamed, <char*>transfer.source, transfer.bytes)
         for i in range(count):
             self.signal(step + i)
         return count
-
-    cdef inline bint streams(self, const Plan* plan, const Step* step) noexcept nogil:
-        cdef bint to_peer = step.kind == kPut and step.peer != self.rank
-        return step.target != kStage and (
-            plan.footprint >= (stream_to_peers if to_peer else stream_to_self))
 
     cdef inline bint can_merge(self, const Step* a, const Step* b) noexcept nogil:
         return (a.kind == kPut and b.kind == kPut and a.source == b.source and a.target == b.target
