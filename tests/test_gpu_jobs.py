@@ -111,6 +111,13 @@ def test_a_forked_child_can_neither_use_nor_harm_its_parent(scenario):
     assert reports(succeeded(scenario("forks")), "unharmed") == [0, 1]
 
 
+@pytest.mark.matrix
+@pytest.mark.xdist_group("gibibytes")
+@pytest.mark.parametrize("engine", ["hardware", "proxy"])
+def test_sizes_past_two_gibibytes_and_past_a_packet(scenario, engine):
+    assert reports(succeeded(scenario("huge_sizes", engine=engine)), "exact") == [0, 1]
+
+
 def across_hosts(gpu_job, hosts, *arguments, env=None, **options):
     env = simulated_gpu.environment() | gpu_job | (env or {})
     ranks, job = sum(map(int, hosts.split("+"))), JOBS / "gpu_network.py"

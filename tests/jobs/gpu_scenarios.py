@@ -14,7 +14,7 @@ from mpi4py import MPI
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support import data
-from support.arrays import Tensor, gathered, own_device, same, values, xp, zeros
+from support.arrays import Tensor, block, gathered, own_device, same, values, xp, zeros
 from support.gpu import captured, kernel, launch, new_stream
 from support.job import report
 from support.paths import engine_of, only
@@ -165,6 +165,40 @@ def one_rank_goes(how):
     if how == "kill":
         os._exit(1)  # MPI_Finalize would wait for the dead
     sys.exit(1)
+
+
+def huge_sizes():
+    """Only the ends and the middle of each array hold data. The first one's end spans 2**31."""
+
+    def marked(nbytes, rank):
+        array = zeros(nbytes, "uint8")
+        for turn, part in enumerate(parts(nbytes)):
+            array[part] = block(5000, rank, turn)
+        return array
+
+    def parts(nbytes):
+        return [slice(start, start + 5000) for start in (0, nbytes // 2 - 2500, nbytes - 5000)]
+
+    def is_from(array, rank):
+        expected = (block(5000, rank, turn) for turn in range(3))
+        return all(map(same, (array[part] for part in parts(len(array))), expected))
+
+    os.environ["SDMACOLL_GPU_STAGING"], peer = "16M", 1 - RANK
+    with sdmacoll.Comm(WORLD) as comm:
+        buffer = marked(2**31 + 8, RANK)
+        comm.Bcast(buffer, root=1)
+        assert is_from(buffer, 1)
+        send, buffer = marked(64 << 20, RANK), zeros(64 << 20, "uint8")
+        request = comm.p2p.Isend(send, peer)
+        comm.p2p.Recv(buffer, peer)
+        request.Wait()
+        assert is_from(buffer, peer)
+        with comm.window((256 << 20) + 1, "uint8", device="gpu") as win:
+            win.put_signal(marked(len(win.local), RANK), peer)
+            win.wait_signal(peer, 1)
+            assert is_from(win.local, peer)
+        assert comm.stats() == only("gpu", 4)
+    report("exact")
 
 
 def untidy_exit(how):
