@@ -28,6 +28,7 @@ cdef class CollectiveExecutor(CollectiveLane):
     cdef inline Places places_of(self, Arguments arguments, bint wanted) noexcept nogil
     cdef inline Places granted(self, Arguments arguments, Places places) noexcept nogil
     cdef inline void try_staging(self) noexcept nogil
+    cdef inline void try_stores(self) noexcept nogil
     cdef inline void open_gathering(self, Arguments arguments) noexcept nogil
     cdef void open_reduction(self, Arguments arguments) noexcept nogil
     cdef void open_personal(self, Arguments arguments) noexcept nogil

@@ -19,12 +19,13 @@ from .personal_plans cimport (
 from .planner cimport (
     ALLGATHER, BCAST, EAGER, GATHER, INLINE, ON_HOST, PULL, PUSH, RECV_MAPPED,
     REDUCE_SCATTER, SEND_MAPPED, SPLIT, STAGED, Call, block_bytes, block_offset,
-    choose_route, has_own_counts, is_reduction, make_offer, most_steps, plan_body, plan_opening,
-    received_bytes, received_offset, result_bytes, sent_bytes, sent_offset, staging_bytes)
+    choose_route, has_own_counts, has_root, is_reduction, make_offer, most_steps, plan_body,
+    plan_opening, received_bytes, received_offset, result_bytes, sent_bytes, sent_offset,
+    staging_bytes)
 from .reduction_plans cimport (
     REACHABLE, plan_reduction, plan_reduction_opening, reduction_offer, reduction_route)
 from .team cimport Team, part_bytes
-from .trials cimport STAGE_IT
+from .trials cimport DIRECT_STORES, STAGE_IT, STAGING_STORES
 from .turns cimport (
     BODY, DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, OPENING, TAKEN_BACK, UNMAPPABLE,
     WAITING, grants_hold)
@@ -106,6 +107,14 @@ cdef class CollectiveExecutor(CollectiveLane):
                 and self.call.largest > self.can.inline_bytes
                 and self.trials.takes_second_route(self.call)):
             self.offer = STAGE_IT
+
+    cdef inline void try_stores(self) noexcept nogil:
+        if not self.team.spins:  # the times of a rank that shares its CPU say little
+            return
+        if self.route != STAGED and self.writes_to_peers:
+            self.trials.choose_stores(DIRECT_STORES, self.call.operation, &self.plan)
+        elif self.route == STAGED and has_root(self.call.operation):  # so bytes go one way
+            self.trials.choose_stores(STAGING_STORES, self.call.operation, &self.plan)
 
     # Each opening plans the eager body while the headers are on their way.
 
@@ -198,8 +207,7 @@ cdef class CollectiveExecutor(CollectiveLane):
                 outcome = self.begin_personal()
             if outcome != DONE or self.phase == IDLE:
                 return outcome
-            if self.team.spins:  # the times of a rank that shares its CPU say little
-                self.trials.choose_stores(self.call, self.route, self.writes_to_peers, &self.plan)
+            self.try_stores()
             self.trials.start()
         elif self.phase == ON_THE_GPU:
             return self.run_program(most)
@@ -371,7 +379,8 @@ cdef class CollectiveExecutor(CollectiveLane):
             return TAKEN_BACK
         if self.can.queued:
             self.team.transport.unregister()
-        self.trials.stop(self.call, self.route, &self.plan)
+        self.trials.stop(
+            &self.plan, self.route == (SPLIT if is_reduction(self.call.operation) else STAGED))
         return self.complete()
 
     cdef Outcome complete(self) noexcept nogil:

@@ -40,7 +40,8 @@ def as_array(memory: Any, role: str, order: Order) -> NDArray[Any]:
     elif not hasattr(memory, "__cuda_array_interface__"):
         raise TypeError(
             f"{role} is of type {type(memory).__name__}; expected an array, an object with the "
-            "buffer or DLPack protocol, or a list such as [buffer, count, datatype]"
+            "buffer or DLPack protocol, or a list such as [buffer, count, datatype], whose first "
+            "item is then the buffer"
         )
     return view_on_gpu(memory, role, order)
 

@@ -1,9 +1,11 @@
 from .._base.native cimport u8, u64
 from .executor cimport Executor
+from .trials cimport Trials
 
 
 cdef class WindowExecutor(Executor):
     cdef set unquiet  # the far ranks that it has issued steps to
+    cdef readonly Trials trials
 
     cdef int copy(self, u8 kind, u64 address, u64 nbytes, int peer, u64 offset,
                   int signal) except -1

@@ -12,6 +12,7 @@ from .executor cimport TeamStall
 from .fences cimport full_fence
 from .steps cimport add, add_copy, begin
 from .team cimport Team, is_far
+from .trials cimport DIRECT_STORES, SHORTEST_STREAMED
 from .wait cimport wait
 
 import numpy as np
@@ -75,7 +76,7 @@ cdef int await_far(Team team, str operation, int peer, Condition need) except -1
 @cython.final
 cdef class WindowExecutor(Executor):
     def __init__(self, Team team):
-        self.team, self.unquiet = team, set()
+        self.team, self.unquiet, self.trials = team, set(), Trials()
         self.reserve(team.size)
         for peer in range(team.size):
             team.links[peer].base[kWindow] = (
@@ -103,7 +104,14 @@ cdef class WindowExecutor(Executor):
         if is_far(self.team, peer):
             self.unquiet.add(peer)
         self.team.transport.register(address, nbytes)
-        return self.execute()
+        if nbytes < SHORTEST_STREAMED or kind != kPut or not self.team.spins:
+            return self.execute()
+        self.trials.stores = NULL
+        self.trials.choose_stores(DIRECT_STORES, peer, &self.plan)
+        self.trials.start()
+        self.execute()
+        self.trials.stop(&self.plan, False)
+        return 0
 
     cdef u64 atomic(self, int peer, u64 offset, int op, int width, u64 operand, u64 compare,
                     bint fetch) except? 0xfeed:

@@ -2,11 +2,12 @@ cimport cython
 from libcpp.unordered_map cimport unordered_map
 
 from .._base.native cimport Plan, u32, u64
-from .planner cimport Call, Route
+from .planner cimport Call
 
 
 cdef enum:
     STAGE_IT = 64  # an offer, by which one rank chooses staging for all
+    SHORTEST_STREAMED = 48 << 10  # of a call's output
 
 
 cpdef enum Question:
@@ -15,7 +16,7 @@ cpdef enum Question:
     STAGING_STORES  # likewise into staging
 
 
-# For one question and operation, and sizes within a factor of two.
+# For one question, one kind of call (an operation, or puts to one peer), and sizes within a factor of two.
 cdef struct Record:
     u64 calls
     float cost[2]  # seconds for a byte
@@ -23,14 +24,13 @@ cdef struct Record:
 
 @cython.final
 cdef class Trials:
-    cdef unordered_map[u32, Record] records
+    cdef unordered_map[u64, Record] records
     cdef Record* route  # these two if the current call is being timed
     cdef Record* stores
     cdef double began
 
-    cdef Record* record_for(self, Question question, const Call* call, u64 nbytes) noexcept nogil
+    cdef Record* record_for(self, Question question, u32 kind, u64 nbytes) noexcept nogil
     cdef bint takes_second_route(self, const Call* call) noexcept nogil
-    cdef void choose_stores(
-        self, const Call* call, Route route, bint writes_to_peers, Plan* plan) noexcept nogil
+    cdef void choose_stores(self, Question question, u32 kind, Plan* plan) noexcept nogil
     cdef void start(self) noexcept nogil
-    cdef void stop(self, const Call* call, Route route, const Plan* plan) noexcept nogil
+    cdef void stop(self, const Plan* plan, bint took_second_route) noexcept nogil

@@ -9,12 +9,10 @@ cimport cython
 from .._base.native cimport kCached, kStreamed
 from .._memory.arenas cimport leading_zeros
 from .._transport.shm.copy cimport stream_to_self
-from .planner cimport SPLIT, STAGED, has_root, is_reduction
 from .wait cimport now
 
 
 cdef enum:
-    SHORTEST_STREAMED = 48 << 10  # of a call's output
     TRIAL_EVERY = 256
     EARLY_TRIAL_EVERY = 32  # until then
     TRIAL_CALLS = 2  # since the first finds the caches as the other way left them
@@ -50,39 +48,35 @@ def choices(costs):
 
 @cython.final
 cdef class Trials:
-    """Those of one communicator on this rank."""
+    """Those of one communicator or window on this rank."""
 
     def settled(self):
         """The questions for which it has timed both ways."""
-        return {Question(entry.first >> 16) for entry in self.records
+        return {Question(entry.first >> 40) for entry in self.records
                 if entry.second.cost[0] and entry.second.cost[1]}
 
-    cdef Record* record_for(self, Question question, const Call* call, u64 nbytes) noexcept nogil:
-        return &self.records[<u32>question << 16 | <u32>call.operation << 8 | leading_zeros(nbytes)]
+    cdef Record* record_for(self, Question question, u32 kind, u64 nbytes) noexcept nogil:
+        return &self.records[<u64>question << 40 | <u64>kind << 8 | leading_zeros(nbytes)]
 
     cdef bint takes_second_route(self, const Call* call) noexcept nogil:
-        self.route = self.record_for(ROUTE, call, call.largest)
+        self.route = self.record_for(ROUTE, call.operation, call.largest)
         return takes_second(self.route)
 
-    cdef void choose_stores(
-            self, const Call* call, Route route, bint writes_to_peers, Plan* plan) noexcept nogil:
-        """Only calls with a root stage bytes one way, which is where streaming can pay."""
-        if (SHORTEST_STREAMED <= plan.footprint < stream_to_self
-                and (has_root(call.operation) if route == STAGED else writes_to_peers)):
-            self.stores = self.record_for(
-                STAGING_STORES if route == STAGED else DIRECT_STORES, call, plan.footprint)
+    cdef void choose_stores(self, Question question, u32 kind, Plan* plan) noexcept nogil:
+        if SHORTEST_STREAMED <= plan.footprint < stream_to_self:
+            self.stores = self.record_for(question, kind, plan.footprint)
             plan.stores = kStreamed if takes_second(self.stores) else kCached
 
     cdef void start(self) noexcept nogil:
         if self.route != NULL or self.stores != NULL:
             self.began = now()
 
-    cdef void stop(self, const Call* call, Route route, const Plan* plan) noexcept nogil:
+    cdef void stop(self, const Plan* plan, bint took_second_route) noexcept nogil:
         if self.route == NULL and self.stores == NULL:
             return
         cdef float cost = (now() - self.began) / plan.footprint
         cdef bint streamed = plan.stores == kStreamed
         if self.route != NULL:
-            note(self.route, route == (SPLIT if is_reduction(call.operation) else STAGED), cost)
+            note(self.route, took_second_route, cost)
         if self.stores != NULL:
             note(self.stores, streamed, cost * READERS_SHARE if streamed else cost)

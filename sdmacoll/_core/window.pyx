@@ -133,6 +133,9 @@ cdef class Window:
         self.check_peer(peer)
         return RemoteMemory(self, peer, self.lengths[peer], self.model.dtype)
 
+    def _trials(self):
+        return self.executor.trials
+
     def _atomic(self, int peer, atomic):
         if self.gpu is not None:
             raise ValueError(

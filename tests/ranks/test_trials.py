@@ -32,9 +32,11 @@ def compare_with_mpi(comm, name, turn, allocate=np.zeros):
     assert np.array_equal(ours, theirs)
 
 
-def has_settled(comm, question):
+def has_settled(comm, question, trials=None):
+    """On some rank. Crowded ones make no such trial."""
     lanes = comm._connected().lanes
-    return comm.allreduce(question in lanes.collectives.trials.settled() or lanes.machine.crowded)
+    settled = (trials or lanes.collectives.trials).settled()
+    return bool(comm.allreduce(question in settled)) != lanes.machine.crowded
 
 
 @pytest.mark.parametrize("name", DIRECT)
@@ -57,3 +59,14 @@ def test_both_kinds_of_store_into_staging(comm, name):
     for turn in range(36):  # which has four staged calls, whichever route is the faster
         compare_with_mpi(comm, name, turn)
     assert has_settled(comm, Question.STAGING_STORES)
+
+
+def test_both_kinds_of_store_into_a_window(comm):
+    right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    with comm.window(COUNT + 1, "int32") as win:
+        for turn in TURNS:
+            win.put_signal(values(COUNT, comm.rank, turn), right, offset=1)
+            win.wait_signal(left, turn + 1)
+            assert np.array_equal(win.local, [0, *values(COUNT, left, turn)])
+            comm.Barrier()
+        assert has_settled(comm, Question.DIRECT_STORES, win._trials())
