@@ -88,9 +88,9 @@ def test_exit_without_freeing_is_clean_through_mpi(how):
     assert reports(output, "sum 10") == [0, 1]  # MPI may remark on the window that it still has
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-def test_a_forked_child_can_neither_use_nor_harm_its_parent(transport):
-    assert reports(succeeded(scenario(2, "forks", transport)), "unharmed") == [0, 1]
+@pytest.mark.parametrize(("transport", "env"), [("shm", {}), ("sdma", {}), ("auto", BY_MPI)])
+def test_a_forked_child_can_neither_use_nor_harm_its_parent(transport, env):
+    assert reports(succeeded(scenario(2, "forks", transport, env=env)), "unharmed") == [0, 1]
 
 
 def test_all_ranks_stage_if_one_may_not_read_its_peers():

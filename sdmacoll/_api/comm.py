@@ -14,8 +14,8 @@ from .._base import log
 from .._base.average import AVG
 from .._base.blocking import is_in_use
 from .._base.errors import Error
+from .._base.machines import Machines
 from .._core.calls import Calls
-from .._core.fallback.folds import Machines
 from .._core.gpu.collective import GpuCollectives
 from .._core.methods import Collectives
 from .._core.p2p.calls import PointToPoint

@@ -10,10 +10,10 @@ from mpi4py import MPI
 from .._base import log, settings
 from .._base.bootstrap import Bootstrap
 from .._base.errors import Error, MismatchError, SetupError
+from .._base.machines import Machines, machines_of
 from .._core.calls import Calls
 from .._core.explain import link_collectives
 from .._core.fallback.collectives import MpiCollectives
-from .._core.fallback.folds import Machines, machines_of
 from .._core.fallback.messages import MpiMessages
 from .._core.fallback.notices import Notices
 from .._core.gpu.crew import Crew

@@ -6,8 +6,8 @@ from functools import partial
 from typing import TypeVar
 
 from .._base.bootstrap import Bootstrap
+from .._base.machines import Machines
 from .._core.collective import CollectiveExecutor
-from .._core.fallback.folds import Machines
 from .._core.p2p.channels import Channels
 from .._core.p2p.messenger import Messenger
 from .._core.relay.lane import RelayLane

@@ -17,8 +17,8 @@ from .._api.comm import Comm
 from .._api.rendezvous import check_launcher
 from .._base import settings
 from .._base.errors import Error
+from .._base.machines import Machines, machines_of
 from .._base.sizes import format_bytes
-from .._core.fallback.folds import Machines, machines_of
 from .._gpu.context import this_gpu
 from .._memory.processes import HOST
 from .._transport.shm.copy import STREAM_TO_SELF, kernels

@@ -1,5 +1,5 @@
+from .._base.machines import Machines
 from .fallback.collectives import MpiCollectives
-from .fallback.folds import Machines
 from .gpu.collective import GpuCollectives
 from .planner import Operation
 from .turns import CollectiveLane

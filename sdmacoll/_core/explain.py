@@ -76,6 +76,10 @@ def failed_earlier(noun: str, error: BaseException) -> str:
     return f"the {noun} failed earlier and can only be freed; the failure was {cause(error)}"
 
 
+def inherited(noun: str) -> str:
+    return f"this {noun} belongs to the parent process: a forked child cannot use it"
+
+
 def giving_up(error: BaseException) -> str:
     """A loss is passed on from rank to rank, and its origin must still fit at the last."""
     text = cause(error)

@@ -332,8 +332,7 @@ def _disown():
     for team in teams:
         team.closed = True
         team.abort = NULL
-        team.stop(
-            Error, f"this {team.noun} belongs to the parent process: a forked child cannot use it")
+        team.stop(Error, words.inherited(team.noun))
 
 
 cdef bint watching_finalize = False

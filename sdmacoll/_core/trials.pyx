@@ -21,7 +21,7 @@ cdef float READERS_SHARE = 1.3  # a writer's time leaves out the reader's trip t
 
 
 cdef bint takes_second(Record* record) noexcept nogil:
-    """All ranks try each way in the same calls, since a rank's time includes its wait for peers."""
+    """Ranks with like calls try each way together, as a rank's time includes its wait for peers."""
     cdef u64 turn = record.calls % (
         <u64>TRIAL_EVERY if record.calls >= TRIAL_EVERY else <u64>EARLY_TRIAL_EVERY)
     record.calls += 1

@@ -197,7 +197,7 @@ cdef class Window:
             self.executor.team.close(reason, orderly)
             if not self.executor.unquiet:  # or else UCX may still be using the buffers
                 self.deliver()
-        elif not MPI.Is_finalized():
+        elif not (MPI.Is_finalized() or self.fallback.is_parents()):
             self.quiet()
             self.closed = True  # even if the wait for peers times out
             self.fallback.close()
@@ -311,7 +311,10 @@ cdef class Window:
             raise Error("the window is closed")
         if self.gpu is not None:
             self.gpu.watch.check()
-        return 0 if self.executor is None else enter(self.executor.team)
+        if self.executor is None:
+            self.fallback.check_open()
+            return 0
+        return enter(self.executor.team)
 
     cdef inline void let_go(self) noexcept:
         if self.executor is not None:

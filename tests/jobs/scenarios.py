@@ -103,7 +103,7 @@ def forks(transport):
             except sdmacoll.Error as error:
                 refusals += "forked child" in str(error)
         win.close()
-        comm.Free()
+        comm.__exit__(KeyError, KeyError(), None)  # of which no peer may hear
         os._exit(0 if sees and refusals == 2 else 1)
     assert os.waitpid(child, 0)[1] == 0
     assert np.array_equal(array, block(5000, comm.rank))

@@ -172,6 +172,19 @@ def test_subclasses_can_override_and_copies_are_local():
         assert pickle.loads(pickle.dumps(comm)) == MPI.COMM_WORLD
 
 
+@pytest.mark.any_route
+@pytest.mark.host_memory
+def test_threads_derive_communicators_at_once(comm, path):
+    def work(own):
+        with own:
+            for _ in range(5):
+                own.Dup().Free()
+            return gathers(own)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(work, [comm.Dup() for _ in range(3)]))
+
+
 def test_threads_use_different_communicators_at_once(comm, path):
     twins, results, turns = [comm.Dup() for _ in range(3)], {}, sized(20, 6)
 

@@ -4,12 +4,13 @@ import gc
 import os
 import socket
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
 from mpi4py import MPI
 from support.data import values
-from support.paths import PATHS, connect
+from support.paths import PATHS, configured, connect
 
 import sdmacoll
 from sdmacoll._core.fallback import agreement, notices
@@ -40,23 +41,46 @@ def test_a_timeout_names_its_call_and_reaches_the_peers(path):
         WORLD.Barrier()
 
 
-@pytest.mark.parametrize("name", ["Iallreduce", "Iallgatherv"], ids=["check", "data"])
+@pytest.mark.parametrize("name", ["Allreduce", "Allgatherv"], ids=["check", "data"])
 def test_what_mpi_may_still_write_to_outlives_an_interrupted_call(path, name, monkeypatch):
-    def wait(self, *arguments):
-        if (name == "Iallreduce") == (self._lent is self.agreement):
-            raise KeyboardInterrupt
-        real_wait(self, *arguments)
+    def start(self, called, arguments):
+        request = real_start(self, called, arguments)
+        if called != name:
+            return request
+        request.Wait()
+        targets.append(weakref.ref(arguments[1] if name == "Allreduce" else arguments[1][0]))
+        return mock.Mock(Test=mock.Mock(side_effect=KeyboardInterrupt))
 
-    real_wait, recv = MpiCollectives._wait, np.zeros(3 * SIZE, "int32")
-    monkeypatch.setattr(MpiCollectives, "_wait", wait)
-    with connect(path) as comm:
-        words = comm._connected().fallback.agreement._words
-        target = weakref.ref(words if name == "Iallreduce" else recv)
-        with pytest.raises(KeyboardInterrupt):
-            comm.Allgatherv(values(3, RANK), [recv, [3] * SIZE])
-    del comm, words, recv
+    real_start, targets = MpiCollectives._start, []
+    monkeypatch.setattr(MpiCollectives, "_start", start)
+    with connect(path) as comm, pytest.raises(KeyboardInterrupt):
+        comm.Allgatherv(values(3, RANK), [np.zeros(3 * SIZE, "int32"), [3] * SIZE])
+    del comm
     gc.collect()
-    assert target() is not None
+    assert targets[0]() is not None
+
+
+def test_a_rank_that_fails_after_its_part_of_a_request_is_not_missed_in_it(path):
+    with configured(path):  # a request that never ends stays on the wrapped communicator
+        comm = sdmacoll.Comm(WORLD.Dup())
+    request = comm.Ibcast(values(3, RANK), 1)
+    request.Wait()
+    if RANK == 1:
+        with pytest.raises(KeyError), comm:
+            raise KeyError("oops")
+        return
+    with pytest.raises(sdmacoll.PeerLostError, match=r"call 2 \(Barrier"):
+        comm.Ibarrier().Wait()
+    assert request.find_loss(request.what) is None
+    comm.Free()
+
+
+def test_the_layouts_of_nonblocking_broadcasts_are_checked_too(path):
+    with connect(path) as comm:
+        comm.Ibcast(np.zeros((2, 3), order="F")).Wait()
+        comm.Ibcast(np.zeros((2, 3), order="F" if RANK else "C")).Wait()
+        with pytest.raises(sdmacoll.MismatchError, match=r"layout in call 2 .*rank 0's in C order"):
+            list(map(sdmacoll.Comm.Barrier, [comm] * 2))  # the root hears of it from the others
 
 
 @pytest.mark.parametrize("call", ["Recv", "Probe", "any source"])

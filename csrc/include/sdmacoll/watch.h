@@ -32,8 +32,7 @@ struct Status {
 };
 
 constexpr u32 kPollsBetweenReports = 128;
-// `stall` is a name for the wait, then a window's signal + 1 if it waits for one, then the peer
-// + 2.
+// From the top, `stall` has a name for the wait, 1 + a window's signal, and 2 + the peer.
 constexpr u32 kStallPeerBits = 16;
 constexpr u32 kStallSignalBits = 17;
 

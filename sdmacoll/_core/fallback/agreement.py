@@ -7,14 +7,16 @@ of their own: MPI's Waitall would leave it unfinished, and peers would then wait
 import time
 from array import array
 from collections import deque
+from collections.abc import Callable
 from itertools import permutations
-from typing import NamedTuple
-
-from mpi4py import MPI
+from typing import NamedTuple, TypeAlias
 
 from ..._base.errors import Error, MismatchError
 from .. import explain
+from ..planner import Operation
 from .notices import Notices
+
+Words: TypeAlias = "array[int]"
 
 _LOG_ENTRIES = 64
 _DIGEST_BITS = 40  # so that no sum overflows
@@ -37,36 +39,41 @@ class Entry(NamedTuple):
 
 
 class Agreement:
-    def __init__(self, comm: MPI.Intracomm, notices: Notices) -> None:
-        self._comm, self._notices = comm, notices
-        self._rank, self._size = comm.rank, comm.size
+    def __init__(self, notices: Notices) -> None:
+        self._notices, self._rank, self._size = notices, notices.rank, len(notices.processes)
         self._log: deque[Entry] = deque(maxlen=_LOG_ENTRIES)
+        self._broadcasts: deque[Entry] = deque(maxlen=_LOG_ENTRIES)  # since the last check
         self._digest = self._balance = 0
-        self._words = array("Q", [0, 0, 0])
+        self._has_fortran = False  # among those
 
     def note(self, entry: Entry) -> None:
         self._log.append(entry)
         self._digest = hash((self._digest, entry.digest, entry.blocks)) % (1 << _DIGEST_BITS)
         self._balance = (self._balance + entry.balance) % (1 << 32)
+        if entry.call["operation"] == Operation.BCAST:
+            self._broadcasts.append(entry)
+            self._has_fortran |= entry.is_fortran
 
-    def start(self, entry: Entry) -> MPI.Request:
+    def check(self, entry: Entry, add_up: Callable[[Words], None]) -> None:
+        """Collective. `add_up` sums words over all ranks, in place."""
         self.note(entry)
-        words = self._words
-        words[0], words[1] = self._digest, self._balance
-        words[2] = entry.layout if entry.call["root"] == self._rank else 0
-        return self._comm.Iallreduce(MPI.IN_PLACE, words)
-
-    def check(self) -> None:
-        """Once that request is complete."""
-        digests, balances, roots_layout = self._words
-        entry = self._log[-1]
+        add_up(words := array("Q", [self._digest, self._balance, self._has_fortran]))
+        digests, balances, fortran_ranks = words
         if digests != self._digest * self._size or balances % (1 << 32):
             raise self._compare_logs()
-        if entry.layout and roots_layout == entry.rival_layout:
-            ranks = (self._rank, entry.call["root"])[:: 1 if entry.is_fortran else -1]
-            raise MismatchError(
-                explain.layout_mismatch(self._notices.processes, entry.call, *ranks)
-            )
+        if fortran_ranks:
+            self._compare_layouts(add_up)
+        self._broadcasts.clear()
+        self._has_fortran = False
+
+    def _compare_layouts(self, add_up: Callable[[Words], None]) -> None:
+        entries, processes = self._broadcasts, self._notices.processes
+        add_up(roots := array("Q", [it.layout * (it.call["root"] == self._rank) for it in entries]))
+        for entry, roots_layout in zip(entries, roots, strict=True):
+            if entry.layout and roots_layout == entry.rival_layout:
+                root = entry.call["root"]
+                ranks = (self._rank, root) if entry.is_fortran else (root, self._rank)
+                raise MismatchError(explain.layout_mismatch(processes, entry.call, *ranks))
 
     def _compare_logs(self) -> Error:
         """All ranks have seen the same sums, so all do this."""

@@ -1,5 +1,7 @@
 """Collectives through MPI. They take packed bytes, so every buffer form works here too."""
 
+import os
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -10,11 +12,12 @@ import numpy as np
 from mpi4py import MPI
 
 from ..._base.errors import Error, MismatchError
+from ..._base.machines import Machines
 from .. import explain
 from ..datatypes import LARGEST_COUNT, Bytes, byte_message, run_of_bytes
 from ..wait import Pace, wait_request
-from .agreement import Agreement, Entry
-from .folds import Folder, Machines
+from .agreement import Agreement, Entry, Words
+from .folds import Folder
 from .notices import Notices
 from .requests import Copies, MpiRequest, adopt, copy_out_at_completion
 
@@ -161,17 +164,24 @@ class MpiCollectives(_Collectives[None]):
     ) -> None:
         super().__init__(comm, timeout, machines)
         self.reason, self.notices = reason, notices
-        self.agreement = Agreement(comm, notices)
+        self.agreement = Agreement(notices)
         self._refusal: tuple[type[Error], str] | None = None
         self._current: explain.Fingerprint
-        self._lent: object = None  # to MPI, and not all of mpi4py's requests keep their buffers
+        self._lent: list[Any] | None = None  # not all of mpi4py's requests keep their buffers
+        self._is_parents = False
+        _open.add(self)
 
     def close(self, reason: str, orderly: bool) -> None:
+        if self._is_parents:
+            return
         if not orderly and not self._refusal:
             self.notices.announce(reason)
         self._refusal = Error, f"the communicator is closed: this rank {reason}"
         if not MPI.Is_finalized():
             self.comm.free()
+
+    def disown(self) -> None:
+        self._is_parents, self._refusal = True, (Error, explain.inherited("communicator"))
 
     def give_up(self, error: BaseException) -> None:
         if self._lent is not None:
@@ -192,9 +202,8 @@ class MpiCollectives(_Collectives[None]):
             raise self._refusal[0](self._refusal[1])
 
     def agree(self, entry: Entry) -> None:
-        self._current, self._lent = entry.call, self.agreement
-        self._wait(self.agreement.start(entry), "make it, and MPI does not say which have")
-        self.agreement.check()
+        self._current = entry.call
+        self.agreement.check(entry, self._sum)
 
     def finish(self) -> None:
         self.notices.finished, self._lent = self._current["sequence"], None
@@ -236,12 +245,18 @@ class MpiCollectives(_Collectives[None]):
     def _call(
         self, name: str, arguments: tuple[Any, ...], recv: Bytes | None, then: Then = None
     ) -> None:
-        self._lent = arguments
-        self._wait(self._start(name, arguments), "finish it", Pace.WAKEFUL)
+        self._wait(name, arguments, "finish it", Pace.WAKEFUL)
         if then:
             then()
 
-    def _wait(self, request: MPI.Request, need: str, pace: Pace = Pace.DROWSY) -> None:
+    def _sum(self, words: Words) -> None:
+        need = "make it, and MPI does not say which have"
+        self._wait("Allreduce", (MPI.IN_PLACE, words), need, Pace.DROWSY)
+
+    def _wait(self, name: str, arguments: tuple[Any, ...], need: str, pace: Pace) -> None:
+        lent: list[Any] = [arguments]
+        self._lent = lent
+        lent.append(request := self._start(name, arguments))
         for _ in _QUICK_TESTS:
             if request.Test():
                 return
@@ -249,6 +264,17 @@ class MpiCollectives(_Collectives[None]):
         what = f"{doing} is waiting for all {len(self.notices.processes)} ranks to {need}"
         find_loss = partial(self.notices.loss_in_call, self._current["sequence"], doing)
         wait_request(request, what, self._timeout, find_loss, pace)
+
+
+_open: weakref.WeakSet[MpiCollectives] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for collectives in _open:
+        collectives.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
 
 
 class MpiStarter(_Collectives[MPI.Request]):
@@ -285,6 +311,7 @@ class MpiStarter(_Collectives[MPI.Request]):
         if self._fallback:
             self._fallback.agreement.note(self._entry)
             number = self._entry.call["sequence"]
+            self._fallback.notices.note_start(number, request)
             request.find_loss = partial(self._fallback.notices.loss_in_call, number)
         if recv is not None:
             copy_out_at_completion(recv, [then, *self._copies] if then else self._copies)

@@ -1,25 +1,10 @@
 """The documented order of a reduction, over inputs that MPI has brought together."""
 
-from collections.abc import Sequence
-
 import numpy as np
-from mpi4py import MPI
 
+from ..._base.machines import Machines
 from ..._transport.shm.reduce import fold_arrays
 from ..datatypes import Bytes
-
-Machines = Sequence[Sequence[int]]  # the ranks of each, in order of their lowest
-
-
-def machines_of(comm: MPI.Intracomm) -> Machines:
-    """Collective."""
-    machine = comm.Split_type(MPI.COMM_TYPE_SHARED)
-    lowest = comm.allgather(machine.allreduce(comm.rank, min))
-    machine.Free()
-    machines: dict[int, list[int]] = {}
-    for rank, first in enumerate(lowest):
-        machines.setdefault(first, []).append(rank)
-    return list(machines.values())
 
 
 class Folder:

@@ -8,9 +8,11 @@ import os
 import secrets
 import time
 import weakref
+from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from mpi4py import MPI
 
@@ -39,6 +41,20 @@ class _Line:
     comm: MPI.Intracomm
     heard: dict[str, dict[int, Any]] = field(default_factory=dict)  # by topic and sender
     sends: list[MPI.Request] = field(default_factory=list)  # that have not finished
+    receives: deque[MPI.Request] = field(default_factory=deque)  # likewise
+
+    def collect(self) -> dict[str, dict[int, Any]]:
+        while message := self.comm.improbe():
+            self.receives.append(message.irecv())
+        with suppress(IndexError):  # another thread may be taking them too
+            for _ in range(len(self.receives)):
+                is_done, letter = (request := self.receives.popleft()).test()
+                if is_done:
+                    topic, sender, content = cast(tuple[str, int, Any], letter)
+                    self.heard.setdefault(topic, {})[sender] = content
+                else:
+                    self.receives.append(request)
+        return self.heard
 
 
 _lines: list[_Line] = []
@@ -49,7 +65,8 @@ class Notices:
 
     def __init__(self, boot: Bootstrap) -> None:
         self.rank, self.processes = boot.rank, name_processes(boot)
-        self.finished = 0
+        self.finished = 0  # the last call's number, unless one of `_requests` is still active
+        self._requests = weakref.WeakValueDictionary[int, MPI.Request]()
         fitting = (line for line in _lines if MPI.UNDEFINED not in ranks_in(line.comm, boot.comm))
         line = next(fitting, None)
         names, (self._topic, *_) = zip(
@@ -72,15 +89,16 @@ class Notices:
 
     def received(self, subject: str) -> dict[int, Any]:
         """The latest from each peer."""
-        while message := self._line.comm.improbe():
-            topic, sender, content = message.recv()
-            self._line.heard.setdefault(topic, {})[sender] = content
-        return dict(self._line.heard.get(f"{self._topic} {subject}", {}))
+        return dict(self._line.collect().get(f"{self._topic} {subject}", {}))
+
+    def note_start(self, number: int, request: MPI.Request) -> None:
+        self.finished, self._requests[number] = number, request
 
     def announce(self, reason: str, is_mismatch: bool = False, is_exit: bool = False) -> None:
         """This rank will make no more calls."""
         if not MPI.Is_finalized():
-            notice = Notice(self.finished, reason, is_mismatch, is_exit)
+            active = [number - 1 for number, request in self._requests.items() if request]
+            notice = Notice(min(active, default=self.finished), reason, is_mismatch, is_exit)
             self.send("failure", notice, range(len(self.processes)))
 
     def loss_in_call(self, number: int, doing: str) -> Error | None:

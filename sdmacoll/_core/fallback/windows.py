@@ -1,5 +1,6 @@
 """Windows through MPI's one-sided calls."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 
@@ -8,6 +9,7 @@ from mpi4py import MPI
 
 from ..._base.errors import Error
 from ..._ucx.remote_operations import UPDATES, Atomic
+from .. import explain
 from ..datatypes import Bytes, byte_message
 from ..wait import wait_request, wait_until
 from .notices import Notices
@@ -34,7 +36,15 @@ class MpiWindow:
         self._operands: list[object] = []  # kept after a timeout, when MPI may still use them
         self._window = MPI.Win.Create(memory, comm=comm)
         self._window.Lock_all(MPI.MODE_NOCHECK)
+        self._pid = os.getpid()
         _open_windows.add(self)
+
+    def is_parents(self) -> bool:
+        return os.getpid() != self._pid
+
+    def check_open(self) -> None:
+        if self.is_parents():
+            raise Error(explain.inherited("window"))
 
     def put(self, source: Bytes, peer: int, offset: int, signal: int) -> None:
         with byte_message(source) as message:
