@@ -5,7 +5,7 @@ from libc.stdlib cimport free
 from libcpp.pair cimport pair
 from libcpp.vector cimport vector
 
-from ..._base.native cimport load_system
+from ..._base.native cimport load_system, lock_briefly, unlock
 from .. cimport lane as lanes
 from ..buffers cimport drop
 from ..lane cimport hold, release
@@ -47,8 +47,11 @@ cdef int write_log(MessageTask task) except -1:
 
 cdef Message snapshot_of(MessageTask task) noexcept:
     """For a thread that does not hold the lane, in which the mover may be at work."""
+    cdef Message message
     hold(task.lane)
-    cdef Message message = task.message
+    lock_briefly(&lanes.finished_lock)  # which guards its job's node once it is done
+    message = task.message
+    unlock(&lanes.finished_lock)
     release(task.lane)
     return message
 
