@@ -7,7 +7,9 @@ from .._memory.arenas cimport Arenas
 from .._transport.contract cimport BLOCKED, FINISHED, Progress, Transport
 from .._transport.shm.copy cimport copy_bytes
 from . cimport lane as lanes
-from .board cimport board_bytes, header_of, inline_block, next_header, post, publish, terms_after
+from .board cimport (
+    Fingerprint, board_bytes, header_of, inline_block, log_entry, next_header, post, publish,
+    terms_after)
 from .buffers cimport layouts_conflict
 from .disagreements cimport disagreement
 from .executor cimport GIL_FREE_BYTES, advance_plan, rewind
@@ -409,8 +411,11 @@ cdef class CollectiveExecutor(CollectiveLane):
         return disagreement(self.board, self.team.processes, self.call, &self.opening, peer)
 
     cdef str doing(self):
-        call = self.board.fingerprint_of(self.team.rank, self.board.sequence)
-        return f"{words.describe_numbered(call) if call else 'a call'} on rank {self.team.rank}"
+        lanes.hold(self)  # the mover may be opening the next
+        cdef Fingerprint call = log_entry(self.board, self.team.rank, self.board.sequence)[0]
+        release(self)
+        what = words.describe_numbered(call) if call.sequence else "a call"
+        return f"{what} on rank {self.team.rank}"
 
     cdef list lacking(self):
         cdef vector[int] ranks

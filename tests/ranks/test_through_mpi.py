@@ -108,6 +108,17 @@ def test_nonblocking_calls_are_checked_by_the_next_blocking_one(path):
             comm.Barrier()
 
 
+def test_a_blocking_call_against_a_nonblocking_one(path):
+    with configured(path):
+        comm = sdmacoll.Comm(own := WORLD.Dup())
+    request = comm.Ibarrier() if RANK else None
+    with pytest.raises(sdmacoll.MismatchError, match=r"rank 0 made the blocking call and rank"):
+        comm.Barrier()
+    MPI.Request.Wait(request if RANK else own.Ibarrier())  # so that MPI's ends
+    comm.Free()
+    own.Free()
+
+
 def test_a_disagreement_that_the_logs_no_longer_have(path, monkeypatch):
     monkeypatch.setattr(agreement, "_LOG_ENTRIES", 1)
     with connect(path) as comm:
