@@ -1,6 +1,6 @@
 """Runs long series of checked calls, and fails if memory, mappings, descriptors or threads grow.
 
-    .venv/bin/mpirun -np 4 .venv/bin/python -m mpi4py scripts/soak.py
+    UCX_RCACHE_ENABLE=no .venv/bin/mpirun -np 4 .venv/bin/python -m mpi4py scripts/soak.py
 
 docs/reliability.md has the method.
 """

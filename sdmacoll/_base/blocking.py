@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 _LONGEST_TEST = 0.01
 _LONGEST_RETURN = 0.5  # of a call that was told to stop, unless MPI holds it
+_LAST_CHANCE = 2.0  # for a call to end, or for peers to say why the job is ending
 
 
 class Testable(Protocol):
@@ -102,6 +103,8 @@ def is_in_use(comm: MPI.Comm) -> bool:
 @atexit.register
 def _avoid_finalize() -> None:
     """MPI_Finalize would pull MPI from under such a call."""
+    for call in list(_running):
+        call.done.wait(_LAST_CHANCE)
     if _running:
         set_abort_status(1)
 
