@@ -82,7 +82,8 @@ def test_the_judge_wants_the_right_error_and_rank(ending, complaint):
 
 
 def test_a_short_soak_stays_flat():
-    output = succeeded(mpirun(4, "-m", "mpi4py", SOAK, "--scale", "0.002", deadline=300))
+    command, env = ("-m", "mpi4py", SOAK, "--scale", "0.002"), {"UCX_RCACHE_ENABLE": "no"}
+    output = succeeded(mpirun(4, *command, env=env, deadline=300))
     assert output.count("flat: ") == 5
     assert "'mpi': 0" in output
 
