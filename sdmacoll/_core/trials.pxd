@@ -16,7 +16,7 @@ cpdef enum Question:
     STAGING_STORES  # likewise into staging
 
 
-# For one question, one kind of call (an operation, or puts to one peer), and sizes within a factor of two.
+# For one question, one operation or one peer's puts, and sizes within a factor of two.
 cdef struct Record:
     u64 calls
     float cost[2]  # seconds for a byte

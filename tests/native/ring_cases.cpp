@@ -190,6 +190,7 @@ void kernel_entry_point() {
                     neighbours,
                     &status,
                     {1, 2, 3, 4},
+                    1,
                     0,
                     0,
                     4,

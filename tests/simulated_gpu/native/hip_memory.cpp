@@ -27,10 +27,12 @@ Allocations& registered = immortal<Allocations>();  // by host address
 // It differs between ranks, so that a peer's address is of no use without IPC.
 u64 aperture() {
   static const u64 start = [] {
-    char* wanted = at((u64{3} << 44) + getpid() % 251 * kApertureBytes);
     const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED_NOREPLACE;
-    if (mmap(wanted, kApertureBytes, PROT_NONE, flags, -1, 0) != wanted) fault("no aperture");
-    return u64(wanted);
+    for (u64 zone : {3, 4, 1}) {  // a library may have chosen an address there too
+      char* wanted = at((zone << 44) + getpid() % 251 * kApertureBytes);
+      if (mmap(wanted, kApertureBytes, PROT_NONE, flags, -1, 0) == wanted) return u64(wanted);
+    }
+    fault("no aperture");
   }();
   return start;
 }
