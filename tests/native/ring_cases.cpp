@@ -218,7 +218,8 @@ void kernel_entry_point() {
     exchange.steps[0] = exchange.steps[1];
     exchange.call[2] = 9;
     sdmacoll_run_plan(exchange);
-    CHECK(status.failure == kDisagreement && status.detail[2] == 9 && status.detail[6] == 3);
+    CHECK(status.failure == kDisagreement && status.call[2] == 9 && status.detail[2] == 3);
+    CHECK(status.call_number == 1);
   });
 }
 
