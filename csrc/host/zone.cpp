@@ -78,7 +78,7 @@ void Zone::put_signal(int rank, const Cargo* pieces, int count, u64 counter) {
   Contact& to = contact(rank);
   to.last_parcel = ++to.ordered.issued;
   Bytes bytes = wire_.pack(parcel, sources[0], sources[1]);
-  if (to.ordered.is_idle() && !to.ordered.unflushed) return wire_.send(*to.peer, std::move(bytes));
+  if (to.ordered.is_settled()) return wire_.send(*to.peer, std::move(bytes));
   enqueue(to, to.ordered, {Operation::kSend, 0, 0, 0, nullptr, std::move(bytes)});
 }
 
@@ -184,14 +184,23 @@ bool Zone::start(Contact& to, Stream& stream, Operation& operation) {
   Calls& ucp = *wire_.ucp;
   const bool is_barrier =
       operation.kind == Operation::kSend || operation.kind == Operation::kFinish;
-  void* const endpoint = is_barrier && !stream.unflushed ? nullptr : wire_.endpoint(*to.peer, kRma);
+  void* const endpoint =
+      is_barrier && stream.landing == kLanded ? nullptr : wire_.endpoint(*to.peer, kRma);
   if (endpoint && !wire_.may_use_rma(*to.peer)) return false;
-  if (is_barrier && stream.unflushed) {
-    stream.unflushed = false;
+  if (is_barrier && stream.landing == kUnflushed) {
+    stream.landing = kUnread;
     if (endpoint) stream.outcomes.push_back(ucp.ucp_ep_flush_nbx(endpoint, &kPlain));
     return true;
   }
   if (stream.outcomes.size() >= (is_barrier ? 1 : kMostInFlight)) return false;
+  if (is_barrier && stream.landing == kUnread) {
+    stream.landing = kLanded;
+    if (endpoint) {
+      stream.outcomes.push_back(ucp.ucp_get_nbx(endpoint, &stream.read_back, 1, stream.last_put,
+                                                stream.last_key, &kPlain));
+    }
+    return true;
+  }
 
   if (operation.kind == Operation::kSend) {
     wire_.send(*to.peer, std::move(operation.parcel));
@@ -210,7 +219,11 @@ bool Zone::start(Contact& to, Stream& stream, Operation& operation) {
   } else if (endpoint) {
     const u64 bytes = std::min(operation.bytes, kSlice);
     void* const local = at<void>(operation.local);
-    stream.unflushed |= operation.kind == Operation::kPut;
+    if (operation.kind == Operation::kPut && bytes) {
+      stream.landing = kUnflushed;
+      stream.last_put = operation.remote + bytes - 1;
+      stream.last_key = operation.key;
+    }
     stream.outcomes.push_back(
         operation.kind == Operation::kPut
             ? ucp.ucp_put_nbx(endpoint, local, bytes, operation.remote, operation.key, &kPlain)
@@ -305,14 +318,18 @@ Standing Zone::inquire(int rank, double longest_silence) {
   const double now = seconds_now();
   // A receive from any source asks every rank, so the interval grows with their number.
   const double interval = std::max(kAskEvery, kAskGap * contacts_.size());
+  // A long gap means that we were stopped, as a suspended job is, and so probably was the rank.
+  to.silence += std::min(now - to.inquired_at, kPatience);
+  if (to.peer->heard_at > to.inquired_at) to.silence = 0;
+  to.inquired_at = now;
   if (!to.is_asking && now >= to.asked_at + interval) {
     to.is_asking = true;
     to.asked_at = now;
+    to.silence = 0;
     wire_.send(*to.peer, pack(kAsk));
   }
   if (to.peer->failure != UCS_OK) return kBroken;
-  const double silence = now - std::max(to.asked_at, to.peer->heard_at);
-  if (to.is_asking && silence > longest_silence) return kSilent;
+  if (to.is_asking && to.silence > longest_silence) return kSilent;
   return to.has_exited ? kExited : kAnswering;
 }
 
@@ -340,7 +357,7 @@ void Zone::leave() {
   const Guard guard(wire_.lock);
   is_leaving_ = true;
   for (auto& [rank, to] : contacts_) {
-    if (to.ordered.unflushed || !to.ordered.is_idle()) {  // a queued put needs the flush too
+    if (!to.ordered.is_settled()) {  // a queued put needs the flush too
       enqueue(to, to.ordered, {Operation::kFinish, to.ordered.completed});
     }
   }

@@ -2,7 +2,9 @@
 //
 // A short put-signal is one parcel, which the target's progress applies. As a UCX put it would need
 // a flush before its signal, and so three trips instead of one. Longer transfers are UCX puts and
-// gets, and a parcel that follows them waits for their flush.
+// gets, and a parcel that follows them waits until they have landed. On InfiniBand and RoCE a flush
+// shows only that the target's network card has them, and a parcel takes another queue pair. So
+// after the flush we read the last byte back, which the card answers behind the earlier writes.
 #pragma once
 
 #include <deque>
@@ -84,12 +86,18 @@ class Zone {
     Bytes parcel;
   };
 
+  enum Landing { kLanded, kUnflushed, kUnread };  // of the puts so far
+
   struct Stream {
     std::deque<Operation> queue;
     std::vector<void*> outcomes;
-    bool unflushed;
+    Landing landing;
+    u64 last_put;  // the address of its last byte
+    void* last_key;
+    char read_back;
     u64 issued, completed;
     bool is_idle() const { return queue.empty() && outcomes.empty(); }
+    bool is_settled() const { return is_idle() && landing == kLanded; }
   };
 
   struct Contact {
@@ -101,7 +109,7 @@ class Zone {
     Stream pushes;  // apart, so that no parcel waits for them
     u64 last_parcel, last_quiet;
     u64 operand, reply;
-    double asked_at;
+    double asked_at, inquired_at, silence;
     bool is_asking, has_exited, is_listed;
   };
 

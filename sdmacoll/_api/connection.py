@@ -1,7 +1,6 @@
 """A communicator's set-up: the ranks agree on a transport, or on leaving everything to MPI."""
 
 import itertools
-import os
 import warnings
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ from mpi4py import MPI
 
 from .._base import log, settings
 from .._base.bootstrap import Bootstrap
+from .._base.cpus import cpu_mask, is_oversubscribed
 from .._base.errors import Error, MismatchError, SetupError
 from .._base.machines import Machines, machines_of
 from .._core.calls import Calls
@@ -19,13 +19,12 @@ from .._core.fallback.notices import Notices
 from .._core.gpu.crew import Crew
 from .._core.p2p.calls import PointToPoint
 from .._core.team import watch_finalize
+from .._core.wait import set_own_core
 from .lanes import Lanes, join_machine, join_network
 from .rendezvous import Parent, remember
 
 TRANSPORTS = ("auto", "shm", "sdma", "ucx")
 
-_LOCAL_SIZES = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
-_MASK_BITS = 2048
 _serials = itertools.count()
 
 
@@ -54,7 +53,7 @@ class Connection:
         self.lanes: Lanes | None = None
         self.fallback: MpiCollectives | None = None
         self._crew: Crew | None = None
-        ours = options.transport, _cpu_mask(), MPI.Query_thread()
+        ours = options.transport, (MPI.COMM_WORLD.rank, cpu_mask()), MPI.Query_thread()
         shared = boot.share([*ours, next(_serials)])
         transports, cpus, thread_levels, (self._serial, *_) = zip(*shared, strict=True)
         for rank, transport in enumerate(transports):
@@ -65,7 +64,8 @@ class Connection:
                 )
         self.machines = boot.blocking(machines_of)
         here = next(ranks for ranks in self.machines if boot.rank in ranks)
-        crowded = _is_crowded(tuple(cpus[rank] for rank in here))
+        crowded = is_oversubscribed(dict(cpus[rank] for rank in here))
+        set_own_core(not crowded)
         if options.transport == "ucx":
             self.machines = [[rank] for rank in range(boot.size)]
         try:
@@ -180,15 +180,3 @@ def _why_no_requests(thread_levels: tuple[int, ...]) -> str | None:
                 "'multiple', or use Send, Recv and Sendrecv."
             )
     return None
-
-
-def _cpu_mask() -> int:
-    return sum({1 << cpu % _MASK_BITS for cpu in os.sched_getaffinity(0)})
-
-
-def _is_crowded(cpu_masks: tuple[int, ...]) -> bool:
-    union = 0
-    for mask in cpu_masks:
-        union |= mask
-    launched = max(int(os.environ.get(name) or 0) for name in _LOCAL_SIZES)
-    return len(cpu_masks) > union.bit_count() or launched > (os.cpu_count() or 1)

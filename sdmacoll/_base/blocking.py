@@ -39,14 +39,14 @@ class _Call(Generic[T]):
         except BaseException as error:
             self.error = error
         _idle_threads.release()
-        _running.discard(self)
+        running_calls.discard(self)
         self.done.set()
 
     def Test(self) -> bool:
         return self.done.wait(_LONGEST_TEST)
 
 
-_running: set[_Call[Any]] = set()
+running_calls: set[_Call[Any]] = set()
 # Threads are kept for later calls, since UCX never frees what it has for one that ends.
 _queue: SimpleQueue[_Call[Any]] = SimpleQueue()
 _idle_threads = threading.Semaphore(0)
@@ -59,7 +59,7 @@ def _serve() -> None:
 
 def _forget_threads() -> None:
     global _queue, _idle_threads
-    _running.clear()
+    running_calls.clear()
     _queue, _idle_threads = SimpleQueue(), threading.Semaphore(0)
 
 
@@ -78,7 +78,7 @@ def call_blocking(
     if not _idle_threads.acquire(blocking=False):
         start_thread(_serve, "set-up")
     try:
-        _running.add(call)
+        running_calls.add(call)
         _queue.put(call)
         wait(call)
     except BaseException:
@@ -91,21 +91,17 @@ def call_blocking(
     return call.result
 
 
-def is_any_running() -> bool:
-    return bool(_running)
-
-
 def is_in_use(comm: MPI.Comm) -> bool:
     """By a call that was given up on. MPI would crash if the handle were freed."""
-    return any(call.handle == comm.handle for call in list(_running))
+    return any(call.handle == comm.handle for call in list(running_calls))
 
 
 @atexit.register
 def _avoid_finalize() -> None:
     """MPI_Finalize would pull MPI from under such a call."""
-    for call in list(_running):
+    for call in list(running_calls):
         call.done.wait(_LAST_CHANCE)
-    if _running:
+    if running_calls:
         set_abort_status(1)
 
 

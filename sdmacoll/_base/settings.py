@@ -77,7 +77,7 @@ TIMEOUT = Setting(
     "SDMACOLL_TIMEOUT", "none", _seconds, "seconds that a wait may last when Comm has no timeout"
 )
 SILENCE = Setting(
-    "SDMACOLL_SILENCE", "60", _limit, "seconds without an answer after which a far rank is lost"
+    "SDMACOLL_SILENCE", "none", _limit, "seconds without an answer after which a far rank is lost"
 )
 LOG = Setting("SDMACOLL_LOG", "off", _log_level, "debug logs each choice and call")
 CMA = Setting("SDMACOLL_CMA", "1", _switch, "0 stages ordinary arrays without process_vm_readv")

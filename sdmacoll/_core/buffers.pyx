@@ -21,9 +21,7 @@ from .gpu.views import GpuView
 cnp.import_array()
 
 cdef type Datatype = MPI.Datatype
-# Bytes in each gapless predefined datatype, by the identity of mpi4py's constant.
-cdef dict dense_sizes = {
-    key: element.size for key, element in PREDEFINED.items() if element.is_dense}
+cdef dict dense_sizes = {}  # bytes in each gapless predefined datatype met so far, by identity
 
 
 cdef u32 layout_of(cnp.ndarray array) noexcept:
@@ -201,6 +199,8 @@ cdef class Buffer:
         if self.itemsize and bounded:
             return None
         element = element_of(datatype)
+        if element.is_dense and id(datatype) in PREDEFINED:
+            dense_sizes[id(datatype)] = element.size
         self.itemsize = max(element.extent, 0)
         return None if element.is_dense and bounded else element
 

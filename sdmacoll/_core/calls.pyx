@@ -12,6 +12,7 @@ from .habits cimport WORTH_A_THREAD
 from .handoff cimport entry_of, hand_to, messages_for_mpi
 from .lane cimport admit, drive_lightly, finish
 from .mover cimport attend
+from .mpi_progress cimport drain_mpi, drain_mpi_if_due
 from .planner cimport (
     BARRIER, DEVICE_CALL, MPI_REDUCTION, ON_GPU, ON_GPU_NONBLOCKING, ON_HOST)
 from .requests cimport detach, hand_over, open_request, step_back
@@ -34,6 +35,9 @@ cdef class CollectiveTask(Task):
 
     cdef str explain(self):
         return self.lane.explain()
+
+    cdef bint is_writing(self) noexcept:
+        return self.lane.is_writing()
 
     cdef int fail_lane(self, error) except -1:
         if self.program is not None:
@@ -254,6 +258,10 @@ cdef class Calls:
         if self.executor is not None:
             route = self.run(arguments)
             self.by_route[route] += 1
+            if arguments.call.operation == BARRIER:  # programs expect earlier messages to be in
+                drain_mpi()
+            else:
+                drain_mpi_if_due()
         else:
             self.run_in_mpi(arguments, arguments.call.operation != BARRIER)
             self.by_mpi += 1
@@ -296,6 +304,7 @@ cdef class Calls:
         finally:
             step_back(self.executor)
         task.conclude()
+        drain_mpi_if_due()
         if task.error is not None:
             raise task.error
         return 0

@@ -22,6 +22,7 @@ cdef class CollectiveExecutor(CollectiveLane):
     cdef Plan opening  # a kPost, then kAwaits
     cdef vector[Step] opening_steps
     cdef u32 awaited
+    cdef bint is_starting  # its body is planned, but waits for peers' signal handlers
     cdef bint writes_to_peers  # to a receive buffer that it has mapped
     cdef vector[u32] offers  # of a personal call: ours, and those of the awaited ranks
 
@@ -33,6 +34,7 @@ cdef class CollectiveExecutor(CollectiveLane):
     cdef void open_reduction(self, Arguments arguments) noexcept nogil
     cdef void open_personal(self, Arguments arguments) noexcept nogil
     cdef inline Outcome await_headers(self) noexcept nogil
+    cdef inline bint meets_handler(self) noexcept nogil
     cdef inline void copy_inline_blocks(self) noexcept nogil
     cdef Outcome begin_body(self) noexcept nogil
     cdef Outcome begin_reduction(self) noexcept nogil

@@ -1,8 +1,11 @@
 """Carries out collective calls on one machine: the opening, the choice of route and the body."""
 
 cimport cython
+from cpython.exc cimport PyErr_CheckSignals
 
-from .._base.native cimport Condition, Link, kRecv, kSend, kSignals, kStage, kWhole, load_system
+from .._base.native cimport (
+    Condition, Link, holds, kRecv, kSend, kSignals, kStage, kWhole, load_system, ring_bell,
+    store_system)
 from .._memory.arenas cimport Arenas
 from .._transport.contract cimport BLOCKED, FINISHED, Progress, Transport
 from .._transport.shm.copy cimport copy_bytes
@@ -13,6 +16,7 @@ from .board cimport (
 from .buffers cimport layouts_conflict
 from .disagreements cimport disagreement
 from .executor cimport GIL_FREE_BYTES, advance_plan, rewind
+from .fences cimport full_fence
 from .gpu.program cimport Program, offer_of
 from .lane cimport release
 from .personal_plans cimport (
@@ -26,7 +30,7 @@ from .planner cimport (
     staging_bytes)
 from .reduction_plans cimport (
     REACHABLE, plan_reduction, plan_reduction_opening, reduction_offer, reduction_route)
-from .team cimport Team, part_bytes
+from .team cimport Presence, Team, part_bytes
 from .trials cimport DIRECT_STORES, STAGE_IT, STAGING_STORES
 from .turns cimport (
     BODY, DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, OPENING, TAKEN_BACK, UNMAPPABLE,
@@ -209,10 +213,17 @@ cdef class CollectiveExecutor(CollectiveLane):
                 outcome = self.begin_personal()
             if outcome != DONE or self.phase == IDLE:
                 return outcome
-            self.try_stores()
-            self.trials.start()
+            self.is_starting = True
         elif self.phase == ON_THE_GPU:
             return self.run_program(most)
+        if self.is_starting:
+            if self.meets_handler():
+                return WAITING
+            self.is_starting = False
+            if self.check_grants() != DONE:
+                return TAKEN_BACK
+            self.try_stores()
+            self.trials.start()
         if self.plan.footprint >= most:
             return LONG_COPY
         return self.run_body()
@@ -241,6 +252,38 @@ cdef class CollectiveExecutor(CollectiveLane):
                 self.team.links[peer].unmapped = 0
             self.awaited += 1
         return DONE
+
+    cdef int run_handlers(self) except -1:
+        """Our header grants our buffers to whoever has seen all the headers. So handlers run only
+        while one is missing, and a peer that comes meanwhile waits for them."""
+        cdef Presence* presence = self.team.presences[self.team.rank]
+        if self.phase != OPENING:
+            return 0
+        store_system(&presence.handlers_begun, presence.handlers_begun + 1)
+        full_fence()  # either we see the last header, or its readers see this
+        try:
+            if self.lacking():
+                PyErr_CheckSignals()
+        except BaseException as error:
+            self.team.fail(error)  # before those peers go on
+            raise
+        finally:
+            store_system(&presence.handlers_ended, presence.handlers_begun)
+            ring_bell(&presence.bell)
+        return 0
+
+    cdef inline bint meets_handler(self) noexcept nogil:
+        """Whether a peer may be in a signal handler, which must not see its buffers change."""
+        cdef Presence* presence
+        cdef const Step* step
+        full_fence()  # the other half of run_handlers'
+        for step in self.opening.steps[1:self.opening.count]:
+            presence = self.team.presences[step.peer]
+            self.need = Condition(&presence.handlers_ended, load_system(&presence.handlers_begun))
+            if not holds(self.need):
+                self.bell, self.culprit = &presence.bell, step.peer
+                return True
+        return False
 
     cdef inline void copy_inline_blocks(self) noexcept nogil:
         """An eager plan is only short copies from send regions, which need no transport."""
@@ -278,7 +321,7 @@ cdef class CollectiveExecutor(CollectiveLane):
                 self.team.transport.register(
                     self.team.links[call.rank].base[kRecv] + block_offset(call, peer),
                     block_bytes(call, peer))
-        return self.check_grants()
+        return DONE
 
     cdef Outcome begin_reduction(self) noexcept nogil:
         cdef const Call* call = self.call
@@ -300,7 +343,7 @@ cdef class CollectiveExecutor(CollectiveLane):
         if self.can.queued:
             self.team.transport.register(own.base[kSend], call.total)
             self.team.transport.register(own.base[kRecv], result_bytes(call, call.rank))
-        return self.check_grants()
+        return DONE
 
     cdef bint counts_agree(self) noexcept nogil:
         cdef const Call* call = self.call
@@ -371,7 +414,7 @@ cdef class CollectiveExecutor(CollectiveLane):
                 if self.can.queued:
                     self.team.transport.register(
                         self.team.links[peer].base[kRecv], sent_bytes(call, peer))
-        return self.check_grants()
+        return DONE
 
     cdef Outcome run_body(self) noexcept nogil:
         cdef Progress progress = advance_plan(self)
@@ -421,7 +464,9 @@ cdef class CollectiveExecutor(CollectiveLane):
         cdef vector[int] ranks
         cdef const Step* step
         lanes.hold(self)
-        if self.phase == BODY:
+        if self.is_starting:
+            ranks.push_back(self.culprit)
+        elif self.phase == BODY:
             self.find_lacking(ranks)
         elif self.phase == ON_THE_GPU and not self.team.stopped and self.program != NULL:
             (<Program>self.program).find_lacking(ranks)

@@ -31,8 +31,8 @@ def element_of(datatype: MPI.Datatype | str) -> Element:
         datatype = MPI.Datatype.fromcode(datatype)
     if not isinstance(datatype, MPI.Datatype):
         raise TypeError(f"expected an MPI.Datatype or a type code, not {datatype!r}")
-    if not datatype:
-        raise ValueError("the datatype is MPI.DATATYPE_NULL; was it freed?")
+    if not datatype or not datatype.handle:  # Open MPI 4 gives 0 for those that it lacks
+        raise ValueError("the datatype is MPI.DATATYPE_NULL; it was freed, or this MPI lacks it")
     return Element(datatype, datatype.size, datatype.extent, _is_dense(datatype))
 
 
@@ -65,11 +65,8 @@ def basic_type(datatype: MPI.Datatype) -> MPI.Datatype | None:
     return basics[0] if basics and all(basic == basics[0] for basic in basics) else None
 
 
-PREDEFINED = {
-    id(constant): element_of(constant)
-    for constant in vars(MPI).values()
-    if isinstance(constant, MPI.Datatype) and constant
-}
+# Of mpi4py's constants. Asking MPI about them must wait until it is running.
+PREDEFINED = frozenset(id(it) for it in vars(MPI).values() if isinstance(it, MPI.Datatype))
 
 
 def is_pointer(memory: Any) -> bool:

@@ -29,13 +29,11 @@ cdef class TeamStall(Stall):
         """The exception to raise if the wait can never end, or else None."""
         if self.team.refusal is not None:
             return self.team.refusal[0](self.team.refusal[1])
-        doing = self.doing()
         if (fault := self.team.transport.fault()) is not None:
-            return Error(f"{doing} failed: {fault}")
+            return Error(f"{self.doing()} failed: {fault}")
         for peer in self.lacking():
-            loss = self.team.loss_of(peer, doing)
-            if loss is not None and peer in self.lacking():  # it may have done its part, then left
-                return loss
+            if self.team.is_gone(peer) and peer in self.lacking():  # or it did its part, then left
+                return self.team.loss_of(peer, self.doing())
         return None
 
     cdef int check(self) except -1:

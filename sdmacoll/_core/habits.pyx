@@ -8,7 +8,7 @@ drive our lanes, so where it is the habit, the last start of a burst lingers to 
 """
 
 from .._base.native cimport load_system, store_system
-from .wait cimport now
+from .clock cimport now
 
 cdef double PROMPT = 30e-6  # a Wait this soon after a start left no time for overlap
 cdef int MOST_FAILURES = 7

@@ -6,6 +6,7 @@ from .._base.native cimport u64
 from .arguments cimport is_in_place
 from .buffers cimport READ, Buffer, new_buffer, take
 from .calls cimport Calls
+from .mpi_progress cimport drain_mpi_if_due
 from .planner cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, BARRIER, BCAST, GATHER, GATHERV, REDUCE,
     REDUCE_SCATTER, SCATTER, SCATTERV, Operation)
@@ -43,6 +44,7 @@ cdef inline Calls calls_of(comm, bint may_block):
 cdef inline int perform_soonest(comm, Operation operation, sendbuf, recvbuf, stream, op) except -1:
     cdef Calls calls = calls_of(comm, True)
     if stream is None and take_shortcut(calls, operation, sendbuf, recvbuf, op):
+        drain_mpi_if_due()
         return 0
     return calls.perform(comm, operation, sendbuf, recvbuf, 0, stream, op)
 

@@ -8,10 +8,11 @@ from .._base.native cimport (
     u64, unlock)
 from . cimport habits, lane as lanes
 from .chain cimport is_empty
+from .clock cimport now
 from .fences cimport full_fence
 from .habits cimport WORTH_A_THREAD
 from .lane cimport Job, drive, drive_lightly, release
-from .wait cimport now, rest, wait_patiently
+from .wait cimport rest, wait_patiently
 
 from .._base.errors import TimeoutError
 
@@ -22,6 +23,7 @@ cdef double TICK = 1e-3          # which also bounds the cost of a missed bell
 cdef double BLIND_TICK = 50e-6   # where it cannot sleep on all the bells
 cdef double DOZE_AFTER = 20e-3
 cdef double INSPECT_EVERY = 0.1
+cdef double STOPPED = 0.5        # such a gap means that this process was, and is not counted
 cdef double FOR_EVER = 3600
 
 cdef Lock registry_lock           # guards the next four
@@ -197,6 +199,8 @@ cdef void inspect(Lane lane, double time) noexcept nogil:
     if lane.inspected == 0:
         lane.inspected = time
     cdef bint is_due = time - lane.inspected >= INSPECT_EVERY
+    if time - lane.inspected >= STOPPED:
+        lane.still_since = time
     if is_due:
         lane.inspected = time
     if not load_system(&lane.suspect) and (

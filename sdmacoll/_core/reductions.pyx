@@ -33,7 +33,7 @@ TYPE_NAMES = (
 cdef list ops = [AVG if name == "AVG" else getattr(MPI, name) for name in OP_NAMES]
 cdef PyObject* op_identities[kReduceOps]
 cdef int type_by_number[NUMBERS]
-cdef dict type_by_identity = {}  # of mpi4py's constants
+cdef dict type_by_identity = {}  # of those of mpi4py's constants that have been met
 cdef object bfloat16_class = None  # ml_dtypes's, once it has been seen
 
 
@@ -59,8 +59,6 @@ cdef int fill_tables() except -1:
         op_identities[i] = <PyObject*>ops[i]
     for i in range(NUMBERS):
         type_by_number[i] = type_named(cnp.PyArray_DescrFromType(i).name)
-    for identity, element in PREDEFINED.items():
-        type_by_identity[identity] = type_of_basic(element.datatype)
     return 0
 
 
@@ -113,7 +111,10 @@ cdef int type_of_datatype(datatype) except -1:
     if known is not None:
         return known
     basic = basic_type(element_of(datatype).datatype)
-    return kElementTypes if basic is None else type_of_basic(basic)
+    known = kElementTypes if basic is None else type_of_basic(basic)
+    if id(datatype) in PREDEFINED:
+        type_by_identity[id(datatype)] = known
+    return known
 
 
 cdef inline int op_by_identity(op) noexcept:

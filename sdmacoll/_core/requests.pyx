@@ -12,11 +12,13 @@ from cpython.ref cimport Py_INCREF
 from .._base.native cimport back_off, load_system, lock_briefly, store_system, unlock
 from . cimport habits, lane as lanes, tickets
 from .chain cimport first, remove
+from .clock cimport now
 from .lane cimport Job, hold, release
 from .mover cimport attend, attend_briefly, await_errand, enrol, linger, rouse, withdraw
+from .mpi_progress cimport drain_mpi, drain_mpi_if_due
 from .team cimport leave
 from .tickets cimport Ticket, is_null, make_null, report_status, take_ticket
-from .wait cimport STILL, Sign, now, poke_mpi
+from .wait cimport STILL, Sign
 
 from mpi4py import MPI
 
@@ -147,7 +149,6 @@ cdef int drive_for_mpi(Ticket ticket, bint patiently) except -1:
     if attend_briefly(task, patiently):
         complete_finished()
     elif patiently:
-        poke_mpi()
         warn_if_stuck(task)
     return step_back(task.lane)
 
@@ -166,7 +167,7 @@ cdef int warn_if_stuck(Task task) except -1:
             logging.getLogger("sdmacoll").warning(
                 f"sdmacoll: after {wait.WARN_AFTER_SECONDS:g} s in one of MPI's waits, "
                 f"{task.explain()}. It will go on waiting; with a timeout, the request's own Wait "
-                "gives an error instead.")
+                f"gives an error instead. {wait.RAW_CALLS}")
     return 0
 
 
@@ -247,6 +248,7 @@ cdef int retire(request, Task task, status) except -1:
             finally:
                 ticket.recycle()
             step_back(task.lane)
+            drain_mpi_if_due()
     if task.error is not None:
         raise task.error
     return 0
@@ -269,7 +271,7 @@ cdef bint poll(Task task) except -1:
         if sign == STILL and task.lane.team.spins == 0:
             back_off()
     if sign == STILL:
-        poke_mpi()
+        drain_mpi()
         if load_system(&task.lane.halted) or task.lane.team.refusal is not None:
             task.check()
     if load_system(&task.job.done):

@@ -20,7 +20,10 @@ cdef enum:
 # the team's user may follow. Of a far rank we have a mirror of both, from `state` on.
 cdef struct Presence:
     Bell bell
-    char bell_line[124]
+    char padding[108]  # so that `state` starts a pair of lines
+    # While these differ it may be in a signal handler, and nobody starts to write to its buffers.
+    u64 handlers_begun
+    u64 handlers_ended
     u64 state      # stored last, so that whoever sees it change can read the rest
     u64 finished   # sequence number of the last call that it had finished by then
     u64 has_sent_all  # it stays only for requests, and has no message left to announce

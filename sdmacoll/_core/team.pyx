@@ -18,7 +18,7 @@ from mpi4py import MPI
 
 from .._base.errors import Error, MismatchError, PeerLostError
 from .._base.exits import watch_exit
-from . import explain as words
+from . import explain as words, mpi_progress
 
 
 cdef enum:
@@ -325,6 +325,7 @@ def _close_all(*_):
         hook()
     for team in list(teams):
         team.close(FINALIZED)
+    mpi_progress.stop()
 
 
 def _disown():
@@ -344,6 +345,7 @@ def watch_finalize():
     if not watching_finalize:
         watching_finalize = True
         watch_exit(_note_exit)
+        mpi_progress.start()
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_close_all), True)
 
 

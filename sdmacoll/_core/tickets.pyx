@@ -9,7 +9,6 @@ earlier) aborts the job if its list also has a null request. The extended kind a
 drive our lanes.
 """
 
-import ctypes
 import logging
 
 cimport cython
@@ -19,6 +18,8 @@ from libc.string cimport memcmp, memcpy
 from . cimport habits
 
 from mpi4py import MPI
+
+from .._base.mpi_library import address_in_mpi
 
 ctypedef int (*StatusFunction)(void* state, void* status) noexcept
 ctypedef int (*FreeFunction)(void* state) noexcept
@@ -35,14 +36,7 @@ cdef size_t HANDLE_BYTES = MPI._sizeof(NULL_REQUEST)
 cdef list spare_tickets = []
 
 
-cdef StartFunction find_extended_start() except? NULL:
-    start = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Grequest_start", None)
-    if start is None or HANDLE_BYTES != sizeof(int):  # any other size is not MPICH's own ABI
-        return NULL
-    return <StartFunction><size_t>ctypes.cast(start, ctypes.c_void_p).value
-
-
-cdef StartFunction start_extended = find_extended_start()
+cdef StartFunction start_extended = <StartFunction><size_t>address_in_mpi("MPIX_Grequest_start")
 
 
 cdef bint is_null(request) noexcept:

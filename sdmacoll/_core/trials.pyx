@@ -9,7 +9,7 @@ cimport cython
 from .._base.native cimport kCached, kStreamed
 from .._memory.arenas cimport leading_zeros
 from .._transport.shm.copy cimport stream_to_self
-from .wait cimport now
+from .clock cimport now
 
 
 cdef enum:

@@ -42,6 +42,9 @@ cdef class CollectiveLane(Lane):
     cdef object mismatch_error(self, int peer):
         raise NotImplementedError
 
+    cdef bint is_writing(self) noexcept:
+        return self.phase == BODY or self.phase == ON_THE_GPU
+
     cdef bint is_in(self, Arguments arguments) noexcept:
         """Whether that call has posted its header, and has not finished."""
         return self.phase != IDLE and self.call == &arguments.call

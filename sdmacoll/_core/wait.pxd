@@ -1,5 +1,3 @@
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
-
 from .._base.native cimport Bell, Condition, holds, pause_cpu
 
 
@@ -16,26 +14,23 @@ cdef class Stall:
     cdef double spin_seconds  # after each sign of movement
     cdef double began  # when the wait stopped spinning; 0 restarts the clock
     cdef bint warned   # since it began
+    cdef double mpi_busy_at  # when MPI last had work
+    cdef double urgency      # grows with that work, and fades with each nap that finds none
 
     cdef Sign look(self) noexcept nogil
     cdef bint help_out(self, bint stays_awake) noexcept nogil
     cdef double nap(self, double waited) noexcept nogil
     cdef bint is_over(self) except -1
     cdef bint has_moved(self) noexcept
+    cdef bint is_writing(self) noexcept
+    cdef int run_handlers(self) except -1
     cdef int check(self) except -1
     cdef str explain(self)
     cdef object timeout_error(self, double timeout)
 
 
 cdef bint rest(Stall stall, double* moved_at, double until) noexcept nogil
-cdef int poke_mpi() except -1
 cdef int wait_patiently(Stall stall, double timeout) except -1
-
-
-cdef inline double now() noexcept nogil:
-    cdef timespec time
-    clock_gettime(CLOCK_MONOTONIC, &time)
-    return time.tv_sec + time.tv_nsec * 1e-9
 
 
 cdef inline int wait(Stall stall, double timeout, int spins) except -1:

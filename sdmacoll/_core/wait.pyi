@@ -11,6 +11,7 @@ class Pace(IntEnum):
     DROWSY = 1
     WAKEFUL = 2
 
+def set_own_core(has_one: bool) -> None: ...
 def wait_until(
     test: Callable[[], bool],
     what: str,

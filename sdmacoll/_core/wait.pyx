@@ -1,7 +1,7 @@
-"""The one wait routine: spin, then yield, then sleep.
+"""The one wait routine: spin, then poll and yield, then sleep. All the while it keeps MPI moving.
 
-Between rests it runs Python's signal handlers, lets MPI progress, asks whether the wait can still
-end, and keeps the deadline.
+Between rests it runs Python's signal handlers, asks whether the wait can still end, and keeps the
+deadline.
 """
 
 import warnings
@@ -10,25 +10,37 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
 from posix.time cimport nanosleep, timespec
 
-from .._base.native cimport arm_bell, back_off, sleep_on
+from .._base.native cimport arm_bell, back_off, is_armed, load_system, sleep_on, store_system, u64
+from .clock cimport now
+from .mpi_progress cimport advance_mpi
 
-from mpi4py import MPI
-
-from .._base.blocking import is_any_running
 from .._base.errors import TimeoutError
 
 WARN_AFTER_SECONDS = 60.0
+RAW_CALLS = (
+    "A rank that makes the call on the raw communicator, such as MPI.COMM_WORLD, or in a C library "
+    "never meets it.")
 
-cdef double YIELD_SECONDS = 500e-6  # ten times what it costs to sleep and be woken
-cdef double FIRST_REST = 100e-6
-cdef double LONGEST_REST = 2e-3     # which also bounds the cost of a missed bell
-cdef double BLIND_REST = 50e-6      # where no bell rings: for MPI or a GPU
+cdef double OWN_CORE_POLL = 30e-3   # after this, being woken adds about a thousandth to the wait
+cdef double SHARED_CORE_POLL = 500e-6  # ten times what it costs to sleep and be woken
+cdef double MPI_REPLY = 5e-6        # after MPI has had work, in which a near peer follows up
+cdef double MOST_URGENT = 100
+cdef double LONGEST_NAP = 1e-3      # which also bounds the cost of a missed bell
+cdef double BLIND_NAP = 50e-6       # where no bell rings: for MPI or a GPU
+cdef double REST = 8e-3
+cdef double LONGEST_GAP = 0.25      # between two rests, unless this process was stopped
+cdef double STALLED = 2.0           # a call that has written to its buffer then lets handlers run
 cdef double FIRST_LOOK = 0.3        # for a lost rank, since asking a far one connects to it
 cdef double LOOK_EVERY = 0.1
 cdef int SIGHTINGS = 5  # a rank may have gone after doing its part, which is then still on its way
 
 # MPI may still write to the buffers of a request that was given up on.
 cdef list abandoned_requests = []
+cdef u64 has_own_core = False
+
+
+def set_own_core(bint has_one):
+    store_system(&has_own_core, has_one)
 
 
 cdef class Stall:
@@ -43,7 +55,7 @@ cdef class Stall:
 
     cdef double nap(self, double waited) noexcept nogil:
         """How long to sleep at a time where no bell rings. With 0 it only yields."""
-        return BLIND_REST
+        return BLIND_NAP
 
     cdef bint is_over(self) except -1:
         """For a wait that has no counter to watch."""
@@ -53,8 +65,16 @@ cdef class Stall:
         """Whether there was progress since the last time of asking, which restarts the clock."""
         return False
 
+    cdef bint is_writing(self) noexcept:
+        """Whether the call's receive buffer may be partly written."""
+        return False
+
+    cdef int run_handlers(self) except -1:
+        """Unless they would see such a buffer."""
+        return 0 if self.is_writing() else PyErr_CheckSignals()
+
     cdef int check(self) except -1:
-        """Raise if the wait can never end."""
+        """Raise if the wait can never end. Python code would run handlers, so only that has any."""
         return 0
 
     cdef str explain(self):
@@ -64,67 +84,77 @@ cdef class Stall:
     cdef object timeout_error(self, double timeout):
         return TimeoutError(
             f"timed out after {timeout:g} s: {self.explain()}. Check that every rank makes the "
-            "matching call through sdmacoll, or raise the timeout.")
+            f"matching call through sdmacoll, or raise the timeout. {RAW_CALLS}")
+
+
+cdef inline void note_mpi_work(Stall stall) noexcept nogil:
+    """The more often MPI has work, the longer a waiter polls after it, and the shorter it naps."""
+    stall.mpi_busy_at, stall.urgency = now(), min(2 * stall.urgency + 1, MOST_URGENT)
 
 
 cdef bint rest(Stall stall, double* moved_at, double until) noexcept nogil:
-    """Give up the CPU until the wait is over, which it returns, or the time comes."""
+    """Wait without the GIL until the wait is over, which it returns, or the time comes."""
     cdef Bell* armed = NULL
     cdef Sign sign
-    cdef double time, latest = until + min(until - moved_at[0], LONGEST_REST)
-    cdef timespec length
+    cdef double time, length
+    cdef double patience = OWN_CORE_POLL if load_system(&has_own_core) else SHARED_CORE_POLL
     while True:
         sign = stall.look()
         if sign == OVER:
             return True
         time = now()
-        if sign == MOVING:  # so there is no hurry to ask what is wrong
-            moved_at[0], until = time, min(max(until, time + FIRST_REST), latest)
+        if sign == MOVING:
+            moved_at[0] = time
         if time >= until:
             return False
         if sign == MOVING or time < moved_at[0] + stall.spin_seconds:
             pause_cpu()
-        elif time < moved_at[0] + YIELD_SECONDS:
+        elif time < moved_at[0] + patience or time < stall.mpi_busy_at + stall.urgency * MPI_REPLY:
             if stall.help_out(True):
                 moved_at[0] = time
-            else:
+            elif advance_mpi(False):
+                note_mpi_work(stall)
+            elif time >= stall.mpi_busy_at + MPI_REPLY:
                 back_off()
         elif stall.bell == NULL:
-            length.tv_sec, length.tv_nsec = 0, <long>(stall.nap(time - moved_at[0]) * 1e9)
-            if length.tv_nsec:
-                nanosleep(&length, NULL)
-            else:
-                back_off()
+            doze(stall, stall.nap(time - moved_at[0]))
         elif armed != stall.bell:
             armed = stall.bell
             stall.help_out(False)
             arm_bell(armed)
         else:
-            sleep_on(armed, min(until - time, BLIND_REST) if stall.polls else until - time)
+            length = BLIND_NAP if stall.polls else LONGEST_NAP / (1 + stall.urgency)
+            doze(stall, min(length, until - time))
             armed = NULL
         if stall.bell == NULL:
             return False
 
 
-cdef int poke_mpi() except -1:
-    """Let MPI progress: a peer may be stuck in an MPI call that needs us, before it joins ours.
-
-    A probe consumes nothing. It progresses only if it finds nothing, hence the unlikely envelope,
-    and under MPICH only on a communicator that has other ranks. While a set-up's thread is in MPI
-    there is no need, and a probe could be held up along with that thread.
-    """
-    if not is_any_running() and not MPI.Is_finalized():
-        MPI.COMM_WORLD.Iprobe(MPI.COMM_WORLD.rank, 32749)
-    return 0
+cdef void doze(Stall stall, double seconds) noexcept nogil:
+    """Sleep, and then see whether work has come for MPI."""
+    cdef timespec length = timespec(0, <long>(seconds * 1e9))
+    if seconds == 0:
+        back_off()
+        return
+    if stall.bell == NULL:
+        nanosleep(&length, NULL)
+    else:
+        sleep_on(stall.bell, seconds)
+        if not is_armed(stall.bell):
+            return
+    if advance_mpi(True):
+        note_mpi_work(stall)
+    else:  # on a shared core, others empty the caches, so that many an idle step seems busy
+        stall.urgency *= 0.6 if load_system(&has_own_core) else 0.15
 
 
 cdef int wait_patiently(Stall stall, double timeout) except -1:
-    cdef double time = now(), length = FIRST_REST, moved_at = time, until
+    cdef double time = now(), moved_at = time, until, before
     cdef bint over
     if stall.began == 0:
         stall.began, stall.warned = time, False
     while True:
-        until = min(time + length, stall.began + timeout)
+        until = min(time + REST, stall.began + timeout)
         with nogil:
             over = rest(stall, &moved_at, until)
         if over or stall.is_over():
@@ -138,12 +168,16 @@ cdef int wait_patiently(Stall stall, double timeout) except -1:
             stall.warned = True
             warnings.warn(
                 f"sdmacoll: after {WARN_AFTER_SECONDS:g} s, {stall.explain()}. It will go on "
-                "waiting; set timeout= or SDMACOLL_TIMEOUT to get an error instead.",
+                f"waiting; set timeout= or SDMACOLL_TIMEOUT to get an error instead. {RAW_CALLS}",
                 RuntimeWarning)
-        PyErr_CheckSignals()
-        poke_mpi()
+        if time - stall.began >= STALLED:
+            PyErr_CheckSignals()
+        else:
+            stall.run_handlers()
         stall.check()
-        time, length = now(), min(2 * length, LONGEST_REST)
+        before, time = time, now()
+        # Peers were probably stopped too, as when a scheduler suspends the job.
+        stall.began = min(stall.began + max(time - before - LONGEST_GAP, 0.0), time)
 
 
 cpdef enum Pace:
@@ -161,8 +195,8 @@ cdef class Polled(Stall):
 
     cdef double nap(self, double waited) noexcept nogil:
         if self.pace == DROWSY:
-            return min(max(waited / 64, BLIND_REST), LONGEST_REST)
-        return BLIND_REST if self.pace == STEADY else 0
+            return min(max(waited / 64, BLIND_NAP), LONGEST_NAP)
+        return BLIND_NAP if self.pace == STEADY else 0
 
     cdef bint is_over(self) except -1:
         return self.test()

@@ -9,6 +9,7 @@ from libcpp.vector cimport vector
 from .._base.native cimport kGet, kNoSignal, kPut, u8, u64
 from .buffers cimport FORTRAN_ORDER, READ, WRITE, Buffer, drop, new_buffer, overlap, take
 from .gpu.window cimport GpuWindow
+from .mpi_progress cimport drain_mpi_if_due
 from .one_sided cimport WindowExecutor
 from .team cimport enter, leave
 
@@ -319,6 +320,7 @@ cdef class Window:
     cdef inline void let_go(self) noexcept:
         if self.executor is not None:
             leave(self.executor.team)
+            drain_mpi_if_due()
 
     cdef inline int begin(self) except -1:
         if self.busy:

@@ -18,6 +18,16 @@ from .._base.native cimport Lock, lock_briefly, unlock
 from .._base import settings
 
 
+cdef extern from "<sys/syscall.h>":
+    enum: SYS_memfd_create
+
+cdef extern from "<unistd.h>":
+    long syscall(long number, ...)
+
+cdef enum:
+    CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
+
+
 cdef struct View:
     char* data
     u64 nbytes
@@ -51,6 +61,15 @@ cdef class Mapping:
     @property
     def address(self):
         return <size_t>self.data
+
+
+def create_file(str name):
+    """Returns a descriptor. conda-forge builds for a C library that has no memfd_create."""
+    cdef bytes text = name.encode()
+    cdef int descriptor = syscall(SYS_memfd_create, <char*>text, CLOSE_ON_EXEC), code = errno
+    if descriptor < 0:
+        raise OSError(code, os.strerror(code))
+    return descriptor
 
 
 def unmappable(nbytes, code):

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from .._base.sizes import format_bytes
 from .headroom import has_room, headroom
+from .mapping import create_file
 
 
 class MemoryFile:
@@ -18,7 +19,7 @@ class MemoryFile:
     @classmethod
     def create(cls, label: str) -> "MemoryFile":
         with explaining_shortage():
-            file = cls(os.memfd_create(f"sdmacoll-{label}"))
+            file = cls(create_file(f"sdmacoll-{label}"))
         os.fchmod(file.fileno(), 0o600)  # a second guard for its link in /proc
         return file
 

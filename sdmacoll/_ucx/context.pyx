@@ -9,7 +9,7 @@ from .abi cimport calls, check
 
 import re
 
-from .abi import FEATURES
+from .abi import FEATURES, version
 
 cdef dict MEMORY_TYPES = {
     "host": abi.UCS_MEMORY_TYPE_HOST, "cuda": abi.UCS_MEMORY_TYPE_CUDA,
@@ -45,7 +45,8 @@ cdef class Config:
     def __cinit__(self, overrides):
         check(calls().ucp_config_read(b"SDMACOLL", NULL, &self.handle), "read its UCX_* variables")
         for name, value in overrides.items():
-            if calls().ucp_config_modify(self.handle, name.encode(), value.encode()) < 0:
+            key = name.removeprefix("TCP_") if version() < (1, 17) else name  # as it is known there
+            if calls().ucp_config_modify(self.handle, key.encode(), value.encode()) < 0:
                 raise ValueError(f"UCX refuses the option {name}={value}; see `ucx_info -f`")
 
     def __dealloc__(self):

@@ -19,8 +19,8 @@ from ..._base.native cimport kOwnEngine, load_system, store_system
 from ..._gpu.device cimport Device
 from ..._gpu.native cimport (
     kDisagreement, kNoSuchPeer, kNoSuchSignal, kOtherCounts, kStallPeerBits, kStallSignalBits)
+from ..clock cimport now
 from ..team cimport FAILED, MISMATCHED
-from ..wait cimport now
 
 from ..._base.errors import Error, MismatchError, TimeoutError
 from ..._base.threads import start_thread

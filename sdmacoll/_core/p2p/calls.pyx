@@ -7,14 +7,15 @@ from libc.string cimport memset
 
 from ..._base.native cimport back_off, load_system, u64
 from ..buffers cimport READ, UPDATE, Buffer, new_buffer, overlap, take
+from ..clock cimport now
 from ..executor cimport GIL_FREE_BYTES
 from ..habits cimport WORTH_A_THREAD
 from ..lane cimport admit, drive, hold, release
 from ..mover cimport attend
+from ..mpi_progress cimport drain_mpi, drain_mpi_if_due
 from ..requests cimport check_status, hand_over, open_request, step_back
 from ..team cimport leave
 from ..tickets cimport report_status
-from ..wait cimport now, poke_mpi
 from .message cimport ANY, NOBODY, PROBING, RECEIVING, SENDING, Message, Role
 from .messenger cimport Messenger
 from .task cimport Counts, MessageTask
@@ -108,11 +109,14 @@ cdef class PointToPoint:
             self.submit(recv)
             try:
                 self.submit(send)
+                send.beside = recv
                 self.wait_for(send, None)
             except BaseException as error:
                 recv.abort(error)
                 recv.deliver()
                 raise
+            finally:
+                send.beside = None
             self.wait_for(recv, status)
         finally:
             self.give_back(send)
@@ -173,7 +177,7 @@ cdef class PointToPoint:
                 with nogil:
                     if self.messenger.team.spins == 0:
                         back_off()
-                poke_mpi()
+                drain_mpi()
                 return False
             self.wait_for(task, status)
             return True
@@ -294,6 +298,7 @@ cdef class PointToPoint:
             leave(self.messenger.team)
             if self.messenger.requests:
                 step_back(self.messenger)
+            drain_mpi_if_due()
         return 0
 
     cdef MessageTask new_task(self):

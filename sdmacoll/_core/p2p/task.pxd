@@ -18,6 +18,7 @@ cdef class MessageTask(Task):
     cdef Message message
     cdef Buffer buffer
     cdef Counts counts
+    cdef MessageTask beside  # the receive of a Sendrecv, while its send is awaited
     cdef bint cancelled
     cdef bint only_asks  # an Iprobe, to which a rank that left in good order is no error
     cdef u64 event   # borrowed for a buffer in GPU memory

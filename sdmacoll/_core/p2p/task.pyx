@@ -89,6 +89,10 @@ cdef class MessageTask(Task):
         cdef Message message = snapshot_of(self)
         return message.committed + message.next + message.delivered
 
+    cdef bint is_writing(self) noexcept:
+        cdef Message message = snapshot_of(self if self.beside is None else self.beside)
+        return message.role == RECEIVING and message.committed and not message.job.done
+
     cdef bint can_take_back(self) noexcept:
         """Nothing has been promised, or only to a rank that is gone."""
         if load_system(&self.lane.halted):

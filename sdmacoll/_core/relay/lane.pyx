@@ -13,6 +13,7 @@ from ..._transport.shm.reduce cimport reduce
 from ..arguments cimport Arguments
 from ..board cimport mix
 from ..buffers cimport FORTRAN_ORDER
+from ..clock cimport now
 from ..executor cimport GIL_FREE_BYTES
 from ..gpu.program cimport Program, offer_of
 from ..lane cimport hold, release
@@ -24,7 +25,7 @@ from ..planner cimport (
 from ..turns cimport (
     DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, RELAYING, WAITING, CollectiveLane, Outcome,
     grants_hold)
-from ..wait cimport MOVING, OVER, STILL, Sign, now, wait_patiently
+from ..wait cimport MOVING, OVER, STILL, Sign, wait_patiently
 from .ledger cimport MOST_UNCHECKED, Ledger, Log
 from .preface cimport Preface
 from .schedule cimport (
@@ -55,6 +56,7 @@ cdef class RelayLane(CollectiveLane):
     cdef u32 layout
     cdef u32 note  # goes with each message: Bcast's layout, or what all ranks so far offer
     cdef u64 round
+    cdef bint has_written  # to the receive buffer, more than this rank's own block
     cdef vector[Message] messages
     cdef size_t message_count
     cdef vector[const char*] operands
@@ -102,11 +104,24 @@ cdef class RelayLane(CollectiveLane):
         self.moves_seen = self.moves
         return self.moves != before
 
+    cdef bint is_writing(self) noexcept:
+        cdef size_t index
+        hold(self)
+        cdef bint answer = self.has_written or self.phase == ON_THE_GPU
+        for index in range(self.message_count):
+            answer |= self.writes_output(&self.messages[index])
+        release(self)
+        return answer
+
+    cdef inline bint writes_output(self, const Message* message) noexcept nogil:
+        return (message.role == RECEIVING and message.committed and message.nbytes != 0
+                and message.address - <u64>self.areas[<int>WORK] >= WORK_BYTES)
+
     cdef void open(self, Arguments arguments) noexcept nogil:
         cdef const Call* call = &arguments.call
         cdef bint on_host = call.residence == ON_HOST
         self.ledger.enter(call)
-        self.call, self.phase, self.route = call, RELAYING, EAGER
+        self.call, self.phase, self.route, self.has_written = call, RELAYING, EAGER, False
         self.tag = mix(self.ledger.digest, self.ledger.sequence) >> 33
         self.areas[<int>INPUT] = <char*>arguments.send.address
         self.areas[<int>OUTPUT] = <char*>arguments.recv.address
@@ -191,6 +206,8 @@ cdef class RelayLane(CollectiveLane):
             if move.act == OPERAND:
                 self.operands.push_back(address)
             elif move.act == COPY or move.act == FOLD:
+                self.has_written |= move.spot.area == OUTPUT and (
+                    move.act == FOLD or move[-1].spot.area != INPUT)
                 self.hasten()
                 self.compute(move, address)
             else:
@@ -231,6 +248,7 @@ cdef class RelayLane(CollectiveLane):
         cdef size_t index
         for index in range(self.message_count):
             message = &self.messages[index]
+            self.has_written |= self.writes_output(message)
             if message.route != EAGER:
                 self.route = PUSH
             if message.role == RECEIVING:
