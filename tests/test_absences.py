@@ -50,9 +50,10 @@ def test_a_rank_that_misses_the_set_up_of_its_group_is_named(name):
     )
 
 
-def test_a_set_up_times_out_while_mpich_blocks_in_its_idup():
-    output = succeeded(job(2, "falls_silent_in_idup", hosts="1+1"))
-    assert reports(output, "timed out") == [1]
+@pytest.mark.parametrize("place", [{}, {"hosts": "1+1"}])
+def test_a_latecomer_hears_that_a_set_up_timed_out(place):
+    output = succeeded(job(2, "comes_after_a_timeout", **place))
+    assert reports(output, "rank 1 gave up on sdmacoll's set-up") == [0]
     assert reports(output, "made another of 2") == [0, 1]
 
 

@@ -65,6 +65,15 @@ def test_a_rank_that_ends_is_named_and_its_windows_stay_usable(how, reason):
     assert bool(process.returncode) == (how == "raise")
 
 
+def test_a_suspended_job_goes_on_whatever_its_limits():
+    assert reports(succeeded(job("1+1", "is_stopped", "all")), r"went on after \[\]") == [0, 1]
+
+
+def test_a_stopped_rank_gets_a_warning():
+    output = succeeded(job("1+1", "is_stopped", "one"))
+    assert reports(output, f"went on after .*{RANK_1}, which does not answer") == [0]
+
+
 def test_a_host_that_is_cut_off_is_named():
     output = job("1+1", "loses_rank_1", "cut").stdout
     calls = WAITS + ACCESSES

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import TracebackType
@@ -13,7 +14,7 @@ from numpy.typing import DTypeLike
 from .._base import log
 from .._base.average import AVG
 from .._base.blocking import is_in_use
-from .._base.errors import Error
+from .._base.errors import Error, MpiValueError
 from .._base.machines import Machines
 from .._core.calls import Calls
 from .._core.gpu.collective import GpuCollectives
@@ -28,6 +29,11 @@ from .windows import open_window
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 CommT = TypeVar("CommT", bound="Comm")
+
+_MPI4PY = "mpi4py.MPI"  # petsc4py takes a communicator only if its type claims to be from there
+
+# The wrappers of predefined communicators, by handle and by a number that all their ranks have.
+_live: "weakref.WeakValueDictionary[tuple[int, int], Comm]" = weakref.WeakValueDictionary()
 
 
 def _deriving(make: Method, check: Callable[..., None] | None = None) -> Method:
@@ -58,13 +64,19 @@ def _derive_among(
     return cast(MPI.Intracomm, made)
 
 
+def _as_int(value: Any) -> int:
+    """As mpi4py converts an argument, which takes floats and NumPy's bools too."""
+    return int(value) if hasattr(type(value), "__int__") else operator.index(value)
+
+
 def _check_split(color: int = 0, key: int = 0) -> None:
     """What MPI refuses on one rank would leave the others inside its Split."""
-    color, key = operator.index(color), operator.index(key)
+    color, key = _as_int(color), _as_int(key)
     if not (0 <= color < 1 << 31 or color == MPI.UNDEFINED) or not -(1 << 31) <= key < 1 << 31:
-        raise ValueError(
+        raise MpiValueError(
+            MPI.ERR_ARG,
             f"Split got color {color} and key {key}, but both must fit a C int, and a color is 0 "
-            "or more; to leave a rank out, use MPI.UNDEFINED"
+            "or more; to leave a rank out, use MPI.UNDEFINED",
         )
 
 
@@ -75,7 +87,8 @@ def _deriving_later(start: Method) -> Method:
     def method(self: "Comm", /, *args: Any, **kwargs: Any) -> Any:
         made, request = start(self, *args, **kwargs)
         made = _adopt(made, self._options)
-        made._machines = self._calls_without_set_up().machines
+        calls = self._calls_without_set_up()
+        made._machines, made._has_threads = calls.machines, calls.has_threads
         return made, request
 
     return cast(Method, method)
@@ -104,6 +117,12 @@ def _adopt(made: MPI.Intracomm, options: Options) -> Any:
     return comm
 
 
+def _unpickle(raw: MPI.Intracomm, serial: int | None) -> MPI.Intracomm:
+    """The same wrapper, or else the newest of that communicator, or else no wrapper."""
+    wrappers = {number: comm for (handle, number), comm in _live.items() if handle == raw.handle}
+    return wrappers.get(serial, [raw, *wrappers.values()][-1])  # type: ignore[arg-type]
+
+
 class Comm(Collectives, MPI.Intracomm):
     """An `MPI.Intracomm` whose broadcast, gathers, scatters, all-to-alls, reductions and barrier
     are one-sided, as are their nonblocking forms and the messages of `p2p`.
@@ -113,14 +132,16 @@ class Comm(Collectives, MPI.Intracomm):
     "shm", "sdma" or "ucx".
     """
 
-    __module__ = "sdmacoll"
+    __module__ = _MPI4PY
     __slots__ = ("__dict__", "_calls", "p2p")
 
     p2p: PointToPoint
     _calls: Calls | None  # what the compiled methods read
     _early_calls: Calls | None
     _connection: Connection | None
-    _machines: Machines | None = None  # the original's, in a duplicate that is not set up yet
+    # These two are the original's, in a duplicate that is not set up yet.
+    _machines: Machines | None = None
+    _has_threads = False
     _options: Options
     _owns_handle: bool
     _transfers: Tally
@@ -170,7 +191,10 @@ class Comm(Collectives, MPI.Intracomm):
         return self
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        return MPI.Intracomm, (MPI.Intracomm(self),)
+        return _unpickle, (MPI.Intracomm(self), self._connection and self._connection.serial)
+
+    def __repr__(self) -> str:
+        return f"<sdmacoll.{type(self).__name__} object at {id(self):#x}>"
 
     def stats(self) -> dict[str, int]:
         """This rank's finished collectives, messages and window transfers, by their path."""
@@ -244,7 +268,9 @@ class Comm(Collectives, MPI.Intracomm):
         """Set-up blocks, so until it has happened nonblocking calls go to MPI, on every rank."""
         if self._calls is None and self._early_calls is None:
             self._refuse_null()
-            self._early_calls = Calls(self.rank, self.size, self._options.timeout)
+            self._early_calls = Calls(
+                self.rank, self.size, self._options.timeout, has_threads=self._has_threads
+            )
             self._early_calls.machines = self._machines
             self._early_calls.is_logged = log.is_wanted()
         return cast(Calls, self._calls or self._early_calls)
@@ -267,7 +293,9 @@ class Comm(Collectives, MPI.Intracomm):
 
     def _refuse_null(self) -> None:
         if not self:
-            raise ValueError("the communicator is MPI.COMM_NULL, so it has no ranks")
+            raise MpiValueError(
+                MPI.ERR_COMM, "the communicator is MPI.COMM_NULL, so it has no ranks"
+            )
 
     def _connected(self, parent: Parent | None = None) -> Connection:
         if self._connection is None:
@@ -276,11 +304,14 @@ class Comm(Collectives, MPI.Intracomm):
             with rendezvous(self, self._options.timeout, parent=parent) as boot:
                 self._connection = Connection(boot, self._options, self.p2p)
             self._calls = self._connection.calls
+            if self in (MPI.COMM_WORLD, MPI.COMM_SELF):
+                _live[self.handle, self._connection.serial] = self
         return self._connection
 
     def _release(self, free_handle: Callable[[MPI.Intracomm], None]) -> None:
         try:
             if self._connection:
+                _live.pop((self.handle, self._connection.serial), None)
                 self._connection.close("freed the communicator", orderly=True)
         finally:
             if self._owns_handle and self and not MPI.Is_finalized() and not is_in_use(self):
@@ -288,15 +319,17 @@ class Comm(Collectives, MPI.Intracomm):
 
 
 class Cartcomm(Comm, MPI.Cartcomm):
+    __module__ = _MPI4PY
+
     Sub = _deriving(MPI.Cartcomm.Sub)
 
 
 class Graphcomm(Comm, MPI.Graphcomm):
-    pass
+    __module__ = _MPI4PY
 
 
 class Distgraphcomm(Comm, MPI.Distgraphcomm):
-    pass
+    __module__ = _MPI4PY
 
 
 _TOPOLOGIES: tuple[tuple[type, type[Comm]], ...] = (

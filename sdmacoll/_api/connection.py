@@ -55,7 +55,7 @@ class Connection:
         self._crew: Crew | None = None
         ours = options.transport, (MPI.COMM_WORLD.rank, cpu_mask()), MPI.Query_thread()
         shared = boot.share([*ours, next(_serials)])
-        transports, cpus, thread_levels, (self._serial, *_) = zip(*shared, strict=True)
+        transports, cpus, thread_levels, (self.serial, *_) = zip(*shared, strict=True)
         for rank, transport in enumerate(transports):
             if transport != transports[0]:
                 raise MismatchError(
@@ -136,7 +136,7 @@ class Connection:
     def crew(self, boot: Bootstrap) -> Crew:
         """Collective: the ranks' GPUs, with the engine that they agree on at the first call."""
         assert self.lanes
-        if len(set(boot.share(self._serial))) > 1:
+        if len(set(boot.share(self.serial))) > 1:
             raise Error(
                 "two wrappers of one MPI communicator are setting up their GPUs at once, and MPI "
                 "cannot tell them apart. Make their first GPU calls in turn, or use Dup()."

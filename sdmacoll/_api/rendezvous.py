@@ -1,8 +1,7 @@
 """Brings the ranks of an MPI communicator together for set-up, and notices those that go."""
 
-import sys
-import threading
 import time
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,11 +12,11 @@ from mpi4py import MPI
 
 from .._base.blocking import Testable, Wait, call_blocking, is_in_use, uses_thread
 from .._base.bootstrap import Bootstrap, ranks_in
-from .._base.errors import Error
+from .._base.errors import Error, PeerLostError
 from .._base.installation import launcher_mismatch
 from .._core.fallback.collectives import MpiCollectives
 from .._core.team import Team, ending_of
-from .._core.wait import wait_request, wait_until
+from .._core.wait import wait_request
 from .._memory.processes import Process
 
 T = TypeVar("T")
@@ -26,6 +25,7 @@ Members = MPI.Intracomm | MPI.Group
 _FOLLOWING = 1.0  # seconds, for ranks that have just met
 
 _met: dict[int, Process] = {}  # by rank in COMM_WORLD
+_abandoned: list[MPI.Request] = []  # whose buffers MPI may yet write
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ def rendezvous(
     nor those of a set-up that was given up on, and it keeps none of MPI's few contexts."""
     wait = partial(_wait, comm, timeout, of, parent)
     with _explaining_mpi():
+        if parent is None:
+            meet(comm, partial(wait, has_joined=False))
         private = duplicate(comm, partial(wait, has_joined=False))
         try:
             yield Bootstrap(private, wait)
@@ -68,23 +70,27 @@ def rendezvous(
                 private.Free()
 
 
+def meet(comm: MPI.Intracomm, wait: Wait) -> None:
+    """Collective. Ranks may then make a blocking call. If one gives up, `comm` stays usable: it has
+    still started both steps, and so tells a latecomer."""
+    raw, quitter = MPI.Intracomm(comm), array("i", [-1])
+    try:
+        wait(raw.Ibarrier())
+    except BaseException:
+        quitter[0] = comm.rank
+        _abandoned.append(raw.Iallreduce(MPI.IN_PLACE, quitter, MPI.MAX))
+        raise
+    wait(raw.Iallreduce(MPI.IN_PLACE, quitter, MPI.MAX))
+    if quitter[0] >= 0:
+        raise PeerLostError(
+            f"rank {quitter[0]} gave up on sdmacoll's set-up before rank {comm.rank} or another had "
+            "joined it. Look for the cause in that rank's output."
+        )
+
+
 def duplicate(comm: MPI.Intracomm, wait: Wait) -> MPI.Intracomm:
-    """Collective. Unlike a Dup, an Idup that is given up on leaves `comm` usable.
-
-    MPICH ends an Idup with a blocking broadcast, inside whichever call happens to make progress.
-    So a thread tests the request.
-    """
-    made, request = MPI.Intracomm(comm).Idup()
-    if MPI.get_vendor()[0] == "Open MPI" or not uses_thread(comm):
-        wait(request)
-        return made
-    given_up = threading.Event()
-
-    def finish() -> None:  # the timeout and the warning are left to `wait`
-        wait_until(lambda: given_up.is_set() or request.Test(), "", sys.float_info.max)
-
-    call_blocking(comm, finish, wait, stop=given_up.set)
-    return made
+    """Collective, among ranks that have met. A Dup would run the program's attribute callbacks."""
+    return call_blocking(comm, partial(MPI.Intracomm(comm).Split, 0, comm.rank), wait)
 
 
 def derive(
@@ -153,7 +159,7 @@ def _give_up(parent: Parent | None, error: BaseException) -> None:
 
 @contextmanager
 def _explaining_mpi() -> Iterator[None]:
-    """When Idup finds no context left, MPICH says only "Other MPI error"."""
+    """When it finds no context left, MPICH may say only "Other MPI error"."""
     try:
         yield
     except Error:

@@ -10,12 +10,11 @@ from typing import Any, Generic, Protocol, TypeVar
 from mpi4py import MPI
 from mpi4py.run import set_abort_status
 
-from .threads import start_thread
+from .threads import is_exiting, start_thread
 
 T = TypeVar("T")
 
 _LONGEST_TEST = 0.01
-_LONGEST_RETURN = 0.5  # of a call that was told to stop, unless MPI holds it
 _LAST_CHANCE = 2.0  # for a call to end, or for peers to say why the job is ending
 
 
@@ -64,28 +63,20 @@ def _forget_threads() -> None:
 
 
 def uses_thread(comm: MPI.Comm) -> bool:
-    return MPI.Query_thread() == MPI.THREAD_MULTIPLE and bool(comm) and comm.size > 1
+    has_peers = bool(comm) and comm.size > 1
+    return MPI.Query_thread() == MPI.THREAD_MULTIPLE and has_peers and not is_exiting()
 
 
-def call_blocking(
-    comm: MPI.Comm, action: Callable[[], T], wait: Wait, stop: Callable[[], None] | None = None
-) -> T:
-    """`action` is collective over `comm`. If `wait` raises, it goes on in the background, unless
-    `stop` can make it return."""
+def call_blocking(comm: MPI.Comm, action: Callable[[], T], wait: Wait) -> T:
+    """`action` is collective over `comm`. If `wait` raises, it goes on in the background."""
     if not uses_thread(comm):
         return action()
     call = _Call(comm, action)
     if not _idle_threads.acquire(blocking=False):
         start_thread(_serve, "set-up")
-    try:
-        running_calls.add(call)
-        _queue.put(call)
-        wait(call)
-    except BaseException:
-        if stop:
-            stop()
-            call.done.wait(_LONGEST_RETURN)
-        raise
+    running_calls.add(call)
+    _queue.put(call)
+    wait(call)
     if call.error is not None:
         raise call.error
     return call.result

@@ -25,8 +25,9 @@ def shortened(text: str) -> str:
 def ranks_in(whole: MPI.Comm, part: MPI.Comm | MPI.Group) -> list[int]:
     """Of each of the part's ranks, or MPI.UNDEFINED."""
     groups = part.Dup() if isinstance(part, MPI.Group) else part.Get_group(), whole.Get_group()
-    try:
-        return groups[0].Translate_ranks(None, groups[1])
+    try:  # in MPICH 5.0, the group of a grid or graph still has the ranks that it left out
+        ranks = groups[0].Translate_ranks(range(part.size), groups[1])
+        return [rank if rank < whole.size else MPI.UNDEFINED for rank in ranks]
     finally:
         for group in groups:
             group.Free()

@@ -30,12 +30,17 @@ cdef struct VersionedTensor:
 
 cdef enum:
     READ_ONLY = 1
-    BFLOAT = 4  # a type code
 
 # DLPack's type codes that NumPy has a kind for. Items of other types are opaque.
 cdef dict KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
-# Opaque too, but marked, so that it can be reduced without ml_dtypes.
-BFLOAT16 = np.dtype("V2", metadata={"holds": "bfloat16"})
+# Opaque too, but marked, so that they can be told apart, and reduced without ml_dtypes.
+OPAQUE_TYPES = {
+    4: "bfloat16", 7: "float8_e3m4", 8: "float8_e4m3", 9: "float8_e4m3b11fnuz", 10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz", 12: "float8_e5m2", 13: "float8_e5m2fnuz", 14: "float8_e8m0fnu"}
+cdef dict MARKED = {
+    code: np.dtype("V2" if name == "bfloat16" else "V1", metadata={"holds": name})
+    for code, name in OPAQUE_TYPES.items()}
+BFLOAT16 = MARKED[4]
 
 
 cdef class Exported:
@@ -65,9 +70,11 @@ def view_capsule(capsule):
     if kind == "c" and bits < 64:
         kind = "V"
     typestr = f"={kind}{bits // 8}"
-    cdef bint is_bfloat16 = tensor.code == BFLOAT and tensor.bits == 16 and tensor.lanes == 1
+    marked = MARKED.get(tensor.code)
+    if marked is not None and marked.itemsize * 8 != bits:
+        marked = None
     if 0 in shape:
-        return np.empty(shape, BFLOAT16 if is_bfloat16 else typestr)
+        return np.empty(shape, typestr if marked is None else marked)
     strides = None
     if tensor.strides != NULL:
         strides = tuple([tensor.strides[axis] * (bits // 8) for axis in range(tensor.ndim)])
@@ -77,7 +84,7 @@ def view_capsule(capsule):
         "version": 3, "shape": shape, "strides": strides, "typestr": typestr,
         "data": (<size_t>tensor.data + tensor.byte_offset, readonly)}
     array = np.asarray(exported)
-    return array.view(BFLOAT16) if is_bfloat16 else array
+    return array if marked is None else array.view(marked)
 
 
 def export(tensor, **options):

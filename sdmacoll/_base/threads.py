@@ -10,6 +10,11 @@ from .errors import Error
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 
 
+def is_exiting() -> bool:
+    """From the exit handlers on, when threads may no longer start or run."""
+    return not threading.main_thread().is_alive()
+
+
 def start_thread(target: Callable[..., None], name: str, *arguments: Any) -> None:
     thread = threading.Thread(target=target, name=f"sdmacoll-{name}", args=arguments, daemon=True)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)  # inherited

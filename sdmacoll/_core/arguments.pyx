@@ -3,21 +3,35 @@
 cimport cython
 cimport numpy as cnp
 
+from .._base.native cimport u32
 from .._base.reduction cimport Reduction
-from .buffers cimport READ, UPDATE, WRITE, datatype_in, new_buffer, overlap, read_numbers, take
+from .buffers cimport (
+    PART, READ, UPDATE, WRITE, Access, datatype_in, new_buffer, overlap, read_numbers, take)
+from .layouts cimport is_fortran, reconcile, sign, turn_back
 from .planner cimport (
-    ALLGATHER, ALLGATHERV, ALLTOALL, ALLTOALLV, BCAST, GATHER, GATHERV, MPI_REDUCTION, ON_HOST,
-    REDUCE, REDUCE_SCATTER, SCATTER, SCATTERV, block_bytes, block_offset, has_own_counts,
-    is_personal, is_reduction, received_bytes, received_offset, result_bytes, sent_bytes,
-    sent_offset)
+    ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, BCAST, GATHER, GATHERV, MPI_REDUCTION,
+    ON_HOST, REDUCE, REDUCE_SCATTER, SCATTER, SCATTERV, block_bytes, block_offset, bytes_from,
+    has_own_counts, has_root, is_personal, is_reduction, received_bytes, received_offset,
+    result_bytes, sends_to, sent_bytes, sent_offset)
 from .reductions cimport find_reduction, refuse_swapped
+from .signatures cimport (
+    FITS, FIXED_FORTRAN, FORTRAN_ORDER, TRANSPOSED, Fit, fit_of, types_clash)
 
 import numpy as np
 from mpi4py import MPI
 
+from .._base.errors import MpiValueError
+from .explain import conversion
 from .planner import Operation as Operations
 
 cnp.import_array()
+
+
+class ConversionError(TypeError):
+    """A root's own two dtypes differ. Its peers cannot know, so they must be told."""
+
+
+ConversionError.__name__ = "TypeError"  # for messages
 
 cdef object IN_PLACE = MPI.IN_PLACE
 cdef object RAW_BYTE = np.dtype("V1")
@@ -31,7 +45,8 @@ cdef bint is_in_place(message) except -1:
 
 cdef inline int refuse_in_place(message, Buffer buffer, const Call* call) except -1:
     if message is not None and is_in_place(message):
-        raise ValueError(
+        raise MpiValueError(
+            MPI.ERR_BUFFER,
             f"{buffer.role} is MPI.IN_PLACE on rank {call.rank}, but only the root, {call.root}, "
             "may pass that; pass this rank's array")
     return 0
@@ -45,17 +60,7 @@ cdef inline object type_of(message, Buffer buffer):
     if (datatype := datatype_in(message, buffer.role)) is not None:
         refuse_swapped(dtype)
         return datatype
-    return "B" if dtype == RAW_BYTE else dtype
-
-
-cdef int refuse_conversion(sendbuf, wanted) except -1:
-    """Bytes move unchanged, which would garble numbers of another byte order or time unit."""
-    if cnp.PyArray_Check(sendbuf) and (sent := sendbuf.dtype) != wanted and (
-            sent.kind == wanted.kind != "V" and sent.itemsize == wanted.itemsize):
-        raise TypeError(
-            f"sendbuf has dtype {sent} and recvbuf {wanted}, but nothing is converted on the way; "
-            "use astype() first")
-    return 0
+    return "B" if dtype == RAW_BYTE and dtype.metadata is None else dtype
 
 
 cdef inline u64 block_of(Buffer buffer, int blocks) except? 0:
@@ -88,7 +93,9 @@ cdef class Arguments:
             self.recv.role = "buf" if operation == BCAST else "recvbuf"
         self.call.operation = operation
         self.call.root = self.call.total = self.call.largest = 0
+        self.call.signature = self.wanted = self.usual = 0
         self.call.reduction = Reduction(0, 0)
+        self.turned.clear()
         self.call.residence = ON_HOST
         self.call.packed = self.call.in_place = True
         if operation == ALLGATHER:
@@ -105,6 +112,76 @@ cdef class Arguments:
             self.call.operation, self.call.reduction = MPI_REDUCTION, Reduction(0, 0)
         return 0
 
+    cdef bint accepts(self, int peer, u64 theirs) noexcept nogil:
+        """Compare the signature in a peer's call with ours, and note a block that needs turning."""
+        cdef const Call* call = &self.call
+        cdef Fit fit = FITS
+        if is_reduction(call.operation):
+            return fit_of(theirs, call.signature) == FITS
+        if bytes_from(call, peer):
+            fit = fit_of(theirs, self.wanted)
+            if fit == TRANSPOSED:
+                self.turned.push_back(peer)
+        elif sends_to(call, peer):
+            fit = fit_of(call.signature, theirs)
+        return fit == FITS or (fit == TRANSPOSED and call.residence == ON_HOST)
+
+    cdef void shorten(self, int peer, u64 nbytes) noexcept nogil:
+        """In a Scatter(v) or Gatherv, the peer sends less than there is room for."""
+        if self.call.operation == SCATTER:
+            self.call.largest, self.call.total = nbytes, nbytes * self.call.size
+        else:
+            self.counts[peer] = nbytes
+
+    cdef int plan_turns(self) except -1:
+        cdef const Call* call = &self.call
+        cdef u64 nbytes
+        for peer in sorted(set(self.turned)):
+            nbytes = bytes_from(call, peer)
+            if self.recv.blocks > 1 or nbytes == self.recv.nbytes:
+                turn_back(self.recv, received_offset(call, peer) if is_personal(call.operation)
+                          else block_offset(call, peer), nbytes)
+        self.turned.clear()
+        return 0
+
+    cdef inline int match_ends(self, bint recv_leads, bint by_rows) except -1:
+        """Sign both buffers, of which either may be missing, and bring their layouts into line."""
+        cdef Access access = UPDATE if self.recv.blocks == 1 or not by_rows else PART
+        sign(self.send, by_rows)
+        sign(self.recv, by_rows)
+        self.usual = self.send.signature
+        if is_fortran(self.send) or is_fortran(self.recv):
+            if recv_leads:
+                reconcile(self.recv, access, self.send, READ, by_rows)
+            else:
+                reconcile(self.send, READ, self.recv, access, by_rows)
+        self.wanted |= self.recv.signature
+        return 0
+
+    cdef inline int check_own_block(self) except -1:
+        if types_clash(self.send.signature, self.recv.signature):
+            kind = ConversionError if has_root(self.call.operation) else TypeError
+            raise kind(conversion(self.send.signature, self.recv.signature))
+        return 0
+
+    cdef int take_roomy(self, recvbuf, int blocks, u64 nbytes) except -1:
+        """As in MPI, the blocks of a receive buffer may be longer than what comes."""
+        cdef Call* call = &self.call
+        if self.recv.nbytes < blocks * nbytes or block_of(self.recv, blocks) < nbytes:
+            raise MpiValueError(
+                MPI.ERR_TRUNCATE,
+                f"sendbuf has {self.send.nbytes} bytes, so on {call.size} ranks recvbuf needs "
+                f"{blocks * nbytes}, but it has {self.recv.nbytes}; for blocks of different sizes, "
+                f"use {Operations(call.operation).name.capitalize()}v")
+        drop(self.recv)
+        take(self.recv, recvbuf, UPDATE, blocks)
+        sign(self.send, False)
+        sign(self.recv, False)
+        if nbytes:
+            self.check_own_block()
+        self.wanted = self.recv.signature >> 32 << 32
+        return self.recv.narrow_blocks(nbytes)
+
     cdef int move_to_host(self) except -1:
         cdef bint is_source = self.call.operation == BCAST and self.call.root == self.call.rank
         self.recv.move_to_host(READ if is_source else UPDATE)
@@ -120,34 +197,36 @@ cdef class Arguments:
 
     cdef inline int take_root(self, int root) except -1:
         if not 0 <= root < self.call.size:
-            raise ValueError(
+            raise MpiValueError(
+                MPI.ERR_ROOT,
                 f"root is {root}, but the communicator has ranks 0 to {self.call.size - 1}")
         self.call.root = root
         return 0
 
     cdef inline int take_bcast(self, buf, int root) except -1:
         self.take_root(root)
-        take(self.recv, buf, READ if root == self.call.rank else WRITE, 1, True)
+        take(self.recv, buf, READ if root == self.call.rank else WRITE, 1)
         self.call.total = self.call.largest = self.recv.nbytes
-        return self.take_own_block(IN_PLACE, True)
+        sign(self.recv, False)
+        self.call.signature = self.wanted = self.recv.signature
+        return self.take_own_block(True)
 
     cdef inline int take_allgather(self, sendbuf, recvbuf) except -1:
         cdef int size = self.call.size
         cdef bint in_place = is_in_place(sendbuf)
         if in_place:
-            take(self.recv, recvbuf, UPDATE, size, False)
+            take(self.recv, recvbuf, UPDATE, size)
             self.call.largest = self.recv.entries(self.recv.itemsize, 0, size) * self.recv.itemsize
         else:
-            take(self.send, sendbuf, READ, 1, False)
-            take(self.recv, recvbuf, WRITE, size, False)
+            take(self.send, sendbuf, READ, 1)
+            take(self.recv, recvbuf, WRITE, size)
             self.call.largest = self.send.nbytes
             if self.recv.nbytes != size * self.send.nbytes:
-                raise ValueError(
-                    f"sendbuf has {self.send.nbytes} bytes, so on {size} ranks recvbuf needs "
-                    f"{size * self.send.nbytes}, but it has {self.recv.nbytes}; for blocks of "
-                    "different sizes, use Allgatherv")
+                self.take_roomy(recvbuf, size, self.send.nbytes)
         self.call.total = self.recv.nbytes
-        return self.take_own_block(sendbuf, in_place)
+        self.match_ends(True, False)
+        self.call.signature = self.wanted if in_place else self.send.signature
+        return self.take_own_block(in_place)
 
     cdef int take_allgatherv(self, sendbuf, recvbuf) except -1:
         cdef bint in_place = is_in_place(sendbuf)
@@ -163,27 +242,29 @@ cdef class Arguments:
             self.call.total += self.counts[rank]
             self.call.largest = max(self.call.largest, self.counts[rank])
         if not in_place:
-            take(self.send, sendbuf, READ, 1, False)
+            take(self.send, sendbuf, READ, 1)
             if self.send.nbytes != self.counts[self.call.rank]:
-                raise ValueError(
+                raise MpiValueError(
+                    MPI.ERR_TRUNCATE,
                     f"sendbuf has {self.send.nbytes} bytes, but recvbuf's count for this rank, "
                     f"{self.call.rank}, comes to {self.counts[self.call.rank]}")
-        return self.take_own_block(sendbuf, in_place)
+        self.match_ends(True, True)
+        self.call.signature = self.wanted if in_place else self.send.signature
+        return self.take_own_block(in_place)
 
-    cdef inline int take_own_block(self, sendbuf, bint in_place) except -1:
+    cdef inline int take_own_block(self, bint in_place) except -1:
         cdef u64 place = self.recv.address + block_offset(&self.call, self.call.rank)
         if in_place:
             self.send.address = place
             self.send.nbytes = block_bytes(&self.call, self.call.rank)
-        elif self.send.address != place:
+            return 0
+        self.check_own_block()
+        if self.send.address != place:
             self.call.in_place = False
-            self.keep_apart(sendbuf)
+            self.keep_apart()
         return 0
 
-    cdef inline int keep_apart(self, sendbuf) except -1:
-        if (cnp.PyArray_DESCR(<cnp.ndarray>self.send.owner)
-                != cnp.PyArray_DESCR(<cnp.ndarray>self.recv.owner)):
-            refuse_conversion(sendbuf, self.recv.owner.dtype)
+    cdef inline int keep_apart(self) except -1:
         if overlap(self.send.address, self.send.nbytes, self.recv.address, self.recv.nbytes):
             self.send.make_private()
         return 0
@@ -205,18 +286,31 @@ cdef class Arguments:
         else:
             self.take_equal_blocks(sendbuf, recvbuf, call.in_place)
 
+        self.match_ends(not scatters, has_own_counts(call.operation))
+        cdef bint sends = not call.in_place if to_all else scatters == (root == call.rank)
+        call.signature = self.send.signature if sends else self.wanted
+
         if to_all and call.in_place:
             self.send.share(self.recv)
             return self.send.make_private()
         if call.in_place or not (to_all or root == call.rank):
             return 0
+        if sent_bytes(call, call.rank) < received_bytes(call, call.rank) and not to_all:
+            self.shorten(call.rank, sent_bytes(call, call.rank))
         if sent_bytes(call, call.rank) != received_bytes(call, call.rank):
-            raise ValueError(
+            raise MpiValueError(
+                MPI.ERR_TRUNCATE,
                 f"rank {call.rank} sends itself {sent_bytes(call, call.rank)} bytes, but its "
                 f"recvbuf expects {received_bytes(call, call.rank)}")
+        if sent_bytes(call, call.rank):
+            self.check_own_block()
+        if to_all:
+            self.usual = call.signature
+            if call.signature != self.wanted:
+                self.accepts(call.rank, call.signature)
         call.in_place = (self.send.address + sent_offset(call, call.rank)
                          == self.recv.address + received_offset(call, call.rank))
-        return 0 if call.in_place and not to_all else self.keep_apart(sendbuf)
+        return 0 if call.in_place and not to_all else self.keep_apart()
 
     cdef inline int take_equal_blocks(self, sendbuf, recvbuf, bint in_place) except -1:
         cdef Call* call = &self.call
@@ -228,16 +322,13 @@ cdef class Arguments:
             sent, received = call.size * is_root, not in_place
         elif in_place:
             sent = 0
-        if received:
-            take(self.recv, recvbuf, UPDATE if in_place else WRITE, received, False)
+        if received:  # Scatter's root may send less than there is room for
+            take(self.recv, recvbuf, UPDATE if in_place or not sent else WRITE, received)
         if sent:
-            take(self.send, sendbuf, READ, sent, False)
+            take(self.send, sendbuf, READ, sent)
         call.largest = block_of(self.send, sent) if sent else block_of(self.recv, received)
         if sent and received and self.recv.nbytes != received * call.largest:
-            raise ValueError(
-                f"sendbuf has {self.send.nbytes} bytes, so on {call.size} ranks recvbuf needs "
-                f"{received * call.largest}, but it has {self.recv.nbytes}; for blocks of "
-                f"different sizes, use {Operations(call.operation).name.capitalize()}v")
+            self.take_roomy(recvbuf, received, call.largest)
         call.total = call.size * call.largest
         return 0
 
@@ -249,15 +340,16 @@ cdef class Arguments:
         call.send_offsets = zeroed(self.send_offsets, call.size)
         call.packed = False
         if call.operation == ALLTOALLV or (call.operation == GATHERV and call.rank == call.root):
-            self.recv.take_blocks(recvbuf, UPDATE if in_place else WRITE, call.size,
-                                  self.counts.data(), self.offsets.data())
+            self.recv.take_blocks(
+                recvbuf, UPDATE if in_place or call.operation == GATHERV else WRITE, call.size,
+                self.counts.data(), self.offsets.data())
         elif call.operation == SCATTERV and not in_place:
-            take(self.recv, recvbuf, WRITE, 1, False)
+            take(self.recv, recvbuf, UPDATE, 1)
             self.counts[call.root] = self.recv.nbytes
 
         if call.operation == GATHERV:
             if not in_place:
-                take(self.send, sendbuf, READ, 1, False)
+                take(self.send, sendbuf, READ, 1)
             self.send_counts[call.root] = self.counts[call.root] if in_place else self.send.nbytes
         elif call.operation == ALLTOALLV and in_place:
             for rank in range(call.size):
@@ -285,41 +377,50 @@ cdef class Arguments:
                 refuse_in_place(sendbuf, self.send, call)
                 in_place = False
         if in_place:
-            take(self.recv, recvbuf, UPDATE, blocks, False)
-            self.send.share(self.recv)
+            take(self.recv, recvbuf, UPDATE, blocks)
             kind = type_of(recvbuf, self.recv)
         else:
-            take(self.send, sendbuf, READ, blocks, False)
+            take(self.send, sendbuf, READ, blocks)
             kind = type_of(sendbuf, self.send)
         if not find_reduction(op, kind, &call.reduction):
             return False
         if receives and not in_place:
-            take(self.recv, recvbuf, WRITE, 1, False)
+            take(self.recv, recvbuf, WRITE, 1)
             if (other := type_of(recvbuf, self.recv)) is not kind and self.recv.nbytes and not (
                     find_reduction(op, other, &wanted) and wanted.type == call.reduction.type):
                 raise TypeError(
                     f"sendbuf holds {name_of(kind)} and recvbuf {name_of(other)}, but nothing is "
                     "converted on the way; use astype() first")
 
-        call.total = call.largest = self.send.nbytes
+        cdef Buffer source = self.recv if in_place else self.send
+        call.total = call.largest = source.nbytes
         if call.operation == REDUCE_SCATTER:
-            self.take_shares(counts, "recvbuf" if in_place else "sendbuf")
-        if in_place:
-            return True
-        if self.recv.nbytes != result_bytes(call, call.rank):
+            self.take_shares(counts, source)
+        if not in_place and self.recv.nbytes != result_bytes(call, call.rank):
             raise ValueError(
                 f"sendbuf has {call.total} bytes, so this rank's result has "
                 f"{result_bytes(call, call.rank)}, but recvbuf has {self.recv.nbytes}")
+        if counts is not None:
+            source.blocks, source.counts, source.offsets = call.size, call.counts, call.offsets
+        self.match_ends(in_place or call.operation == ALLREDUCE, counts is not None)
+        # The digest has the type. Elements of different orders would be combined for good.
+        call.signature = <u32>source.signature
+        if call.signature & FORTRAN_ORDER:
+            call.signature |= FIXED_FORTRAN
+        if in_place:
+            self.send.share(self.recv)
+            return True
         call.in_place = receives and self.send.address == self.recv.address
         if not call.in_place and overlap(
                 self.send.address, self.send.nbytes, self.recv.address, self.recv.nbytes):
             self.send.make_private()
         return True
 
-    cdef int take_shares(self, counts, str role) except -1:
+    cdef int take_shares(self, counts, Buffer source) except -1:
         """Cut the input of a Reduce_scatter into the ranks' blocks."""
         cdef Call* call = &self.call
-        cdef u64 width = max(self.send.itemsize, <u64>1), elements = call.total // width, taken = 0
+        cdef u64 width = max(source.itemsize, <u64>1), elements = call.total // width, taken = 0
+        role = source.role
         cdef int rank
         call.counts, call.offsets = zeroed(self.counts, call.size), zeroed(self.offsets, call.size)
         if counts is not None:

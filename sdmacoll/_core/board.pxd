@@ -3,12 +3,13 @@ from libcpp.vector cimport vector
 
 from .._base.native cimport Bell, claim_line, ring_bell, store_system, u8, u32, u64
 from .._transport.shm.copy cimport copy_bytes
-from .planner cimport HEADER_SLOTS, INLINE, Call, Terms, block_bytes, has_common_counts
+from .planner cimport (
+    HEADER_SLOTS, INLINE, Call, Terms, allows_room, block_bytes, has_common_counts)
 
 
 cdef enum:
     LOG_ENTRIES = 4 * HEADER_SLOTS  # ranks are never more than HEADER_SLOTS calls apart
-    SHORT_BYTES = 40
+    SHORT_BYTES = 32
     HEADER_BYTES = 64
 
 
@@ -27,9 +28,10 @@ cdef union Attachment:
 cdef struct Header:
     u64 sequence  # stored last
     u64 digest    # of the fingerprints of this call and all before it
+    u64 signature
     uint16_t offer
     uint16_t cpu  # a hint of where it runs, counted from 1, where ranks outnumber CPUs
-    u32 layout    # of the receive buffer; in a personal v-form, the balance of its terms
+    u32 balance   # of the terms of a personal v-form; in a Scatter, the bytes of a block if they fit
     Attachment attachment
 
 
@@ -96,13 +98,14 @@ cdef inline u64 kind_of(const Call* call) noexcept nogil:
 cdef inline Fingerprint fingerprint_of(const Call* call, u64 sequence) noexcept nogil:
     return Fingerprint(
         sequence=sequence, operation=call.operation, root=call.root, residence=call.residence,
-        op=call.reduction.op, type=call.reduction.type, total=call.total,
+        op=call.reduction.op, type=call.reduction.type,
+        total=0 if allows_room(call) else call.total,
         counts_digest=digest_counts(call), own_bytes=block_bytes(call, call.rank))
 
 
 cdef inline u64 digest_after(u64 digest, const Call* call,
                              const Fingerprint* fingerprint) noexcept nogil:
-    return mix(mix(digest, call.total ^ fingerprint.counts_digest), kind_of(call))
+    return mix(mix(digest, fingerprint.total ^ fingerprint.counts_digest), kind_of(call))
 
 
 cdef inline Header* header_of(Board board, int rank) noexcept nogil:
@@ -130,21 +133,21 @@ cdef inline Header* next_header(Board board, const Call* call) noexcept nogil:
     return header_of(board, call.rank)
 
 
-cdef inline void publish(Board board, Header* header, u32 offer, u32 layout) noexcept nogil:
-    header.digest = board.digest
-    header.offer = offer
-    header.layout = layout
+cdef inline void publish(Board board, Header* header, const Call* call, u32 offer,
+                         u32 balance) noexcept nogil:
+    header.digest, header.signature = board.digest, call.signature
+    header.offer, header.balance = offer, balance
     store_system(&header.sequence, board.sequence)  # the release publishes all of the slot
     ring_bell(board.bell)
     claim_line(slot_of(board, board.rank, board.sequence + 1))
 
 
-cdef inline void post(Board board, const Call* call, u32 offer, u32 layout, Places places,
-                      const char* block, u64 nbytes) noexcept nogil:
+cdef inline void post(Board board, const Call* call, u32 offer, Places places, const char* block,
+                      u64 nbytes) noexcept nogil:
     """Begin a call whose header has one block, or the places."""
     cdef Header* header = next_header(board, call)
     if not offer & INLINE:
         header.attachment.places = places
     elif nbytes:
         copy_bytes(inline_block(header, nbytes), block, nbytes)
-    publish(board, header, offer, layout)
+    publish(board, header, call, offer, 0)

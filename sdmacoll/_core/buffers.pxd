@@ -1,7 +1,8 @@
 cimport cython
 cimport numpy as cnp
+from libcpp.vector cimport vector
 
-from .._base.native cimport u32, u64
+from .._base.native cimport u64
 
 
 cdef extern from "numpy/arrayobject.h":
@@ -15,33 +16,34 @@ cdef enum Access:
     PART    # and the rest may be another call's
 
 
-# A layout is 0 for a flat buffer. Otherwise it is a digest of the shape, with one of these bits.
-cdef enum:
-    C_ORDER = 1
-    FORTRAN_ORDER = 2
-
-
-cdef inline bint layouts_conflict(u32 a, u32 b) noexcept nogil:
-    return a ^ b == C_ORDER | FORTRAN_ORDER
-
-
 @cython.final
 cdef class Buffer:
     cdef str role      # its name in messages
     cdef u64 address
     cdef u64 nbytes
     cdef u64 itemsize
-    cdef u32 layout
     cdef bint on_gpu
     cdef bint overreaches  # its copies write to more than the call names
     cdef object order  # the Order for any work on a GPU
     cdef object owner  # keeps the bytes alive
     cdef list copies   # functions that copy received bytes out to the user's memory, or None
 
+    # What its blocks hold.
+    cdef int blocks
+    cdef const u64* counts  # of a v-form's, in bytes
+    cdef const u64* offsets
+    cdef bint is_untyped    # the message names a datatype, so the owner's dtype says nothing
+    cdef bint is_shapeless  # nor does its shape
+    cdef u64 signature
+    cdef vector[u64] rest   # see layout_of
+
     cdef int take_message(self, message, Access access, int blocks) except -1
     cdef int take_blocks(self, message, Access access, int blocks, u64* counts,
                          u64* offsets) except -1
     cdef int take_memory(self, memory, Access access) except -1
+    cdef cnp.ndarray pack_view(self, cnp.ndarray view, Access access, str order)
+    cdef int turn(self, Access access) except -1
+    cdef int narrow_blocks(self, u64 nbytes) except -1
     cdef object resolve(self, memory, datatype)
     cdef int take_packed(self, memory, element, list blocks, Access access) except -1
     cdef u64 entries(self, u64 extent, u64 skipped, int blocks) except? 0
@@ -79,25 +81,25 @@ cdef inline void point_at(Buffer buffer, cnp.ndarray array) noexcept:
     buffer.owner = array
 
 
-cdef inline bint is_plain(cnp.ndarray array, Access access, bint with_layout) noexcept:
+cdef inline bint is_plain(cnp.ndarray array, Access access) noexcept:
     """Whether an array needs nothing but its address and length."""
     return (cnp.PyArray_ISONESEGMENT(array) and cnp.PyArray_TYPE(array) != cnp.NPY_VOID
             and not holds_references(cnp.PyArray_DESCR(array))
-            and (access == READ or cnp.PyArray_ISWRITEABLE(array))
-            and not (with_layout and cnp.PyArray_NDIM(array) > 1))
+            and (access == READ or cnp.PyArray_ISWRITEABLE(array)))
 
 
-cdef inline int take(Buffer buffer, message, Access access, int blocks,
-                     bint with_layout) except -1:
+cdef inline int take(Buffer buffer, message, Access access, int blocks) except -1:
     """Take a message of `blocks` equal blocks. The usual case is inline."""
-    if cnp.PyArray_CheckExact(message) and is_plain(<cnp.ndarray>message, access, with_layout):
+    buffer.blocks = blocks
+    if cnp.PyArray_CheckExact(message) and is_plain(<cnp.ndarray>message, access):
         point_at(buffer, <cnp.ndarray>message)
         return 0
     return buffer.take_message(message, access, blocks)
 
 
 cdef inline void drop(Buffer buffer) noexcept:
-    buffer.address = buffer.nbytes = buffer.layout = buffer.on_gpu = buffer.overreaches = 0
+    buffer.address = buffer.nbytes = buffer.signature = 0
+    buffer.on_gpu = buffer.overreaches = buffer.is_untyped = buffer.is_shapeless = False
     buffer.owner = None
     if buffer.copies is not None:
         buffer.copies = None

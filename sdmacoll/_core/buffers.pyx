@@ -21,32 +21,19 @@ from .gpu.views import GpuView
 cnp.import_array()
 
 cdef type Datatype = MPI.Datatype
+cdef object BYTE = MPI.BYTE
 cdef dict dense_sizes = {}  # bytes in each gapless predefined datatype met so far, by identity
 
 
-cdef u32 layout_of(cnp.ndarray array) noexcept:
-    cdef u32 digest = 0
-    cdef int axis, long_axes = 0
-    for axis in range(cnp.PyArray_NDIM(array)):
-        if cnp.PyArray_DIM(array, axis) > 1:
-            digest = (digest + <u32>cnp.PyArray_DIM(array, axis)) * 2654435761u
-            digest ^= digest >> 15
-            long_axes += 1
-    if long_axes < 2:
-        return 0
-    return digest << 2 | (C_ORDER if cnp.PyArray_IS_C_CONTIGUOUS(array) else FORTRAN_ORDER)
-
-
 def bytes_of(packed):
-    """A row of bytes for each item of a private copy, in memory order."""
-    return packed.ravel("A").view(f"V{packed.itemsize}").view(np.uint8).reshape(-1, packed.itemsize)
+    """A row of bytes for each item of a private copy."""
+    return packed.ravel().view(f"V{packed.itemsize}").view(np.uint8).reshape(-1, packed.itemsize)
 
 
 def copy_changes(view, packed, before):
     """Other calls may be receiving into the parts of the view that this one does not name."""
     changed = (bytes_of(packed) != before).any(axis=1)
-    order = "C" if packed.flags.c_contiguous else "F"
-    np.copyto(view, packed, where=changed.reshape(packed.shape, order=order))
+    np.copyto(view, packed, where=changed.reshape(packed.shape))
 
 
 cdef tuple split(message, str role, bint per_rank):
@@ -137,7 +124,7 @@ cdef class Buffer:
                 f"{self.role} holds {room} entries of {size} bytes, but its count and displacement "
                 f"need {skipped + <object>entries * blocks}")
         if entries * blocks != room:
-            self.layout = 0
+            self.is_shapeless = True
         else:
             self.overreaches = False
         self.address += skipped * size
@@ -148,6 +135,7 @@ cdef class Buffer:
                          u64* offsets) except -1:
         """Take a message with a count and displacement for each rank, and give them in bytes."""
         memory, sizes, displacements, datatype = split(message, self.role, True)
+        self.blocks, self.counts, self.offsets = blocks, counts, offsets
         self.take_memory(memory, READ if access == READ else PART)
         element = self.resolve(memory, datatype)
         cdef u64 size = self.itemsize, total, room
@@ -194,6 +182,8 @@ cdef class Buffer:
         """Make `itemsize` the datatype's extent. Returns its Element if it must be packed."""
         if datatype is None:
             return None
+        self.is_untyped = True
+        self.is_shapeless = datatype is BYTE and self.itemsize != 1
         cdef bint bounded = self.nbytes or not is_pointer(memory)
         self.itemsize = dense_sizes.get(id(datatype), 0)
         if self.itemsize and bounded:
@@ -229,25 +219,49 @@ cdef class Buffer:
                 "a fixed-size dtype, or use the lower-case methods, which pickle")
         if access != READ and not cnp.PyArray_ISWRITEABLE(array):
             raise BufferError(f"{self.role} is read-only, but the call writes to it; pass a copy")
-        if self.on_gpu:
-            if not cnp.PyArray_ISONESEGMENT(array):
-                array, copies = packing.pack_view(
-                    array, self.order, access != WRITE, access != READ)
-                self.copies, self.overreaches = copies or None, access == PART
-        elif not cnp.PyArray_ISONESEGMENT(array) or (
-                access != READ and cnp.PyArray_TYPE(array) == cnp.NPY_VOID
-                and may_hide_fields(array)):
-            view = np.asarray(array)
-            allocate = np.zeros if view.dtype.names else np.empty  # copies leave padding unset
-            array = allocate(view.shape, view.dtype, "F" if view.flags.f_contiguous else "C")
-            if access != WRITE:
-                np.copyto(array, view)
-            if access == PART:
-                self.add_copy(partial(copy_changes, view, array, bytes_of(array).copy()))
-            elif access != READ:
-                self.add_copy(partial(np.copyto, view, array))
+        if not cnp.PyArray_ISONESEGMENT(array):
+            array = self.pack_view(array, access, "C")
+        elif (access != READ and cnp.PyArray_TYPE(array) == cnp.NPY_VOID and not self.on_gpu
+              and may_hide_fields(array)):
+            array = self.pack_view(array, access, "F" if array.flags.f_contiguous else "C")
         point_at(self, array)
-        self.layout = layout_of(array) if cnp.PyArray_NDIM(array) > 1 else 0
+        return 0
+
+    cdef cnp.ndarray pack_view(self, cnp.ndarray view, Access access, str order):
+        """A private copy, which is delivered to the view if it is written."""
+        if order == "F":
+            return self.pack_view(view.T, access, "C").T
+        if self.on_gpu:
+            packed, copies = packing.pack_view(view, self.order, access != WRITE, access != READ)
+            self.copies = [*copies, *(self.copies or ())] or None
+            self.overreaches |= access == PART
+            return packed
+        view = np.asarray(view)
+        allocate = np.zeros if view.dtype.names else np.empty  # copies leave padding unset
+        packed = allocate((<object>view).shape, view.dtype)
+        if access != WRITE:
+            np.copyto(packed, view)
+        if access == PART:
+            self.add_copy(partial(copy_changes, view, packed, bytes_of(packed).copy()))
+        elif access != READ:
+            self.add_copy(partial(np.copyto, view, packed))
+        return packed
+
+    cdef int turn(self, Access access) except -1:
+        """Replace it by a copy in the other order."""
+        order = "F" if self.owner.flags.c_contiguous else "C"
+        self.owner = self.pack_view(self.owner, access, order)
+        self.address = <u64>cnp.PyArray_DATA(<cnp.ndarray>self.owner)
+        return 0
+
+    cdef int narrow_blocks(self, u64 nbytes) except -1:
+        """Receive only so much of each of its equal blocks. It was taken for an UPDATE."""
+        starts = self.as_bytes().reshape(self.blocks, -1)[:, :nbytes]
+        if not starts.flags.c_contiguous:
+            starts = self.pack_view(starts.view(GpuView) if self.on_gpu else starts, WRITE, "C")
+        self.owner, self.nbytes = starts, self.blocks * nbytes
+        self.address = <u64>cnp.PyArray_DATA(<cnp.ndarray>starts)
+        self.is_untyped = self.is_shapeless = True
         return 0
 
     cdef int take_packed(self, memory, element, list blocks, Access access) except -1:
@@ -265,7 +279,7 @@ cdef class Buffer:
                 self.add_copy(on_host.unpack)
         point_at(self, packed)
         self.itemsize = element.size
-        self.layout = 0
+        self.is_shapeless = True
         return 0
 
     cdef int add_copy(self, copy) except -1:

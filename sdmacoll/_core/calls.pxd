@@ -22,6 +22,7 @@ cdef class CollectiveTask(Task):
 cdef class Calls:
     cdef CollectiveLane executor
     cdef object fallback, timeout
+    cdef readonly bint has_threads
     cdef bint may_overlap, serves_gpus
     cdef readonly GpuCollectives gpu
     cdef Arguments arguments
@@ -41,11 +42,12 @@ cdef class Calls:
     cdef int perform_on_stream(self, comm, Operation operation, sendbuf, recvbuf, int root,
                                stream, op, counts) except -1
     cdef object start(self, comm, Operation operation, sendbuf, recvbuf, int root, op=*, counts=*)
+    cdef object start_in_mpi(self, comm, Arguments arguments)
     cdef bint stays_on_gpu(self, comm, Arguments arguments, Residence residence) except -1
     cdef inline int run_on_host(self, Arguments arguments) except -1
     cdef int run_in_mpi(self, Arguments arguments, bint moves_data) except -1
     cdef u64 number_in_mpi(self) noexcept
-    cdef object starter(self, comm, Arguments arguments, copies, u64 sequence)
+    cdef object starter(self, comm, Arguments arguments, u64 sequence)
     cdef int run_on_gpu(self, Arguments arguments) except -1
     cdef void count_on_gpu(self, Route route) noexcept
     cdef inline int run(self, Arguments arguments) except -1

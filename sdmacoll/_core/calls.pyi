@@ -7,6 +7,7 @@ from .turns import CollectiveLane
 class Calls:
     by_mpi: int
     by_gpu: int
+    has_threads: bool
     is_logged: bool
     machines: Machines | None
     gpu: GpuCollectives | None
@@ -17,7 +18,7 @@ class Calls:
         timeout: float | None,
         executor: CollectiveLane | None = None,
         fallback: MpiCollectives | None = None,
-        may_overlap: bool = False,
+        has_threads: bool = False,
         serves_gpus: bool = False,
     ) -> None: ...
     def routes(self) -> dict[str, int]: ...

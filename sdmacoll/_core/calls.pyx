@@ -2,27 +2,30 @@
 
 cimport cython
 
-from .._base.native cimport lock_briefly, store_system, unlock
+from .._base.native cimport load_system, lock_briefly, store_system, unlock
 from . cimport lane as lanes
-from .arguments cimport drop_buffers, main_buffer, new_arguments
+from .arguments cimport deliver, drop_buffers, main_buffer, new_arguments
 from .board cimport fingerprint_of
 from .buffers cimport READ
 from .chain cimport remove
 from .habits cimport WORTH_A_THREAD
-from .handoff cimport entry_of, hand_to, messages_for_mpi
+from .handoff cimport (
+    assume_usual, entry_of, hand_to, messages_for_mpi, mpi_can_reduce, start_own_reduction,
+    take_heard)
 from .lane cimport admit, drive_lightly, finish
 from .mover cimport attend
 from .mpi_progress cimport drain_mpi, drain_mpi_if_due
 from .planner cimport (
-    BARRIER, DEVICE_CALL, MPI_REDUCTION, ON_GPU, ON_GPU_NONBLOCKING, ON_HOST)
+    BARRIER, DEVICE_CALL, MPI_REDUCTION, ON_GPU, ON_GPU_NONBLOCKING, ON_HOST, is_reduction)
 from .requests cimport detach, hand_over, open_request, step_back
 from .team cimport is_far, leave
 
 from mpi4py import MPI
 
 from .._base import log
-from .._base.errors import Error
+from .._base.errors import Error, MismatchError
 from . import explain as words
+from .arguments import ConversionError
 from .fallback.collectives import MpiStarter
 from .gpu.order import Order
 from .planner import Route as Routes
@@ -52,12 +55,25 @@ cdef class CollectiveTask(Task):
         unlock(&self.calls.executor.queue_lock)
         finish(self.job)
 
+    def wait(self):
+        """For a task that is detached, as is `test`."""
+        if not load_system(&self.job.done):
+            try:
+                attend(self)
+            finally:
+                step_back(self.lane)
+        self.test()
+
+    def test(self):
+        if self.error is not None:
+            raise self.error
+
     cdef int cancel(self) except -1:
         raise Error("a collective cannot be cancelled, here or in MPI; wait for it")
 
     cdef int deliver(self) except -1:
         if self.error is None and self.arguments.call.residence == ON_HOST:
-            self.arguments.recv.deliver()
+            deliver(self.arguments)
         return 0
 
     cdef int conclude(self) except -1:
@@ -96,13 +112,13 @@ cdef int run_without_mover(CollectiveLane lane, Arguments arguments) except -1:
 @cython.final
 cdef class Calls:
     """One communicator's collectives. They go to `executor`, or to `fallback` if there is none.
-    Nonblocking ones go to MPI unless there is an executor and `may_overlap`. GPU arrays pass
-    through host memory unless there is an executor and `serves_gpus`."""
+    Nonblocking ones go to MPI unless there is an executor and every rank `has_threads`. GPU arrays
+    pass through host memory unless there is an executor and `serves_gpus`."""
 
     def __init__(self, int rank, int size, timeout, CollectiveLane executor=None,
-                 fallback=None, bint may_overlap=False, bint serves_gpus=False):
+                 fallback=None, bint has_threads=False, bint serves_gpus=False):
         self.executor, self.fallback, self.timeout = executor, fallback, timeout
-        self.may_overlap = may_overlap and executor is not None
+        self.has_threads, self.may_overlap = has_threads, has_threads and executor is not None
         self.serves_gpus = serves_gpus and executor is not None
         self.arguments = new_arguments(rank, size, Order(timeout))
 
@@ -118,7 +134,13 @@ cdef class Calls:
 
     def note_refusal(self, error):
         """This rank stays in step, but its peers may be waiting in the call that it refused."""
-        if self.executor is not None and self.executor.team.refusal is None:
+        if isinstance(error, ConversionError):
+            told = MismatchError(f"its {error}.")
+            if self.executor is not None:
+                self.executor.team.fail(told)
+            elif self.fallback is not None:
+                self.fallback.give_up(told)
+        elif self.executor is not None and self.executor.team.refusal is None:
             self.executor.team.remark(
                 f"{self.whereabouts(self.executor.team.rank)}, and whose next call raised "
                 + words.cause(error).rstrip("."))
@@ -218,14 +240,7 @@ cdef class Calls:
                                           arguments.recv.order, False)
             arguments.recv.refuse_overreach()
             if not self.may_overlap:
-                arguments.move_to_host()
-                sequence = self.number_in_mpi()
-                request = hand_to(
-                    self.starter(comm, arguments, arguments.recv.copies, sequence), arguments)
-                self.by_mpi += 1
-                if self.is_logged:
-                    self.write_log(arguments, sequence, why_started_in_mpi(self))
-                return request
+                return self.start_in_mpi(comm, arguments)
             if (arguments.recv.on_gpu or arguments.send.on_gpu) and self.stays_on_gpu(
                     comm, arguments, ON_GPU_NONBLOCKING):
                 program = self.gpu.prepare(arguments, self.sequence + 1)
@@ -235,6 +250,21 @@ cdef class Calls:
             raise
         finally:
             self.end()
+
+    cdef object start_in_mpi(self, comm, Arguments arguments):
+        cdef u64 sequence = self.number_in_mpi()
+        arguments.move_to_host()
+        assume_usual(arguments)
+        mpi = self.starter(comm, arguments, sequence)
+        if (is_reduction(arguments.call.operation) and not self.has_threads
+                and mpi_can_reduce(&arguments.call)):
+            request = start_own_reduction(mpi, arguments)
+        else:
+            request = hand_to(mpi, arguments)
+        self.by_mpi += 1
+        if self.is_logged:
+            self.write_log(arguments, sequence, why_started_in_mpi(self))
+        return request
 
     cdef bint stays_on_gpu(self, comm, Arguments arguments, Residence residence) except -1:
         """A call is made where it receives, or where it sends if that is all it does. The first on
@@ -268,14 +298,17 @@ cdef class Calls:
         if self.is_logged:
             self.write_log(
                 arguments, self.sequence, self.fallback.reason if self.executor is None else route)
-        return 0 if arguments.recv.copies is None else arguments.recv.deliver()
+        return deliver(arguments)
 
     cdef int run_in_mpi(self, Arguments arguments, bint moves_data) except -1:
         self.sequence += 1
         try:
-            self.fallback.agree(entry_of(arguments, self.sequence, True))
+            entry = entry_of(arguments, self.sequence, True)
+            heard = self.fallback.agree(entry)
             if moves_data:
-                hand_to(self.fallback, arguments)
+                take_heard(arguments, heard, entry, self.fallback.notices.processes)
+                with self.fallback.held_signals:
+                    hand_to(self.fallback, arguments)
         except BaseException as error:
             self.fallback.give_up(error)
             raise
@@ -289,9 +322,11 @@ cdef class Calls:
         self.sequence += 1
         return self.sequence
 
-    cdef object starter(self, comm, Arguments arguments, copies, u64 sequence):
+    cdef object starter(self, comm, Arguments arguments, u64 sequence):
         entry = entry_of(arguments, sequence, False)
-        return MpiStarter(comm, self.timeout, copies, self.machines, self.fallback, entry)
+        arguments.plan_turns()
+        return MpiStarter(
+            comm, self.timeout, arguments.recv.copies, self.machines, self.fallback, entry)
 
     cdef int run_on_gpu(self, Arguments arguments) except -1:
         cdef Program program = self.gpu.prepare(arguments, self.sequence + 1)
@@ -400,20 +435,20 @@ cdef class Calls:
         cdef Arguments arguments = self.fresh_arguments(order), header
         name, rest = messages_for_mpi(
             arguments, operation, sendbuf, recvbuf, root, op, counts, blocks)
-        agreement = None
+        posted = None
         if blocks:
             self.gather(MPI_REDUCTION)
         else:
             header = self.fresh_arguments(None)
             header.read(MPI_REDUCTION, None, None, 0)
             if self.may_overlap:
-                agreement = hand_over(self.enqueue(header, None, True))
+                posted = self.enqueue(header, None, True)
+                detach(posted)
         self.by_mpi += 1
         if self.is_logged:
             log.write(arguments.call.rank, f"{name}: through MPI, which alone has its op or type")
         if not blocks:
-            return self.starter(comm, header, None, self.number_in_mpi()).as_given(
-                name, rest, agreement)
+            return self.starter(comm, header, self.number_in_mpi()).as_given(name, rest, posted)
         getattr(MPI.Intracomm, name)(comm, *rest)
         arguments.recv.deliver()
 

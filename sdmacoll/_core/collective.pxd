@@ -18,7 +18,6 @@ cdef class CollectiveExecutor(CollectiveLane):
     cdef readonly Trials trials
 
     # The current call.
-    cdef u32 layout
     cdef Plan opening  # a kPost, then kAwaits
     cdef vector[Step] opening_steps
     cdef u32 awaited
@@ -39,6 +38,8 @@ cdef class CollectiveExecutor(CollectiveLane):
     cdef Outcome begin_body(self) noexcept nogil
     cdef Outcome begin_reduction(self) noexcept nogil
     cdef bint counts_agree(self) noexcept nogil
+    cdef bint blocks_fit(self) noexcept nogil
+    cdef inline bint sizes_fit(self, int peer, u64 sends, u64 expects) noexcept nogil
     cdef Outcome begin_personal(self) noexcept nogil
     cdef inline Terms terms_of(self, int peer, Header* header) noexcept nogil
     cdef Outcome bind_blocks(self) noexcept nogil

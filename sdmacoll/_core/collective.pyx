@@ -2,18 +2,19 @@
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport UINT32_MAX
 
 from .._base.native cimport (
     Condition, Link, holds, kRecv, kSend, kSignals, kStage, kWhole, load_system, ring_bell,
     store_system)
 from .._memory.arenas cimport Arenas
+from .._memory.pool cimport share_again
 from .._transport.contract cimport BLOCKED, FINISHED, Progress, Transport
 from .._transport.shm.copy cimport copy_bytes
 from . cimport lane as lanes
 from .board cimport (
     Fingerprint, board_bytes, header_of, inline_block, log_entry, next_header, post, publish,
     terms_after)
-from .buffers cimport layouts_conflict
 from .disagreements cimport disagreement
 from .executor cimport GIL_FREE_BYTES, advance_plan, rewind
 from .fences cimport full_fence
@@ -23,11 +24,10 @@ from .personal_plans cimport (
     equal_blocks_out, implied_terms, outgoing_bytes, personal_offer, personal_route,
     plan_eager_personal, plan_personal, plan_personal_opening, route_from, route_to, write_terms)
 from .planner cimport (
-    ALLGATHER, BCAST, EAGER, GATHER, INLINE, ON_HOST, PULL, PUSH, RECV_MAPPED,
-    REDUCE_SCATTER, SEND_MAPPED, SPLIT, STAGED, Call, block_bytes, block_offset,
-    choose_route, has_own_counts, has_root, is_reduction, make_offer, most_steps, plan_body,
-    plan_opening, received_bytes, received_offset, result_bytes, sent_bytes, sent_offset,
-    staging_bytes)
+    ALLGATHER, EAGER, GATHER, INLINE, ON_HOST, PULL, PUSH, RECV_MAPPED, REDUCE_SCATTER, SCATTER,
+    SEND_MAPPED, SPLIT, STAGED, Call, allows_room, block_bytes, block_offset, choose_route,
+    has_own_counts, has_root, is_reduction, make_offer, most_steps, plan_body, plan_opening,
+    received_bytes, received_offset, result_bytes, sent_bytes, sent_offset, staging_bytes)
 from .reduction_plans cimport (
     REACHABLE, plan_reduction, plan_reduction_opening, reduction_offer, reduction_route)
 from .team cimport Presence, Team, part_bytes
@@ -84,7 +84,7 @@ cdef class CollectiveExecutor(CollectiveLane):
         cdef const Call* call = &arguments.call
         cdef Link* own = &self.team.links[call.rank]
         own.base[kSend], own.base[kRecv] = arguments.send.address, arguments.recv.address
-        self.call, self.layout = call, arguments.recv.layout
+        self.call, self.arguments = call, <void*>arguments
         self.can.any_memory = self.team.transport.abilities.any_memory
         self.trials.route = self.trials.stores = NULL
         self.writes_to_peers = False
@@ -101,6 +101,10 @@ cdef class CollectiveExecutor(CollectiveLane):
         cdef void* heap = self.team.heaps[self.call.rank]
         if not wanted:
             return Places(0, 0)
+        # Not where the shortcut may have posted a header, nor for a buffer with gaps.
+        if self.call.largest > self.can.inline_bytes:
+            share_again(arguments.send.address, min(arguments.send.nbytes, self.call.total))
+            share_again(arguments.recv.address, min(arguments.recv.nbytes, self.call.total))
         return Places((<Arenas>heap).offset_of(arguments.send.address, arguments.send.nbytes),
                       (<Arenas>heap).offset_of(arguments.recv.address, arguments.recv.nbytes))
 
@@ -137,9 +141,9 @@ cdef class CollectiveExecutor(CollectiveLane):
         self.unchecked = plan_opening(&self.opening, call, self.offer, self.unchecked)
         if has_own_counts(call.operation):  # on the GPU, where only the counts are of use
             header = next_header(self.board, call)
-            publish(self.board, header, self.offer, write_terms(call, 0, terms_after(header)))
+            publish(self.board, header, call, self.offer, write_terms(call, 0, terms_after(header)))
             return
-        post(self.board, call, self.offer, self.layout, places, <char*>arguments.send.address,
+        post(self.board, call, self.offer, places, <char*>arguments.send.address,
              self.opening.steps[0].bytes)
         if self.offer & INLINE:
             plan_body(&self.plan, call, &self.can, EAGER)
@@ -155,7 +159,7 @@ cdef class CollectiveExecutor(CollectiveLane):
                     and not self.trials.takes_second_route(call)):
                 self.offer &= ~REACHABLE
         self.unchecked = plan_reduction_opening(&self.opening, call, self.offer, self.unchecked)
-        post(self.board, call, self.offer, 0, places, <char*>arguments.send.address,
+        post(self.board, call, self.offer, places, <char*>arguments.send.address,
              self.opening.steps[0].bytes)
         if self.offer & INLINE:
             plan_reduction(&self.plan, call, &self.can, EAGER)
@@ -171,7 +175,7 @@ cdef class CollectiveExecutor(CollectiveLane):
             &self.opening, call, self.offer, outgoing, self.unchecked)
         cdef Header* header = next_header(self.board, call)
         cdef char* blocks = inline_block(header, outgoing)
-        cdef u32 balance = 0
+        cdef u32 balance = min(call.largest, <u64>UINT32_MAX)
         cdef int peer
         if has_own_counts(call.operation):
             balance = write_terms(call, self.offer, terms_after(header))
@@ -184,7 +188,7 @@ cdef class CollectiveExecutor(CollectiveLane):
                     copy_bytes(
                         blocks, <char*>arguments.send.address + sent_offset(call, peer), nbytes)
                     blocks += nbytes
-        publish(self.board, header, self.offer, balance)
+        publish(self.board, header, call, self.offer, balance)
         self.offers[call.rank] = self.offer
         if call.largest <= self.can.inline_bytes:
             plan_eager_personal(&self.plan, call)
@@ -196,6 +200,8 @@ cdef class CollectiveExecutor(CollectiveLane):
             if outcome != DONE:
                 return outcome
             if has_own_counts(self.call.operation) and not self.counts_agree():
+                return DISAGREED
+            if self.call.operation == SCATTER and not self.blocks_fit():
                 return DISAGREED
             if self.call.residence != ON_HOST:
                 return self.begin_program(most)
@@ -241,8 +247,9 @@ cdef class CollectiveExecutor(CollectiveLane):
                 self.bell = &self.team.presences[peer].bell
                 return WAITING
             if header.digest != self.board.digest or (
-                    layouts_conflict(self.layout, header.layout) and call.operation == BCAST
-                    and (call.root == call.rank or call.root == peer)):
+                    (header.signature != call.signature
+                     or call.signature != (<Arguments>self.arguments).wanted)
+                    and not (<Arguments>self.arguments).accepts(peer, header.signature)):
                 self.culprit = peer
                 return DISAGREED
             self.common &= header.offer
@@ -347,18 +354,40 @@ cdef class CollectiveExecutor(CollectiveLane):
 
     cdef bint counts_agree(self) noexcept nogil:
         cdef const Call* call = self.call
-        cdef u32 balance = header_of(self.board, call.rank).layout
+        cdef u32 balance = header_of(self.board, call.rank).balance
         cdef const Step* step
         cdef Header* header
         cdef Terms terms
         for step in self.opening.steps[1:self.opening.count]:
             header, self.culprit = header_of(self.board, step.peer), step.peer
             terms = terms_after(header)[call.rank]
-            balance += header.layout
-            if (terms.sent_bytes != received_bytes(call, step.peer)
-                    or terms.received_bytes != sent_bytes(call, step.peer)):
+            balance += header.balance
+            if not self.sizes_fit(step.peer, terms.sent_bytes, terms.received_bytes):
                 return False
-        return balance == 0 or <int>self.opening.count != call.size
+        return balance == 0 or <int>self.opening.count != call.size or allows_room(call)
+
+    cdef bint blocks_fit(self) noexcept nogil:
+        """Of a Scatter on the host, whose digest leaves out their size."""
+        cdef const Call* call = self.call
+        cdef const Step* step
+        cdef u64 theirs
+        for step in self.opening.steps[1:self.opening.count if allows_room(call) else 1]:
+            theirs, self.culprit = header_of(self.board, step.peer).balance, step.peer
+            if theirs == UINT32_MAX:
+                theirs = log_entry(self.board, step.peer, self.board.sequence).own_bytes
+            if not self.sizes_fit(step.peer, theirs * (step.peer == call.root), theirs):
+                return False
+        return True
+
+    cdef inline bint sizes_fit(self, int peer, u64 sends, u64 expects) noexcept nogil:
+        """Given the bytes that the peer sends to us, and expects from us."""
+        cdef const Call* call = self.call
+        if not allows_room(call):
+            return sends == received_bytes(call, peer) and expects == sent_bytes(call, peer)
+        if sends < received_bytes(call, peer):
+            (<Arguments>self.arguments).shorten(peer, sends)
+            plan_eager_personal(&self.plan, call)
+        return sends == received_bytes(call, peer) and expects >= sent_bytes(call, peer)
 
     cdef Outcome begin_personal(self) noexcept nogil:
         cdef const Call* call = self.call
@@ -451,7 +480,8 @@ cdef class CollectiveExecutor(CollectiveLane):
         return grants_hold(self, self.board.sequence)
 
     cdef object mismatch_error(self, int peer):
-        return disagreement(self.board, self.team.processes, self.call, &self.opening, peer)
+        return disagreement(
+            self.board, self.team.processes, <Arguments>self.arguments, &self.opening, peer)
 
     cdef str doing(self):
         lanes.hold(self)  # the mover may be opening the next

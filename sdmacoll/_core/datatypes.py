@@ -12,6 +12,8 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from .._base.errors import MpiValueError
+
 Bytes = NDArray[np.uint8]
 
 LARGEST_COUNT = 1 << 30  # MPI 3 counts in ints
@@ -32,7 +34,9 @@ def element_of(datatype: MPI.Datatype | str) -> Element:
     if not isinstance(datatype, MPI.Datatype):
         raise TypeError(f"expected an MPI.Datatype or a type code, not {datatype!r}")
     if not datatype or not datatype.handle:  # Open MPI 4 gives 0 for those that it lacks
-        raise ValueError("the datatype is MPI.DATATYPE_NULL; it was freed, or this MPI lacks it")
+        raise MpiValueError(
+            MPI.ERR_TYPE, "the datatype is MPI.DATATYPE_NULL; it was freed, or this MPI lacks it"
+        )
     return Element(datatype, datatype.size, datatype.extent, _is_dense(datatype))
 
 

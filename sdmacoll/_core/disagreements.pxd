@@ -1,7 +1,9 @@
-from .._base.native cimport Plan
+from .._base.native cimport Plan, u64
+from .arguments cimport Arguments
 from .board cimport Board
-from .planner cimport Call
 
 
-cdef object disagreement(Board board, list processes, const Call* call, const Plan* opening,
+cdef object disagreement(Board board, list processes, Arguments arguments, const Plan* opening,
                          int peer)
+cdef str signature_mismatch(list processes, dict fingerprint, Arguments arguments, int peer,
+                            u64 theirs)

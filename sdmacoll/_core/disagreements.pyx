@@ -3,35 +3,43 @@
 from itertools import permutations
 
 from .board cimport Header, header_of, terms_after
-from .buffers cimport FORTRAN_ORDER
-from .planner cimport block_bytes, has_own_counts
+from .planner cimport SCATTER, Call, allows_room, block_bytes, is_reduction, sends_to
 
 from .._base.errors import MismatchError
 from . import explain as words
 
 
-cdef object disagreement(Board board, list processes, const Call* call, const Plan* opening,
+cdef object disagreement(Board board, list processes, Arguments arguments, const Plan* opening,
                          int peer):
     """The error for a call whose opening did not accept that peer's header."""
+    cdef const Call* call = &arguments.call
     cdef Header* header = header_of(board, peer)
     ours, theirs = board.first_difference(peer)
-    if header.digest != board.digest:
+    if header.digest == board.digest and not arguments.accepts(peer, header.signature):
+        return MismatchError(signature_mismatch(processes, ours, arguments, peer, header.signature))
+    if header.digest != board.digest or call.operation == SCATTER:
         counts = [block_bytes(call, other) for other in range(call.size)]
         return MismatchError(words.mismatch(processes, call.rank, ours, peer, theirs, counts))
-    if has_own_counts(call.operation):
-        return count_error(
-            board, processes, sorted([opening.steps[index].peer for index in range(opening.count)]))
-    if header.layout & FORTRAN_ORDER:
-        return MismatchError(words.layout_mismatch(processes, ours, peer, call.rank))
-    return MismatchError(words.layout_mismatch(processes, ours, call.rank, peer))
+    ranks = sorted([opening.steps[index].peer for index in range(opening.count)])
+    return count_error(board, processes, ranks, allows_room(call))
 
 
-cdef object count_error(Board board, list processes, list ranks):
+cdef str signature_mismatch(list processes, dict fingerprint, Arguments arguments, int peer,
+                            u64 theirs):
+    cdef const Call* call = &arguments.call
+    if is_reduction(call.operation) or sends_to(call, peer):
+        return words.signature_mismatch(
+            processes, fingerprint, call.rank, call.signature, peer, theirs)
+    return words.signature_mismatch(
+        processes, fingerprint, peer, theirs, call.rank, arguments.wanted)
+
+
+cdef object count_error(Board board, list processes, list ranks, bint allows_room):
     call = board.fingerprint_of(board.rank, board.sequence)
     sent = expected = 0
     for sender, receiver in permutations(ranks, 2):
         sent = terms_after(header_of(board, sender))[<int>receiver].sent_bytes
         expected = terms_after(header_of(board, receiver))[<int>sender].received_bytes
-        if sent != expected:
+        if sent > expected or (sent < expected and not allows_room):
             break
     return MismatchError(words.count_mismatch(processes, call, sender, sent, receiver, expected))

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary, WeakMethod
 from .._memory.processes import Process
 from .planner import Operation, Residence
 from .reductions import op_name, type_name
+from .signatures import differ_in_type, dtype_name, order_name
 
 
 class Fingerprint(TypedDict):
@@ -22,6 +23,10 @@ class Fingerprint(TypedDict):
 
 
 _MOST_LISTED = 16
+_UNCONVERTED = (
+    "but nothing is converted on the way. Use astype() first, or pass [array, MPI.BYTE] to move "
+    "raw bytes on purpose"
+)
 _CALLS = {
     Operation.BARRIER: "Barrier",
     Operation.BCAST: "Bcast of {total} bytes from root {root}",
@@ -166,14 +171,40 @@ def count_mismatch(
     )
 
 
-def layout_mismatch(
-    processes: Sequence[Process], call: Fingerprint, fortran_rank: int, c_rank: int
+def signature_mismatch(
+    processes: Sequence[Process],
+    call: Fingerprint,
+    sender: int,
+    sent: int,
+    receiver: int,
+    wanted: int,
 ) -> str:
+    what, text = _difference(sender, sent, receiver, wanted)
     return (
-        f"ranks disagree on the layout in {describe_numbered(call)}: the arrays have one shape, "
-        f"but rank {fortran_rank}'s is in Fortran order and rank {c_rank}'s in C order, so the "
-        "elements would be scrambled. Use one order on all ranks, as np.ascontiguousarray gives. "
-        + _between(processes, fortran_rank, c_rank)
+        f"ranks disagree on the {what} in {describe_numbered(call)}: {text}. "
+        + _between(processes, sender, receiver)
+    )
+
+
+def message_mismatch(tag: int, sender: int, sent: int, receiver: int, wanted: int) -> str:
+    what, text = _difference(sender, sent, receiver, wanted)
+    return f"ranks disagree on the {what} of a message with tag {tag}, which is dropped: {text}"
+
+
+def conversion(sent: int, wanted: int) -> str:
+    return f"sendbuf has dtype {dtype_name(sent)} and recvbuf {dtype_name(wanted)}, {_UNCONVERTED}"
+
+
+def _difference(sender: int, sent: int, receiver: int, wanted: int) -> tuple[str, str]:
+    if differ_in_type(sent, wanted):
+        return "dtype", (
+            f"rank {sender} sends {dtype_name(sent)} and rank {receiver} receives "
+            f"{dtype_name(wanted)}, {_UNCONVERTED}"
+        )
+    return "layout", (
+        f"the blocks have one shape, but rank {sender}'s are in {order_name(sent)} and rank "
+        f"{receiver}'s in {order_name(wanted)}, so the elements would be scrambled. Use one order "
+        "on all ranks, as np.ascontiguousarray gives, or pass array.ravel('K') for memory order"
     )
 
 

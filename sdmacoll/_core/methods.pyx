@@ -55,7 +55,7 @@ cdef list shares_of(comm, sendbuf, recvbuf):
         raise ValueError("Reduce_scatter in place needs recvcounts")
     cdef Calls calls = calls_of(comm, True)
     cdef Buffer recv = new_buffer("recvbuf", calls.arguments.recv.order)
-    take(recv, recvbuf, READ, 1, False)
+    take(recv, recvbuf, READ, 1)
     counts = np.full(calls.arguments.call.size, recv.nbytes // max(recv.itemsize, <u64>1))
     calls.perform(comm, ALLGATHER, None, counts, 0, None)
     return counts.tolist()

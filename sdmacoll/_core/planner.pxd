@@ -76,6 +76,7 @@ cdef struct Call:
     const u64* offsets  # where each of those blocks is
     const u64* send_counts  # personal v-forms: bytes for each rank
     const u64* send_offsets
+    u64 signature       # of the blocks that it sends to peers, or else of those that it receives
     Reduction reduction     # zeros in other calls
     Residence residence
     bint packed         # the blocks are received end to end, in rank order
@@ -151,6 +152,23 @@ cdef inline u64 received_offset(const Call* call, int peer) noexcept nogil:
     if call.operation >= GATHERV:
         return call.offsets[peer]
     return 0 if call.operation == SCATTER else peer * call.largest
+
+
+cdef inline u64 bytes_from(const Call* call, int peer) noexcept nogil:
+    """In any call but a reduction."""
+    return received_bytes(call, peer) if is_personal(call.operation) else block_bytes(call, peer)
+
+
+cdef inline bint sends_to(const Call* call, int peer) noexcept nogil:
+    """In a call that moves blocks to or from a root. In any other, False."""
+    if peer == call.rank or not has_root(call.operation) or is_reduction(call.operation):
+        return False
+    return call.rank == call.root if call.operation == BCAST else sent_bytes(call, peer) != 0
+
+
+cdef inline bint allows_room(const Call* call) noexcept nogil:
+    """Whether a receiver may expect more than its sender has. A GPU's program is fixed by then."""
+    return call.operation in (SCATTER, SCATTERV, GATHERV) and call.residence == ON_HOST
 
 
 cdef inline u64 result_bytes(const Call* call, int rank) noexcept nogil:

@@ -12,6 +12,7 @@ from mpi4py import MPI
 
 from .._base.average import AVG
 from .._base.dlpack import BFLOAT16
+from .._base.errors import MpiTypeError, MpiValueError
 from .datatypes import PREDEFINED, basic_type, element_of
 
 cnp.import_array()
@@ -77,7 +78,7 @@ cdef int op_by_value(op) except -1:
     if not isinstance(op, MPI.Op):
         raise TypeError(f"op is {op!r}; expected an MPI.Op, such as MPI.SUM, or sdmacoll.AVG")
     if not op:
-        raise ValueError("op is MPI.OP_NULL; was it freed?")
+        raise MpiValueError(MPI.ERR_OP, "op is MPI.OP_NULL; was it freed?")
     return ops.index(op) if op in ops else kReduceOps
 
 
@@ -155,7 +156,8 @@ cdef int check_for_mpi(int op, element) except -1:
     is_dtype = isinstance(element, cnp.dtype)
     name = element if is_dtype else element_of(element).datatype.name or "a mixed datatype"
     if is_dtype and element.char not in "gG":
-        raise TypeError(
+        raise MpiTypeError(
+            MPI.ERR_OP,
             f"{OP_NAMES[op]} is not defined for dtype {name}; convert or view the array as "
             "integers, floats or complex numbers, or use an op from MPI.Op.Create")
     if op == kAvg:
@@ -182,7 +184,8 @@ cdef int refuse(Reduction reduction, name) except -1:
         remedy = "reduce real numbers"
     else:
         remedy = "convert the array to integers or bool"
-    raise TypeError(
+    raise MpiTypeError(
+        MPI.ERR_OP,
         f"{OP_NAMES[reduction.op]} is not defined for {name}; {remedy}, or use one of "
         f"{', '.join(names)}")
 

@@ -13,18 +13,20 @@ from .._base.native cimport back_off, load_system, lock_briefly, store_system, u
 from . cimport habits, lane as lanes, tickets
 from .chain cimport first, remove
 from .clock cimport now
+from .grequests cimport is_null, make_null
 from .lane cimport Job, hold, release
 from .mover cimport attend, attend_briefly, await_errand, enrol, linger, rouse, withdraw
 from .mpi_progress cimport drain_mpi, drain_mpi_if_due
-from .team cimport leave
-from .tickets cimport Ticket, is_null, make_null, report_status, take_ticket
+from .team cimport add_user, leave
+from .tickets cimport Ticket, report_status, take_ticket
 from .wait cimport STILL, Sign
 
 from mpi4py import MPI
 
 from .._base.errors import Error
-from .._base.threads import start_thread
+from .._base.threads import is_exiting, start_thread
 from . import wait
+from .grequests import IS_POLLED
 from .mover import move_for_ever
 from .team import finalize_hooks
 
@@ -36,16 +38,17 @@ Py_INCREF(outstanding)      # the mover goes on while the interpreter shuts down
 cdef bint is_finalizing = False, is_child = False
 cdef int completions_under_way = 0
 cdef double last_warning = 0
+cdef Ticket own_ticket = None  # the completer's, which has no task
 
 
 cdef int open_request(Task task, u64 nbytes) except -1:
     """Call it before the task joins its lane, from a call that has entered the lane's team."""
-    if unstarted:
+    if unstarted and not sys.is_finalizing():
         start_threads()
     cdef Ticket ticket = take_ticket(task)
     task.job.has_request, task.job.task = True, <void*>task
     outstanding[task] = ticket
-    task.lane.team.users += 1
+    add_user(task.lane.team)
     return enrol(task.lane, nbytes)
 
 
@@ -141,6 +144,8 @@ cdef int complete_finished() except -1:
 cdef int drive_for_mpi(Ticket ticket, bint patiently) except -1:
     """From inside MPI's own Wait or Test, which calls again until the request is complete."""
     cdef Task task = ticket.task
+    if task is None:  # the completer's own
+        return complete_finished()
     if ticket.is_claimed:
         with nogil:
             back_off()
@@ -149,6 +154,8 @@ cdef int drive_for_mpi(Ticket ticket, bint patiently) except -1:
     if attend_briefly(task, patiently):
         complete_finished()
     elif patiently:
+        if load_system(&task.lane.suspect):  # MPI's lock may be keeping the completer from it
+            examine_suspects()
         warn_if_stuck(task)
     return step_back(task.lane)
 
@@ -196,13 +203,27 @@ cdef int examine_suspects() except -1:
     return 0
 
 
+cdef int complete_from_a_poll() except -1:
+    """grequests.pyx says why."""
+    global completions_under_way, own_ticket
+    if is_finalizing:
+        return 0
+    completions_under_way += 1
+    try:
+        own_ticket = own_ticket or Ticket()
+        own_ticket.handle.Test()
+    finally:
+        completions_under_way -= 1
+    return 0
+
+
 def complete_for_ever():
     while True:
         with nogil:
             await_errand()
         try:
             examine_suspects()
-            complete_finished()
+            complete_from_a_poll() if IS_POLLED else complete_finished()
         except BaseException:
             logging.getLogger("sdmacoll").exception("completing a request failed")
 
@@ -210,7 +231,11 @@ def complete_for_ever():
 cdef int start_threads() except -1:
     with starting:
         while unstarted:
-            start_thread(*unstarted[-1])
+            try:
+                start_thread(*unstarted[-1])
+            except Error:
+                if not is_exiting():  # or else the program's own waits must do
+                    raise
             unstarted.pop()
     return 0
 
@@ -309,6 +334,17 @@ cdef class Methods:
         habits.note_retirement(False)
         retire(self, task, status)
         return True
+
+    def Get_status(self, status=None):
+        """Like Test, but the request stays."""
+        cdef Task task = task_of(self)
+        if task is not None and poll(task):
+            complete_from_a_poll() if IS_POLLED else complete_finished()
+        return Base.Get_status(self, status)
+
+    def get_status(self, status=None):
+        """The same as Get_status."""
+        return self.Get_status(status)
 
     def wait(self, status=None):
         """The same as Wait, but it returns None."""

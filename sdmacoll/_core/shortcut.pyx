@@ -16,11 +16,13 @@ from .._transport.shm.reduce cimport reduce
 from .board cimport Board, Header, header_of, inline_block, next_header, publish, slot_of
 from .buffers cimport READ, WRITE, Access, bytes_in, is_plain, overlap
 from .collective cimport CollectiveExecutor
+from .layouts cimport layout_of
 from .personal_plans cimport equal_blocks_out, implied_terms, personal_offer
 from .planner cimport ALLGATHER, ALLREDUCE, ALLTOALL, EAGER, INLINE, ON_HOST, Call, make_offer
 from .reduction_plans cimport reduction_offer
 from .reductions cimport find_plain_reduction
-from .team cimport leave
+from .signatures cimport FIXED_FORTRAN, type_code
+from .team cimport add_user, leave
 
 from mpi4py import MPI
 
@@ -70,6 +72,9 @@ cdef bint take_shortcut(Calls calls, Operation operation, sendbuf, recvbuf, op) 
               and not overlap(<u64>send.start, send.nbytes, <u64>recv.start, recv.nbytes)):
         return False
     call.largest = send.nbytes
+    if not find_signature(&call, <cnp.ndarray>(recvbuf if call.in_place else sendbuf),
+                          <cnp.ndarray>recvbuf):
+        return False
     if operation == ALLTOALL:
         call.largest //= call.size
         if (call.largest * call.size != call.total
@@ -78,12 +83,26 @@ cdef bint take_shortcut(Calls calls, Operation operation, sendbuf, recvbuf, op) 
     return run(calls, <CollectiveExecutor>calls.executor, &call, send, recv, op, recvbuf)
 
 
+cdef inline bint find_signature(Call* call, cnp.ndarray send, cnp.ndarray recv) noexcept:
+    """Returns False if the two might have to be brought into line."""
+    cdef bint is_c_ordered = cnp.PyArray_IS_C_CONTIGUOUS(send)
+    if cnp.PyArray_IS_C_CONTIGUOUS(recv) != is_c_ordered or not (
+            is_c_ordered or call.operation == ALLREDUCE):
+        return False
+    call.signature = 0 if call.operation == ALLREDUCE else <u64>type_code(send) << 32
+    if cnp.PyArray_NDIM(send) > 1:
+        call.signature |= layout_of(
+            send, call.size if call.operation == ALLTOALL else 1, False, NULL)
+        call.signature |= 0 if is_c_ordered else FIXED_FORTRAN
+    return True
+
+
 cdef inline void* dtype_of(array) noexcept:
     return cnp.PyArray_DESCR(<cnp.ndarray>array)
 
 
 cdef inline bint find_span(array, Access access, Span* span) noexcept:
-    if not (cnp.PyArray_CheckExact(array) and is_plain(<cnp.ndarray>array, access, False)):
+    if not (cnp.PyArray_CheckExact(array) and is_plain(<cnp.ndarray>array, access)):
         return False
     span.start = <char*>cnp.PyArray_DATA(<cnp.ndarray>array)
     span.nbytes = bytes_in(<cnp.ndarray>array)
@@ -110,8 +129,8 @@ cdef inline bint run(Calls calls, CollectiveExecutor executor, Call* call, Span 
     post_blocks(executor.board, call, offer, send.start, outgoing, cpu)
     claim_next_slot(executor.board, outgoing)
     calls.busy = True
-    executor.team.users += 1
-    cdef bint agreed = all_post_alike(executor.board, call.size, executor.team.spins, cpu)
+    add_user(executor.team)
+    cdef bint agreed = all_post_alike(executor.board, call, executor.team.spins, cpu)
     if agreed:
         if call.operation == ALLREDUCE:
             fold_blocks(executor.board, call, send.start, recv.start)
@@ -154,7 +173,7 @@ cdef inline void post_blocks(Board board, const Call* call, u32 offer, const cha
     else:
         copy_bytes(blocks, send, outgoing)
     header.cpu = cpu
-    publish(board, header, offer, 0)
+    publish(board, header, call, offer, 0)
 
 
 cdef inline void claim_next_slot(Board board, u64 nbytes) noexcept:
@@ -165,9 +184,9 @@ cdef inline void claim_next_slot(Board board, u64 nbytes) noexcept:
         claim_line(slot + (line + 1) * CACHE_LINE)
 
 
-cdef inline bint all_post_alike(Board board, int size, int spins, int cpu) noexcept:
+cdef inline bint all_post_alike(Board board, const Call* call, int spins, int cpu) noexcept:
     """It waits only briefly. `cpu` is 0 unless ranks outnumber CPUs."""
-    cdef int peer, yields = 0
+    cdef int peer, yields = 0, size = call.size
     cdef Header* header
     if cpu:
         spins, yields = CROWDED_SPINS, MOST_YIELDS
@@ -183,7 +202,8 @@ cdef inline bint all_post_alike(Board board, int size, int spins, int cpu) noexc
                     back_off()
             else:
                 return False
-        if header.digest != board.digest or not header.offer & INLINE:
+        if (header.digest != board.digest or header.signature != call.signature
+                or not header.offer & INLINE):
             return False
     return True
 

@@ -1,6 +1,7 @@
 from libcpp.vector cimport vector
 
 from .._base.native cimport Bell, Link, u64
+from .._memory cimport pool
 from .._transport.contract cimport Part, Transport
 from .._transport.ucx.transport cimport UcxTransport
 
@@ -84,14 +85,20 @@ cdef inline bint is_far(Team team, int peer) noexcept nogil:
     return team.seats[peer] < 0
 
 
+cdef inline void add_user(Team team) noexcept:
+    team.users += 1
+    pool.calls_under_way += 1
+
+
 cdef inline int enter(Team team) except -1:
     if team.refusal is not None:
         team.refuse()
-    team.users += 1
+    add_user(team)
     return 0
 
 
 cdef inline void leave(Team team) noexcept:
     team.users -= 1
+    pool.calls_under_way -= 1
     if team.closed and team.users == 0:
         team.release()

@@ -59,6 +59,9 @@ cdef class Departures:
         return True
 
 
+# The collector finalizes a garbage cycle in any order, and the program's finalizers may communicate.
+# Hidden from it, a team and all that it holds last until they have run.
+@cython.no_gc
 @cython.final
 cdef class Team:
     """A signal rings its sender's bell, since a waiter knows whom it lacks. With `rings_receiver`

@@ -20,6 +20,4 @@ ctypedef int (*Driver)(Ticket ticket, bint patiently) except -1
 cdef Driver drive  # set by the module that can conclude tasks
 
 cdef Ticket take_ticket(Task task)
-cdef bint is_null(request) noexcept
-cdef void make_null(request) noexcept
 cdef int report_status(Task task, status) except -1

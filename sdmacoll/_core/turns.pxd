@@ -42,6 +42,7 @@ cdef class CollectiveLane(Lane):
     cdef Lock queue_lock  # so that a call can join while the lane is in a long copy
 
     # The current call.
+    cdef void* arguments
     cdef const Call* call
     cdef Phase phase
     cdef u32 offer, common

@@ -7,8 +7,9 @@ from libc.string cimport memmove
 from libcpp.vector cimport vector
 
 from .._base.native cimport kGet, kNoSignal, kPut, u8, u64
-from .buffers cimport FORTRAN_ORDER, READ, WRITE, Buffer, drop, new_buffer, overlap, take
+from .buffers cimport READ, WRITE, Buffer, drop, new_buffer, overlap, take
 from .gpu.window cimport GpuWindow
+from .layouts cimport is_fortran
 from .mpi_progress cimport drain_mpi_if_due
 from .one_sided cimport WindowExecutor
 from .team cimport enter, leave
@@ -214,7 +215,9 @@ cdef class Window:
         try:
             self.buffer.order = order
             self.buffer.role = "src" if kind == kPut else "dst"
-            take(self.buffer, memory, READ if kind == kPut else WRITE, 1, True)
+            take(self.buffer, memory, READ if kind == kPut else WRITE, 1)
+            if is_fortran(self.buffer) and cnp.PyArray_NDIM(self.model) > 1:
+                self.buffer.turn(READ if kind == kPut else WRITE)
             self.check_fit(memory, peer, offset)
             offset *= cnp.PyArray_ITEMSIZE(self.model)
             nbytes = self.buffer.nbytes
@@ -293,10 +296,6 @@ cdef class Window:
             raise TypeError(
                 f"{buffer.role} has dtype {buffer.owner.dtype}, but the window has "
                 f"{self.local.dtype}; convert it with astype(), or reinterpret it with view()")
-        if buffer.layout & FORTRAN_ORDER and cnp.PyArray_NDIM(self.model) > 1:
-            raise ValueError(
-                f"{buffer.role} is in Fortran order and the window in C order, so the elements "
-                "would be scrambled; use a C-ordered array, as np.ascontiguousarray gives")
         if buffer.nbytes % itemsize:
             raise ValueError(
                 f"{buffer.role} has {buffer.nbytes} bytes, which is no whole number of the "

@@ -34,6 +34,16 @@ cdef class Arenas:
         return address
 
     cdef u64 offset_of(self, u64 address, u64 nbytes) noexcept nogil:
+        """The offset at which peers can reach a part of one array, or else 0."""
+        cdef u64 offset = self.locate(address, nbytes)
+        return 0 if offset == 0 or self.is_frozen(offset) else offset
+
+    cdef bint is_frozen(self, u64 offset) noexcept nogil:
+        cdef int k = arena_at(offset)
+        cdef const char* flags = <char*>load_system(&self.frozen[k])
+        return flags != NULL and flags[(offset - (<u64>1 << k)) // GRAIN]
+
+    cdef u64 locate(self, u64 address, u64 nbytes) noexcept nogil:
         """The offset of memory that lies inside an arena, or else 0."""
         cdef u64 left = load_system(&self.mapped), inside, start
         while left:
@@ -50,12 +60,12 @@ cdef class Arenas:
         cdef u64 start = <u64>1 << k, mapped = 0
         cdef char* data
         if load_system(&self.bases[k]) == 0:
-            data = map_file(self.descriptor, start, start, self.own)
+            data = map_file(self.descriptor, start, start, False)
             if data == NULL:
                 return 0
             if not compare_swap_agent(&self.bases[k], 0, <u64>data):
                 unmap(data, start)
-            # After the base, for offset_of.
+            # After the base, for `locate`.
             while self.own and not compare_swap_agent(&self.mapped, mapped, mapped | start):
                 mapped = load_system(&self.mapped)
         return load_system(&self.bases[k]) + offset - start

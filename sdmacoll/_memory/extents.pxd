@@ -1,14 +1,13 @@
 # Runs of pages in the heap, and shelves that find a free one of a size in constant time.
 
 from .._base.native cimport u32, u64
-from .arenas cimport leading_zeros, trailing_zeros
+from .arenas cimport GRAIN, leading_zeros, trailing_zeros
 from .mapping cimport round_up
 
 
 cdef enum:
-    GRAIN = 4096  # divides every page size
-    BINS = 256    # four to each doubling of size
-    TRIES = 8     # in a bin whose extents may be too short
+    BINS = 256  # four to each doubling of size
+    TRIES = 8   # in a bin whose extents may be too short
 
 cdef enum:
     TAKEN
@@ -21,6 +20,7 @@ cdef enum:
 cdef struct Extent:
     u64 offset
     u64 size
+    u64 used          # at most so many bytes of it are an array; 0 if it has none
     Extent* before    # in the arena, or NULL
     Extent* previous  # in its bin
     Extent* next

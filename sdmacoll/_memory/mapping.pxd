@@ -25,3 +25,5 @@ cdef class Mapping:
 
 cdef char* map_file(int descriptor, u64 offset, u64 nbytes, bint user_visible) noexcept nogil
 cdef void unmap(char* data, u64 nbytes) noexcept nogil
+cdef bint remap(char* data, u64 nbytes, int descriptor, u64 offset, bint shared) noexcept nogil
+cdef void detach(char* data, u64 nbytes, int descriptor, u64 offset) noexcept nogil

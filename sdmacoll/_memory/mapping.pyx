@@ -1,6 +1,6 @@
 """Shared mappings of parts of memory files.
 
-One that holds users' arrays is *user-visible*: a forked child gets a copy-on-write view in its
+One that holds a window's arrays is *user-visible*: a forked child gets a copy-on-write view in its
 place. Its file must stay open.
 """
 
@@ -142,16 +142,29 @@ cdef void after_fork() noexcept nogil:
     unlock(&views_lock)
 
 
+cdef bint remap(char* data, u64 nbytes, int descriptor, u64 offset, bint shared) noexcept nogil:
+    """In one step, so that other threads may go on using it."""
+    cdef int flags = MAP_FIXED | (MAP_SHARED if shared else MAP_PRIVATE | MAP_NORESERVE)
+    if mmap(data, nbytes, PROT_READ | PROT_WRITE, flags, descriptor, offset) == MAP_FAILED:
+        return False
+    if shared and wants_huge_pages:  # as its neighbours have it, so that the kernel joins them
+        madvise(data, nbytes, MADV_HUGEPAGE)
+    return True
+
+
+cdef void detach(char* data, u64 nbytes, int descriptor, u64 offset) noexcept nogil:
+    """In a child. Strict overcommit may refuse, and a write had then better fault than reach the
+    parent."""
+    if not remap(data, nbytes, descriptor, offset, False):
+        mmap(data, nbytes, PROT_READ, MAP_PRIVATE | MAP_FIXED, descriptor, offset)
+
+
 cdef void detach_from_parent() noexcept nogil:
     global user_views
-    cdef int flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE
     cdef View* view
     while user_views != NULL:  # emptied, since a grandchild must keep this child's writes
         view, user_views = user_views, user_views.next
-        # Strict overcommit may refuse. A write had then better fault than reach the parent.
-        if mmap(view.data, view.nbytes, PROT_READ | PROT_WRITE, flags, view.descriptor,
-                view.offset) == MAP_FAILED:
-            mmap(view.data, view.nbytes, PROT_READ, flags, view.descriptor, view.offset)
+        detach(view.data, view.nbytes, view.descriptor, view.offset)
     unlock(&views_lock)
 
 

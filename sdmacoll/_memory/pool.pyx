@@ -11,13 +11,14 @@ from libc.string cimport memset
 from posix.mman cimport MADV_REMOVE, madvise
 from posix.unistd cimport close
 
-from .._base.native cimport Lock, lock_briefly, u32, unlock
-from .arenas cimport Arenas, arena_at, own_arenas
+from .._base.native cimport Lock, load_system, lock_briefly, u32, unlock
+from .arenas cimport GRAIN, Arenas, arena_at, own_arenas
 from .children cimport Child, add_child, forget_ended, hold
 from .extents cimport (
-    COLD, GRAIN, TAKEN, WARM, Extent, Shelf, carve, find, fits, put_back, shelve, split, unshelve)
+    COLD, TAKEN, WARM, Extent, Shelf, carve, find, fits, put_back, shelve, split, unshelve)
 from .headroom cimport has_room
 from .mapping cimport HUGE_PAGE, getpagesize, pthread_atfork, round_up
+from .snapshots cimport Copy, data_at, finish_copies, set_frozen, take_snapshots, thaw
 
 from .._base import settings
 from .mapping import unmappable
@@ -48,6 +49,7 @@ cdef Shelf warm, cold
 cdef Child* children = NULL
 cdef u32 forks = 0, frees = 0
 cdef int childs_end = -1
+cdef Copy* copies = NULL
 
 
 cdef int start() except -1:
@@ -66,17 +68,17 @@ cdef Grant take(u64 nbytes, u64 spare) noexcept nogil:
     if inherited or nbytes >= TOO_MUCH:
         return Grant(NULL, False, ENOMEM)
     cdef u64 size = round_up(max(nbytes, 1), page)
-    cdef Extent* extent = take_warm(size)
+    cdef Extent* extent = take_warm(size, max(nbytes, 1))
     if extent == NULL and children != NULL:
         release_held()
-        extent = take_warm(size)
+        extent = take_warm(size, max(nbytes, 1))
     if extent != NULL:
         return Grant(data_of(extent), False, 0)
-    cdef Grant grant = take_cold(size, spare)
+    cdef Grant grant = take_cold(size, max(nbytes, 1), spare)
     if grant.data == NULL and grant.code == ENOMEM:
         lock_briefly(&lock)
         trim_and_unlock(0)
-        grant = take_cold(size, spare)
+        grant = take_cold(size, max(nbytes, 1), spare)
     return grant
 
 
@@ -94,6 +96,10 @@ cdef bint give_back(void* data) noexcept nogil:
     if extent == NULL or inherited:
         return extent != NULL
     lock_briefly(&lock)
+    extent.used = 0
+    if heap.is_frozen(extent.offset) and not set_frozen(heap, extent.offset, extent.size, False):
+        unlock(&lock)  # and it is never used again
+        return True
     if children != NULL:
         frees += 1
         is_held = hold(children, extent)
@@ -107,32 +113,49 @@ cdef bint give_back(void* data) noexcept nogil:
     return True
 
 
+cdef void note_use(void* data, u64 nbytes) noexcept nogil:
+    """An array has been resized where it is."""
+    extent_at(data).used = nbytes
+
+
+cdef void share_again(u64 address, u64 nbytes) noexcept nogil:
+    """Thaw an array that no child has any longer, if this is all of it. The caller is about to
+    send or receive those bytes, and so no other thread may write to them."""
+    cdef Extent* extent = <Extent*>NULL if forks == 0 else extent_at(<void*>address)
+    if extent == NULL or not 0 < extent.used <= nbytes or not heap.is_frozen(extent.offset):
+        return
+    release_held()
+    lock_briefly(&lock)
+    if heap.is_frozen(extent.offset) and (children == NULL or extent.born >= children.number):
+        thaw(heap, extent)
+    unlock(&lock)
+
+
 cdef inline char* data_of(const Extent* extent) noexcept nogil:
-    cdef int k = arena_at(extent.offset)
-    return <char*>(heap.bases[k] + extent.offset - (<u64>1 << k))
+    return data_at(heap, extent.offset)
 
 
 cdef inline Extent* extent_at(void* data) noexcept nogil:
-    cdef u64 offset = 0 if <u64>data % GRAIN else heap.offset_of(<u64>data, 1)
+    cdef u64 offset = 0 if <u64>data % GRAIN else heap.locate(<u64>data, 1)
     if offset == 0:
         return NULL
     cdef int k = arena_at(offset)
     return extents[k] + (offset - (<u64>1 << k)) // GRAIN
 
 
-cdef inline Extent* take_warm(u64 size) noexcept nogil:
+cdef inline Extent* take_warm(u64 size, u64 used) noexcept nogil:
     cdef bint aligns
     lock_briefly(&lock)
     cdef Extent* extent = find(&warm, size, GRAIN)
     if extent != NULL:
         aligns = size >= HUGE_PAGE and fits(extent, size, HUGE_PAGE)
         extent = carve(&warm, extent, size, HUGE_PAGE if aligns else GRAIN)
-        extent.born = forks
+        extent.born, extent.used = forks, used
     unlock(&lock)
     return extent
 
 
-cdef Grant take_cold(u64 size, u64 spare) noexcept nogil:
+cdef Grant take_cold(u64 size, u64 used, u64 spare) noexcept nogil:
     cdef u64 alignment = HUGE_PAGE if size >= HUGE_PAGE else GRAIN
     # The rest of its last huge page goes to the warm shelf, if that can keep it.
     cdef u64 whole = round_up(size, alignment) if limit >= HUGE_PAGE else size
@@ -148,7 +171,6 @@ cdef Grant take_cold(u64 size, u64 spare) noexcept nogil:
         unlock(&lock)
         return Grant(NULL, False, -code)
     extent = carve(&cold, extent, whole, alignment)
-    extent.born = forks
     unlock(&lock)
     code = reserve(extent)
     if code:
@@ -157,6 +179,9 @@ cdef Grant take_cold(u64 size, u64 spare) noexcept nogil:
     if whole > size:
         lock_briefly(&lock)
         release_and_unlock(split(extent, size))
+    lock_briefly(&lock)
+    extent.born, extent.used = forks, used
+    unlock(&lock)
     return Grant(data_of(extent), True, 0)
 
 
@@ -251,21 +276,27 @@ cdef void release_held() noexcept nogil:
 
 cdef void before_fork() noexcept nogil:
     global forks, childs_end
+    cdef int k
     if not inherited:
         release_held()
         lock_briefly(&lock)
         forks += 1
         childs_end = add_child(&children, forks)
+        for k in range(FIRST_ARENA, 64):
+            if extents[k] != NULL:
+                take_snapshots(heap, extents[k], load_system(&calls_under_way) == 0, &copies)
 
 
 cdef void after_fork_in_parent() noexcept nogil:
     if not inherited:
         close(childs_end)
+        finish_copies(heap, &copies, False)
         unlock(&lock)
 
 
 cdef void after_fork_in_child() noexcept nogil:
     global inherited
+    finish_copies(heap, &copies, True)
     inherited = True  # so nothing here takes the lock again
 
 
@@ -300,7 +331,7 @@ def allocate(nbytes, bint zeroed=False):
         require_memory(nbytes)
         raise unmappable(nbytes, -grant.code) if grant.code < 0 else refusal(nbytes, grant.code)
     block.address = <u64>grant.data
-    block.offset = heap.offset_of(block.address, 1)
+    block.offset = heap.locate(block.address, 1)
     return block
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from mpi4py import MPI
 from torch.distributed.constants import default_pg_timeout
 
-from .._api.rendezvous import check_launcher, duplicate, rendezvous
+from .._api.rendezvous import check_launcher, duplicate, meet, rendezvous
 from .._base.blocking import call_blocking
 from .._base.errors import Error
 from .._core.wait import wait_request
@@ -46,6 +46,7 @@ def make_group(ranks: Sequence[int], timeout: timedelta) -> Group:
     what = f"making a process group on rank {world.rank} is waiting for its other ranks"
     wait = partial(wait_request, what=what, timeout=seconds)
     if list(ranks) == list(range(world.size)):
+        meet(world, wait)
         return Group(duplicate(world, wait), timeout)
     if isinstance(default := dist.group.WORLD, Group):
         _call_roll(default.handle, ranks, seconds)  # since a Create_group cannot be withdrawn

@@ -56,25 +56,16 @@ def goes_in_set_up(what, how):
     WORLD.Barrier()
 
 
-def falls_silent_in_idup():
-    """Rank 0 starts its part, and stays out of MPI until rank 1 has timed out."""
-    earlier = sdmacoll.Comm(WORLD)
-    window = earlier.window(1)
+def comes_after_a_timeout():
+    """The communicator stays usable, for another try too."""
     if RANK == 0:
-        made, request = WORLD.Idup()
-        window.put_signal(np.zeros(1), 1, 0)
-        while not window.local[0]:
-            time.sleep(0.01)
-        request.Wait()
-        made.Free()
+        WORLD.recv(source=1)
+        report_loss(lambda: sdmacoll.Comm(WORLD))
     else:
-        window.wait_signal(0, 1)
         with pytest.raises(sdmacoll.TimeoutError, match="join it"):
             sdmacoll.Comm(WORLD, timeout=0.3)
-        report("timed out")
-        with pytest.raises(sdmacoll.TimeoutError):
-            window.wait_signal(0, 2, timeout=0.05)
-        window.put_signal(np.ones(1), 0, 0)
+        WORLD.send("timed out", 0)
+    assert WORLD.allgather(RANK) == [0, 1]
     report(f"made another of {sdmacoll.Comm(WORLD).allreduce(1)}")
 
 

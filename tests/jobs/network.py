@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
@@ -17,6 +18,7 @@ from mpi4py import MPI
 
 import sdmacoll
 from sdmacoll._base.abort import abort
+from sdmacoll._core import wait
 from sdmacoll._transport.ucx import connect as ucx
 from sdmacoll._ucx.library import NoUcxError
 
@@ -256,6 +258,24 @@ def loses_rank_1(how):
         abort(1)
     if how == "kill":
         os._exit(1)  # MPI_Finalize would wait for the dead
+
+
+def is_stopped(who):
+    """A helper stops the ranks, as a scheduler or a debugger does, while rank 0 waits."""
+    if who == "all":
+        os.environ["SDMACOLL_SILENCE"] = "1"
+    wait.WARN_AFTER_SECONDS = 1
+    comm = sdmacoll.Comm(WORLD, timeout=1.5 if who == "all" else None)
+    comm.Barrier()
+    pids = " ".join(map(str, WORLD.allgather(os.getpid())[who != "all" :][::-1]))
+    if RANK == 1:
+        time.sleep(0.1)
+        script = f"for pid in {pids}; do kill -STOP $pid; sleep 0.1; done; sleep 2; kill -CONT {pids}"
+        subprocess.run(["sh", "-c", script], check=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        comm.Barrier()
+    report(f"went on after {[str(warning.message) for warning in caught]}")
 
 
 globals()[sys.argv[1]](*sys.argv[2:])

@@ -30,7 +30,6 @@ def test_bad_calls_on_one_rank_change_nothing(comm, path):
     gather, gatherv = comm.Allgather, comm.Allgatherv
     cases = [
         (ValueError, f"needs {16 * size}, but it has {16 * size - 4}", gather, send, recv[1:]),
-        (ValueError, "sendbuf has 12 bytes", gather, send[1:], recv),
         (BufferError, "recvbuf is read-only", gather, send, frozen(recv)),
         (BufferError, "recvbuf is read-only", gather, send, bytes(16 * size)),
         (BufferError, "recvbuf is read-only", gatherv, send, [frozen(recv), each]),

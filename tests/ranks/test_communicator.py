@@ -228,3 +228,79 @@ def test_communicators_and_windows_leave_nothing_behind(own_path):
         churn(turn)
     slack = sized(0, 4)  # the GPU's watchdog comes and goes, and may be holding the last ones
     assert np.abs(np.subtract(usage(), before)).max() <= slack
+
+
+@pytest.mark.host_memory
+def test_arguments_are_converted_as_mpi4py_converts_them(comm):
+    for color in (comm.rank / 2, np.bool_(comm.rank % 2), np.float32(comm.rank % 2)):
+        plain = MPI.COMM_WORLD.Split(color, -0.5 - comm.rank)
+        with comm.Split(color, -0.5 - comm.rank) as part:
+            assert part.Compare(plain) == MPI.CONGRUENT
+        plain.Free()
+    for root in (comm.size - 0.5, np.bool_(comm.size > 1), np.array(comm.size - 1)):
+        comm.Bcast(buffer := values(3, comm.rank), root)
+        assert same(buffer, values(3, int(root)))
+        comm.p2p.Sendrecv(buffer, comm.rank + 0.5, 2.0, buffer, np.int8(comm.rank), 2.5)
+
+
+@pytest.mark.host_memory
+@pytest.mark.mpi(min_size=2)
+def test_a_grid_that_leaves_a_rank_out(comm):
+    members = comm.size - 1
+    star = range(1, members + 1), [0] * members
+    for made in (comm.Create_cart([members]), comm.Create_graph(*star)):
+        assert isinstance(made, sdmacoll.Comm) == (comm.rank < members)
+        assert gathers(made) if made else made == MPI.COMM_NULL
+        made.free()
+
+
+@pytest.mark.host_memory
+def test_a_pickle_becomes_the_receivers_own_wrapper(comm, path):
+    with connect(path) as newer:
+        sent = comm.bcast({"comm": comm, "newer": newer})
+        assert sent["comm"] is comm
+        assert sent["newer"] is newer
+        assert gathers(sent["comm"])
+        pickled = pickle.dumps(newer)
+    assert pickle.loads(pickled) is not newer
+    with comm.Dup() as derived, pytest.raises(ValueError, match="cannot serialize"):
+        pickle.dumps(derived)
+
+
+@pytest.mark.host_memory
+def test_attribute_callbacks_run_as_often_as_in_mpi4py(path):
+    def story(wrap):
+        events = []
+        key = MPI.Comm.Create_keyval(
+            lambda *_: events.append("copy") or 1, lambda *_: events.append("delete")
+        )
+        MPI.COMM_WORLD.Set_attr(key, 1)
+        comm = wrap()
+        for made in (comm.Dup(), idup(comm), comm.Split()):
+            made.Barrier()
+            events.append(made.Get_attr(key))
+            made.Free()
+        MPI.COMM_WORLD.Delete_attr(key)
+        return events
+
+    assert story(lambda: connect(path)) == story(lambda: MPI.COMM_WORLD)
+
+
+@pytest.mark.host_memory
+def test_what_mpi_would_refuse_is_an_mpi_exception_too(comm):
+    data = np.zeros(2)
+    for kind, error_class, attempt in [
+        (ValueError, MPI.ERR_ROOT, lambda: comm.Bcast(data, comm.size)),
+        (TypeError, MPI.ERR_OP, lambda: comm.Allreduce(MPI.IN_PLACE, data, MPI.BAND)),
+        (ValueError, MPI.ERR_OP, lambda: comm.Ireduce(data, data.copy(), MPI.OP_NULL)),
+        (ValueError, MPI.ERR_TYPE, lambda: comm.Bcast([data, 1, MPI.DATATYPE_NULL])),
+        (ValueError, MPI.ERR_TRUNCATE, lambda: comm.Allgather(data, np.zeros(comm.size))),
+        (ValueError, MPI.ERR_RANK, lambda: comm.p2p.Send(data, comm.size)),
+        (ValueError, MPI.ERR_ARG, lambda: comm.Split(-7)),
+        (ValueError, MPI.ERR_COMM, lambda: sdmacoll.Comm(MPI.COMM_NULL).Barrier()),
+    ]:
+        with pytest.raises(MPI.Exception) as caught:
+            attempt()
+        copied = pickle.loads(pickle.dumps(caught.value))
+        assert isinstance(copied, kind)
+        assert (copied.Get_error_class(), str(copied)) == (error_class, str(caught.value))

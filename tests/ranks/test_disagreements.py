@@ -91,14 +91,6 @@ def test_allgatherv_counts_with_the_same_sum(comm):
         comm.Allgatherv(values(counts[comm.rank], 0), [zeros(sum(counts), "int32"), counts])
 
 
-@pytest.mark.parametrize("shape", [(2, 3), (200, 300)])
-def test_fortran_order_into_c_order(comm, shape):
-    buffer = xp.full(shape, comm.rank, order="C" if comm.rank else "F")
-    with pytest.raises(sdmacoll.MismatchError, match="rank 0's is in Fortran order"):
-        bcast_then_barrier(comm, buffer, 0)
-    assert (host(buffer) == comm.rank).all()
-
-
 @pytest.mark.host_memory
 def test_transports():
     with pytest.raises(sdmacoll.MismatchError, match="'shm' and rank 1 for 'sdma'"):

@@ -211,10 +211,10 @@ def test_bad_arguments_leave_the_communicator_usable(comm):
     one, many, counts = values(2, rank), zeros(2 * size, "int32"), [2] * size
     for error, words, attempt in [
         (ValueError, "root is", lambda: comm.Scatterv(many, one, size)),
-        (ValueError, "use Gatherv", lambda: comm.Gather(one, zeros(3 * size, "int32"), rank)),
+        (ValueError, "use Gatherv", lambda: comm.Gather(one, zeros(size, "int32"), rank)),
         (ValueError, "use Scatterv", lambda: comm.Scatter(many, one[:1], rank)),
         (ValueError, "use Alltoallv", lambda: comm.Alltoall(many, zeros(size, "int32"))),
-        (ValueError, "sends itself 4 bytes", lambda: comm.Gatherv(one[:1], [many, counts], rank)),
+        (ValueError, "sends itself 8 bytes", lambda: comm.Gatherv(one, [many, 1], rank)),
         (ValueError, "sendbuf holds", lambda: comm.Alltoallv([many, [3] * size], [many, counts])),
         (ValueError, "negative count", lambda: comm.Ialltoallv([many, [-1] * size], many)),
         (ValueError, "needs one for each", lambda: comm.Scatterv([many, [*counts, 0]], one, rank)),
@@ -240,8 +240,8 @@ def test_a_send_count_that_its_receiver_does_not_expect(path, name, count):
     with connect(path) as comm:
         set_up_gpu(comm)
         rank, size, root = comm.rank, comm.size, int(name == "Gatherv")
-        send, recv = values(count * size, rank), zeros(count * size, "int32", shared=rank == 0)
-        sent = [count - (rank == 0 and peer == 1) for peer in range(size)]
+        send, recv = values(count * size + 1, rank), zeros(count * size, "int32", shared=rank == 0)
+        sent = [count + (rank == 0 and peer == 1) for peer in range(size)]
         sendbuf = send[: sent[1]] if name == "Gatherv" else [send, sent]
         recvbuf = recv[:count] if name == "Scatterv" else [recv, [count] * size]
 
@@ -249,10 +249,59 @@ def test_a_send_count_that_its_receiver_does_not_expect(path, name, count):
             getattr(comm, name)(sendbuf, recvbuf, *rooted(name, root))
             comm.Barrier()
 
-        words = f"rank 0 sends {4 * count - 4} bytes to rank 1, which expects {4 * count}"
+        words = f"rank 0 sends {4 * count + 4} bytes to rank 1, which expects {4 * count}"
         with pytest.raises(sdmacoll.MismatchError, match=words):
             call_then_barrier()
         if path in NETWORK_PATHS:  # each block is checked by itself
             assert rank != 1 or not host(recv)[:count].any()
         else:
             assert not host(recv).any() or (name == "Scatterv" and rank != 1)
+
+
+@pytest.mark.host_memory
+@pytest.mark.parametrize("count", [2, 30_000])
+@pytest.mark.parametrize("step", [1, 2], ids=["dense", "strided"])
+def test_receive_buffers_may_have_room_to_spare(comm, count, step):
+    rank, size, room = comm.rank, comm.size, count + 1
+    counts = [room - (peer + 1) % 2 for peer in range(size)]
+
+    def receive(name, send, blocks, *root, **spec):
+        recv = np.full(blocks * room * step, -1, "int32")[::step]
+        getattr(comm, name)(send, [recv, *spec.values()] if spec else recv, *root)
+        return recv.reshape(blocks, room).tolist()
+
+    def padded(block):
+        return [*block, *[-1] * (room - len(block))]
+
+    whole = values(room * size, rank)
+    for root in {0, size - 1}:
+        roots = values(room * size, root)
+        got = receive("Scatterv", [whole, counts], 1, root)
+        assert got == [padded(roots[sum(counts[:rank]) :][: counts[rank]])]
+        got = receive("Scatter", whole[: count * size], 1, root)
+        assert got == [padded(roots[rank * count :][:count])]
+        got = receive("Gatherv", values(counts[rank], rank), size, root, counts=room)
+        assert rank != root or got == [padded(values(counts[at], at)) for at in range(size)]
+        got = receive("Gather", values(count, rank), size, root)
+        assert rank != root or got == [padded(values(count, at)) for at in range(size)]
+    got = receive("Allgather", values(count, rank), size)
+    assert got == [padded(values(count, at)) for at in range(size)]
+    got = receive("Alltoall", whole[: count * size], size)
+    assert got == [padded(values(room * size, at)[rank * count :][:count]) for at in range(size)]
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize(("count", "room"), [(3, 2), (30_000, 2), (30_000, 29_999)])
+def test_too_little_room_in_a_scatter(path, count, room):
+    with connect(path) as comm:
+        set_up_gpu(comm)
+        whole = zeros(count, "int32", shared=True)
+
+        def call_then_barrier():
+            comm.Scatter(values(count * comm.size, 0), whole[: room if comm.rank == 1 else count])
+            comm.Barrier()
+
+        with pytest.raises(sdmacoll.MismatchError) as caught:
+            call_then_barrier()
+        assert all(f" {4 * number}" in str(caught.value) for number in (count, room))
+        assert comm.rank != 1 or not host(whole).any()

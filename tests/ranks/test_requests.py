@@ -348,3 +348,17 @@ def test_threads_may_share_p2p(comm):
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(work, range(3)))
+
+
+@pytest.mark.host_memory
+def test_reductions_that_go_to_mpi_leave_nothing_behind_after_waitall(own_path):
+    pairs = np.zeros(1, [("value", "i4"), ("rank", "i4")])
+    with connect(own_path) as comm:
+        for turn in range(300):
+            pairs[0] = (comm.rank + turn) % comm.size, comm.rank
+            MPI.Request.Waitall([comm.Iallreduce(MPI.IN_PLACE, [pairs, MPI.TWOINT], MPI.MAXLOC)])
+            assert pairs["rank"] == (comm.size - 1 - turn) % comm.size
+        deadline = time.monotonic() + 10
+        while sum(type(it).__name__ == "CollectiveTask" for it in gc.get_objects()) > 20:
+            assert time.monotonic() < deadline
+            gc.collect()

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from unittest import mock
 
 import numpy as np
@@ -258,3 +258,44 @@ def test_a_waiter_sleeps(path):
             comm.Barrier()
             shares.append((time.process_time() - cpu) / max(time.monotonic() - start, 0.6))
         assert min(shares) < 0.1, shares
+
+
+@pytest.mark.host_memory
+def test_a_handler_never_sees_a_buffer_half_written(comm):
+    """Ranks take turns to be late, so that handlers also run as the last one comes."""
+    array = sdmacoll.empty(2 << 20, "int64")
+    seen, is_watching = [], False
+
+    def look(*_):
+        if is_watching:
+            before = set(array[::4099])
+            time.sleep(2e-3)
+            seen.append(before | set(array[::4099]))
+        signal.setitimer(signal.ITIMER_REAL, 1e-3)
+
+    with alarm(look):
+        signal.setitimer(signal.ITIMER_REAL, 1e-3)
+        for turn in range(12):
+            array[:] = turn + 1
+            WORLD.Barrier()
+            time.sleep((8 + turn % 5) * 1e-3 * (turn % comm.size == comm.rank))
+            is_watching = True
+            comm.Allreduce(MPI.IN_PLACE, array)
+            is_watching = False
+            assert (array == (turn + 1) * comm.size).all()
+    assert seen
+    assert [values for values in seen if len(values) > 1] == []
+
+
+@pytest.mark.host_memory
+def test_a_stall_suggests_the_raw_communicator(path):
+    with connect(path) as first:
+        first.Barrier()
+    with connect(path, timeout=0.5 if WORLD.rank == 0 else None) as comm:
+        if comm.rank == 0:
+            with pytest.raises(sdmacoll.TimeoutError, match="on the raw communicator"):
+                comm.Barrier()
+        WORLD.Barrier()
+        if comm.rank and path == "mpi":  # so that MPI's request ends
+            with suppress(sdmacoll.PeerLostError):
+                comm.Barrier()

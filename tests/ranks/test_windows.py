@@ -115,11 +115,15 @@ def test_bad_transfers_move_nothing(comm, window, path):
         assert not host(win.local).any()
 
 
-def test_fortran_order_is_refused_where_it_would_be_scrambled(comm, window):
+def test_fortran_order_lands_element_by_element(comm, window):
+    left, right = neighbours(comm)
     with window((2, 3), "int32") as win:
-        for transfer in (win.put, win.get):
-            with pytest.raises(ValueError, match="Fortran order"):
-                transfer(values(6, comm.rank).reshape(3, 2).T, 0)
+        win.put_signal(values(6, comm.rank).reshape(3, 2).T, right)
+        win.wait_signal(left, 1)
+        win.get(fetched := zeros((3, 2), "int32").T, comm.rank)
+        win.quiet()
+        assert same(win.local, data.values(6, left).reshape(3, 2).T)
+        assert same(fetched, win.local)
 
 
 def test_a_timed_out_wait_can_be_repeated(comm, window):

@@ -1,6 +1,6 @@
 """Checks that ranks make the same calls, before MPI is given a blocking one.
 
-The check is a sum of three words, and covers the nonblocking calls since the last. Those have none
+The check is a sum of four words, and covers the nonblocking calls since the last. Those have none
 of their own: MPI's Waitall would leave it unfinished, and peers would then wait for it.
 """
 
@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeAlias
 from ..._base.errors import Error, MismatchError
 from .. import explain
 from ..planner import Operation
+from ..signatures import Fit, differ_in_type, fit
 from .notices import Notices
 
 Words: TypeAlias = "array[int]"
@@ -31,49 +32,96 @@ class Entry(NamedTuple):
     blocks: bool
     digest: int
     balance: int  # as in a header on the board
-    layout: int  # of a Bcast's buffer
-    rival_layout: int  # the same shape in the other order
-    is_fortran: bool
-    sends: list[int]  # bytes, for each rank of a v-form
+    allows_room: bool
+    signature: int
+    wanted: int  # of the blocks that a nonblocking call receives
+    sources: list[int]  # of those
+    targets: list[int]  # of those that it sends, if it has a root
+    sends: list[int]  # bytes, for each rank of a v-form or a Scatter
     expects: list[int]
+
+
+class Heard(NamedTuple):
+    """Of each rank in a call."""
+
+    signatures: Words
+    sent: Words  # the bytes in its block to or from the root, if the call allows room
+    expected: Words
 
 
 class Agreement:
     def __init__(self, notices: Notices) -> None:
         self._notices, self._rank, self._size = notices, notices.rank, len(notices.processes)
         self._log: deque[Entry] = deque(maxlen=_LOG_ENTRIES)
-        self._broadcasts: deque[Entry] = deque(maxlen=_LOG_ENTRIES)  # since the last check
+        self._unchecked: deque[Entry] = deque(maxlen=_LOG_ENTRIES)
         self._digest = self._balance = 0
-        self._has_fortran = False  # among those
+        self._signatures = self._room = 0  # likewise, for what ranks may differ in
 
     def note(self, entry: Entry) -> None:
         self._log.append(entry)
+        self._unchecked.append(entry)
         self._digest = hash((self._digest, entry.digest, entry.blocks)) % (1 << _DIGEST_BITS)
-        self._balance = (self._balance + entry.balance) % (1 << 32)
-        if entry.call["operation"] == Operation.BCAST:
-            self._broadcasts.append(entry)
-            self._has_fortran |= entry.is_fortran
+        self._signatures = hash((self._signatures, entry.signature)) % (1 << _DIGEST_BITS)
+        if entry.allows_room:
+            self._room = (self._room + entry.balance) % (1 << 32)
+        else:
+            self._balance = (self._balance + entry.balance) % (1 << 32)
 
-    def check(self, entry: Entry, add_up: Callable[[Words], None]) -> None:
-        """Collective. `add_up` sums words over all ranks, in place."""
+    def check(self, entry: Entry, add_up: Callable[[Words], None]) -> Heard | None:
+        """Collective. `add_up` sums words over all ranks, in place. Returns None if all ranks'
+        blocks are like ours."""
         self.note(entry)
-        add_up(words := array("Q", [self._digest, self._balance, self._has_fortran]))
-        digests, balances, fortran_ranks = words
+        add_up(words := array("Q", [self._digest, self._balance, self._signatures, self._room]))
+        digests, balances, signatures, rooms = words
         if digests != self._digest * self._size or balances % (1 << 32):
             raise self._compare_logs()
-        if fortran_ranks:
-            self._compare_layouts(add_up)
-        self._broadcasts.clear()
-        self._has_fortran = False
+        is_alike = signatures == self._signatures * self._size and not rooms % (1 << 32)
+        heard = None if is_alike else self._compare_blocks(add_up)
+        self._unchecked.clear()
+        self._signatures = self._room = 0
+        return heard
 
-    def _compare_layouts(self, add_up: Callable[[Words], None]) -> None:
-        entries, processes = self._broadcasts, self._notices.processes
-        add_up(roots := array("Q", [it.layout * (it.call["root"] == self._rank) for it in entries]))
-        for entry, roots_layout in zip(entries, roots, strict=True):
-            if entry.layout and roots_layout == entry.rival_layout:
-                root = entry.call["root"]
-                ranks = (self._rank, root) if entry.is_fortran else (root, self._rank)
-                raise MismatchError(explain.layout_mismatch(processes, entry.call, *ranks))
+    def _compare_blocks(self, add_up: Callable[[Words], None]) -> Heard:
+        size = self._size
+        table = array("Q", [word for entry in self._unchecked for word in self._tell(entry)])
+        add_up(table)
+        rows = (table[start : start + size] for start in range(0, len(table), size))
+        for entry in self._unchecked:
+            heard = Heard(next(rows), next(rows), next(rows))
+            if text := self._misfit(entry, heard):
+                raise MismatchError(text)
+        return heard
+
+    def _tell(self, entry: Entry) -> list[int]:
+        """This rank's terms of a Heard."""
+        rank, root = self._rank, entry.call["root"]
+        signatures, sent, expected = ([0] * self._size for _ in Heard._fields)
+        signatures[rank] = entry.signature
+        if entry.allows_room and rank == root:
+            sent, expected = list(entry.sends), list(entry.expects)
+            sent[root] = expected[root] = 0
+        elif entry.allows_room:
+            sent[rank], expected[rank] = entry.sends[root], entry.expects[root]
+        return signatures + sent + expected
+
+    def _misfit(self, entry: Entry, heard: Heard) -> str | None:
+        processes, call = self._notices.processes, entry.call
+        for rank, (sent, expected) in enumerate(zip(heard.sent, heard.expected, strict=True)):
+            if sent > expected:
+                gathers = call["operation"] == Operation.GATHERV
+                sender, receiver = (rank, call["root"]) if gathers else (call["root"], rank)
+                return explain.count_mismatch(processes, call, sender, sent, receiver, expected)
+        for peer in entry.sources:
+            if fit(heard.signatures[peer], entry.wanted) != Fit.FITS:
+                return explain.signature_mismatch(
+                    processes, call, peer, heard.signatures[peer], self._rank, entry.wanted
+                )
+        for peer in entry.targets:
+            if differ_in_type(entry.signature, heard.signatures[peer]):
+                return explain.signature_mismatch(
+                    processes, call, self._rank, entry.signature, peer, heard.signatures[peer]
+                )
+        return None
 
     def _compare_logs(self) -> Error:
         """All ranks have seen the same sums, so all do this."""
@@ -106,7 +154,7 @@ class Agreement:
 
     def _other_count(self, logs: dict[int, list[Entry]]) -> str | None:
         for ours in logs[self._rank]:
-            entries = _entries_for(ours, logs) if ours.sends else {}
+            entries = _entries_for(ours, logs) if ours.sends and not ours.allows_room else {}
             for sender, receiver in permutations(entries, 2):
                 sent, expected = entries[sender].sends[receiver], entries[receiver].expects[sender]
                 if sent != expected:

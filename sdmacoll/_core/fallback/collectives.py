@@ -16,10 +16,11 @@ from ..._base.machines import Machines
 from .. import explain
 from ..datatypes import LARGEST_COUNT, Bytes, byte_message, run_of_bytes
 from ..wait import Pace, wait_request
-from .agreement import Agreement, Entry, Words
+from .agreement import Agreement, Entry, Heard, Words
 from .folds import Folder
 from .notices import Notices
-from .requests import Copies, MpiRequest, adopt, copy_out_at_completion
+from .requests import Copies, Header, MpiRequest, adopt
+from .signals import HeldSignals
 
 Result = TypeVar("Result")
 Then = Callable[[], None] | None
@@ -164,7 +165,7 @@ class MpiCollectives(_Collectives[None]):
     ) -> None:
         super().__init__(comm, timeout, machines)
         self.reason, self.notices = reason, notices
-        self.agreement = Agreement(notices)
+        self.agreement, self.held_signals = Agreement(notices), HeldSignals()
         self._refusal: tuple[type[Error], str] | None = None
         self._current: explain.Fingerprint
         self._lent: list[Any] | None = None  # not all of mpi4py's requests keep their buffers
@@ -201,9 +202,9 @@ class MpiCollectives(_Collectives[None]):
         if self._refusal:
             raise self._refusal[0](self._refusal[1])
 
-    def agree(self, entry: Entry) -> None:
+    def agree(self, entry: Entry) -> Heard | None:
         self._current = entry.call
-        self.agreement.check(entry, self._sum)
+        return self.agreement.check(entry, self._sum)
 
     def finish(self) -> None:
         self.notices.finished, self._lent = self._current["sequence"], None
@@ -262,8 +263,12 @@ class MpiCollectives(_Collectives[None]):
                 return
         doing = explain.through_mpi(self._current, self.notices.rank)
         what = f"{doing} is waiting for all {len(self.notices.processes)} ranks to {need}"
-        find_loss = partial(self.notices.loss_in_call, self._current["sequence"], doing)
-        wait_request(request, what, self._timeout, find_loss, pace)
+        self.held_signals.note_progress()
+        wait_request(request, what, self._timeout, partial(self._find_loss, doing), pace)
+
+    def _find_loss(self, doing: str) -> Error | None:
+        self.held_signals.release_if_stalled()
+        return self.notices.loss_in_call(self._current["sequence"], doing)
 
 
 _open: weakref.WeakSet[MpiCollectives] = weakref.WeakSet()
@@ -296,23 +301,24 @@ class MpiStarter(_Collectives[MPI.Request]):
         return self._call("Barrier", (), None)
 
     def as_given(
-        self, name: str, arguments: tuple[Any, ...], agreement: MPI.Request | None
+        self, name: str, arguments: tuple[Any, ...], header: Header | None, recv: Any = None
     ) -> MPI.Request:
-        """A call with mpi4py's arguments. `agreement` fails if a rank is making another."""
-        request = self._call(name, arguments, None)
-        request.agreement, request.buffers = agreement, arguments
+        """A call with mpi4py's arguments."""
+        request = self._call(name, arguments, recv)
+        request.header = header
+        if not request.unpack:
+            request.buffers = arguments
         return request
 
     def _call(
         self, name: str, arguments: tuple[Any, ...], recv: Bytes | None, then: Then = None
     ) -> MpiRequest:
         what = explain.through_mpi(self._entry.call, self.comm.rank)
-        request = adopt(self._start(name, arguments), what, "the other ranks", self._timeout)
+        started, copies = self._start(name, arguments), [*filter(None, [then]), *self._copies]
+        request = adopt(started, what, "the other ranks", self._timeout, recv, copies)
         if self._fallback:
             self._fallback.agreement.note(self._entry)
             number = self._entry.call["sequence"]
             self._fallback.notices.note_start(number, request)
             request.find_loss = partial(self._fallback.notices.loss_in_call, number)
-        if recv is not None:
-            copy_out_at_completion(recv, [then, *self._copies] if then else self._copies)
         return request

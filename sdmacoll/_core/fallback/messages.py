@@ -9,7 +9,7 @@ from ..._base.errors import TimeoutError
 from ..datatypes import Bytes, byte_message
 from ..wait import wait_until
 from .collectives import MpiCollectives
-from .requests import Copies, MpiRequest, adopt, copy_out_at_completion
+from .requests import Copies, MpiRequest, adopt
 
 
 class MpiMessages:
@@ -35,9 +35,7 @@ class MpiMessages:
                 f"receiving up to {data.nbytes} bytes from rank {source} with tag {tag}"
             )
         with byte_message(data) as message:
-            request = self._adopt(self._comm.Irecv(message, source, tag), what, source)
-        copy_out_at_completion(data, copies)
-        return request
+            return self._adopt(self._comm.Irecv(message, source, tag), what, source, data, copies)
 
     def wait_for_send(self, request: MpiRequest) -> None:
         try:
@@ -72,8 +70,15 @@ class MpiMessages:
         )
         return True
 
-    def _adopt(self, started: MPI.Request, what: str, peer: int) -> MpiRequest:
-        request = adopt(started, what, self._notices.name(peer), self._timeout)
+    def _adopt(
+        self,
+        started: MPI.Request,
+        what: str,
+        peer: int,
+        received: Bytes | None = None,
+        copies: Copies | None = None,
+    ) -> MpiRequest:
+        request = adopt(started, what, self._notices.name(peer), self._timeout, received, copies)
         request.find_loss = partial(self._notices.loss_of, peer)
         return request
 

@@ -1,17 +1,17 @@
 """MPI's own requests, with our timeout, and with packed copies that are unpacked in time."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Literal
+from typing import Literal, Protocol
 
 from mpi4py import MPI
 
 from ..._base.errors import Error, TruncationError
 from ..datatypes import Bytes
-from ..tickets import nullify
+from ..grequests import nullify
 from ..wait import wait_until
+from .unpacking import Unpacking, can_unpack_in_time, unpack_on_release
 
 Copies = Sequence[Callable[[], None]]
 
@@ -21,11 +21,20 @@ _EAGER_TESTS = 200_000  # before a wait with no timeout starts to rest, and so c
 _orphans: list[MPI.Request] = []
 
 
+class Header(Protocol):
+    """Of a call, posted for peers to compare. Its methods raise if one is making another."""
+
+    def wait(self) -> None: ...
+    def test(self) -> None: ...
+
+
 class MpiRequest(MPI.Request):
     what, awaited = "a request", "a peer"
     find_loss: Callable[[str], Error | None] | None = None  # given `what`
     timeout: float | None = None
-    agreement: MPI.Request | None = None  # ends first, unless MPI's would never end
+    header: Header | None = None  # ends first, unless MPI's would never end
+    advance: Callable[[], object] | None = None  # that of its Unpacking
+    unpack: Callable[[], object] | None = None  # or else, once it is complete
     buffers: object = None  # that mpi4py does not keep alive
 
     def __del__(self) -> None:
@@ -33,12 +42,12 @@ class MpiRequest(MPI.Request):
             _orphans.append(MPI.Request(self))
 
     def Wait(self, status: MPI.Status | None = None) -> Literal[True]:
-        if self.agreement:
-            self.agreement.Wait()
+        if self.header:
+            self.header.wait()
         if self.timeout is None:
             with explaining_truncation(self.what):
                 for _ in range(_EAGER_TESTS):  # MPI's Wait would hold up signals
-                    if MPI.Request.Test(self, status):
+                    if (not self.advance or self.advance()) and MPI.Request.Test(self, status):
                         return True
         what = f"{self.what} is waiting for {self.awaited}"
         find_loss = partial(self.find_loss, self.what) if self.find_loss else None
@@ -46,10 +55,20 @@ class MpiRequest(MPI.Request):
         return True
 
     def Test(self, status: MPI.Status | None = None) -> bool:
-        if self.agreement:
-            self.agreement.Test()
+        if self.header:
+            self.header.test()
         with explaining_truncation(self.what):
-            return super().Test(status)
+            return bool(not self.advance or self.advance()) and super().Test(status)
+
+    def Get_status(self, status: MPI.Status | None = None) -> bool:
+        if self.advance:
+            self.advance()
+        if (is_complete := super().Get_status(status)) and self.unpack:
+            self.unpack()
+        return is_complete
+
+    def get_status(self, status: MPI.Status | None = None) -> bool:
+        return self.Get_status(status)
 
     def wait(self, status: MPI.Status | None = None) -> None:
         self.Wait(status)
@@ -57,26 +76,42 @@ class MpiRequest(MPI.Request):
     def test(self, status: MPI.Status | None = None) -> tuple[bool, None]:
         return self.Test(status), None
 
+    def Cancel(self) -> None:
+        super().Cancel()
+        if self.advance:
+            self.advance()
+
+    def cancel(self) -> None:
+        self.Cancel()
+
     def Free(self) -> None:
         self.__del__()
         nullify(self)
 
 
-def adopt(started: MPI.Request, what: str, awaited: str, timeout: float | None) -> MpiRequest:
+def adopt(
+    started: MPI.Request,
+    what: str,
+    awaited: str,
+    timeout: float | None,
+    received: Bytes | None = None,
+    copies: Copies | None = None,
+) -> MpiRequest:
+    """`copies` deliver what `received` gets."""
     for _ in range(min(len(_orphans), 2)):  # more than can be added, so that the list shrinks
         with contextlib.suppress(IndexError, MPI.Exception):
             if not (orphan := _orphans.pop(0)).Test():
                 _orphans.append(orphan)
-    request = MpiRequest(started)
+    if copies and can_unpack_in_time():
+        unpacking = Unpacking(started, copies)
+        request = MpiRequest(unpacking.request)
+        request.advance = unpacking.advance
+    else:
+        request = MpiRequest(started)
+        if copies and received is not None:
+            request.unpack = unpack_on_release(received, copies)
     request.what, request.awaited, request.timeout = what, awaited, timeout
     return request
-
-
-def copy_out_at_completion(received: Bytes, copies: Copies | None) -> None:
-    """mpi4py drops a request's buffer as it completes, whichever Wait or Test does that. So
-    `received` must be the very array that it was given, and nothing else may keep it."""
-    if copies:
-        weakref.finalize(received, lambda: [copy() for copy in copies]).atexit = False
 
 
 @contextlib.contextmanager

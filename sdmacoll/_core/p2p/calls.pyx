@@ -11,6 +11,7 @@ from ..clock cimport now
 from ..executor cimport GIL_FREE_BYTES
 from ..habits cimport WORTH_A_THREAD
 from ..lane cimport admit, drive, hold, release
+from ..layouts cimport sign
 from ..mover cimport attend
 from ..mpi_progress cimport drain_mpi, drain_mpi_if_due
 from ..requests cimport check_status, hand_over, open_request, step_back
@@ -22,7 +23,7 @@ from .task cimport Counts, MessageTask
 
 from mpi4py import MPI
 
-from ..._base.errors import Error, TimeoutError
+from ..._base.errors import Error, MpiValueError, TimeoutError
 from ..gpu.order import Order
 
 cnp.import_array()
@@ -207,7 +208,9 @@ cdef class PointToPoint:
         if message.peer != NOBODY and role != PROBING:
             if task.buffer.role is not name:
                 task.buffer.role = name
-            take(task.buffer, buf, READ if role == SENDING else UPDATE, 1, False)
+            take(task.buffer, buf, READ if role == SENDING else UPDATE, 1)
+            sign(task.buffer, False)
+            message.signature = task.buffer.signature
             if task.buffer.on_gpu and not self.serves_gpus:
                 task.buffer.move_to_host(READ if role == SENDING else UPDATE)
             message.address, message.nbytes = task.buffer.address, task.buffer.nbytes
@@ -225,13 +228,15 @@ cdef class PointToPoint:
         elif message.peer == ANY_SOURCE and not sending:
             message.peer = ANY
         elif not 0 <= message.peer < self.size:
-            raise ValueError(
+            raise MpiValueError(
+                MPI.ERR_RANK,
                 f"{'dest' if sending else 'source'} is {message.peer}, but the communicator has "
                 f"ranks 0 to {self.size - 1}; for no rank, use MPI.PROC_NULL")
         if tag == ANY_TAG and not sending:
             message.tag = ANY
         elif <u64>tag > self.highest_tag:
-            raise ValueError(
+            raise MpiValueError(
+                MPI.ERR_TAG,
                 f"tag is {tag}, but tags are 0 to {self.highest_tag}, and only a receive or a "
                 "probe takes MPI.ANY_TAG")
         return 0

@@ -1,7 +1,7 @@
 cimport cython
 from libcpp.vector cimport vector
 
-from ..._base.native cimport Plan, Step, load_system, u8, u32, u64
+from ..._base.native cimport Plan, Step, load_system, u8, u64
 from ..._gpu.device cimport Device
 from ..._transport.contract cimport Transport
 from ..team cimport Team
@@ -44,10 +44,10 @@ cdef struct Envelope:
     u64 stamp  # a signal: how often the slot has been filled
     u8 kind
     u8 flags
-    unsigned short key_bytes  # of a grant to a far rank, whose payload is UCX's key to the place
+    unsigned short note  # a message's; in a grant to a far rank, the bytes of UCX's key to the place
     int tag
     u64 nbytes
-    u32 note
+    u64 signature
     Content content
 
 

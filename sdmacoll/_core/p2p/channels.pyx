@@ -42,7 +42,7 @@ cdef inline u64 carried(const Envelope* envelope) noexcept nogil:
     """The bytes that go through the ring."""
     if envelope.kind == FRAGMENT or (envelope.kind == WHOLE and envelope.nbytes > SHORT_BYTES):
         return envelope.nbytes
-    return envelope.key_bytes if envelope.kind == GRANT else 0
+    return envelope.note if envelope.kind == GRANT else 0
 
 
 cdef inline u64 whole_lines(u64 nbytes) noexcept nogil:

@@ -68,7 +68,7 @@ cdef bint grant(Channels channels, Message* message) noexcept nogil:
     cdef u64 end = message.wanted
     if message.staging:
         end = min(end, message.delivered + message.staging_bytes)
-    envelope.kind, envelope.tag, envelope.key_bytes, envelope.nbytes = GRANT, 0, 0, end
+    envelope.kind, envelope.tag, envelope.note, envelope.nbytes = GRANT, 0, 0, end
     envelope.flags = IN_GPU | (0 if message.staging else MAPPED)
     envelope.content.terms.id, envelope.content.terms.total = message.id, message.wanted
     envelope.content.terms.place = landing_place(channels, message)

@@ -1,4 +1,4 @@
-from ..._base.native cimport Condition, u32, u64
+from ..._base.native cimport Condition, u64
 from ..._transport.ucx.native cimport Loan
 from ..lane cimport Job
 from ..planner cimport Route
@@ -15,6 +15,13 @@ cdef enum Role:
     PROBING
 
 
+# What a receive does with a message that does not fit it.
+cdef enum Strictness:
+    LENIENT  # it takes what it can, as a program's does
+    ROOMY    # it halts the collective that it is part of, unless the message is just shorter
+    EXACT
+
+
 # One side of a message. Once matched, the receiver copies the bytes before a split, and the sender
 # those after it. Either share may be empty.
 cdef struct Message:
@@ -28,8 +35,11 @@ cdef struct Message:
     bint helps       # a send whose thread waits for nothing else
     bint committed   # it has been matched or offered, and cannot be taken back
     Route route
-    u32 note         # goes from the sender to the receiver
-    bint is_exact    # a receive refuses another length, or a layout that conflicts with its note
+    unsigned short note  # goes from the sender to the receiver
+    u64 signature    # of this side's buffer
+    u64 sent_signature  # once matched
+    bint is_refused  # for that, so nothing is written
+    Strictness strictness
 
     u64 id
     u64 place        # the other side's buffer, or 0 if the bytes go as fragments

@@ -10,15 +10,15 @@ from libc.string cimport memmove
 
 from ..._base.native cimport holds, kWhole, load_system, store_system
 from ..._transport.shm.copy cimport copy_bytes
-from ..buffers cimport layouts_conflict
 from ..chain cimport append, clear, is_empty, remove
 from ..lane cimport finish, hold, release
 from ..planner cimport EAGER
+from ..signatures cimport CLASHES, FITS, TRANSPOSED, Fit, fit_of
 from ..team cimport PRESENT
 from . cimport gpus
 from .channels cimport (
     BACKLOG, GRANT, OFFER, RING, SLOTS, TAKEN, WHOLE, Channel, backlog_cost, next_arrival)
-from .message cimport ANY, NOBODY, PROBING, RECEIVING, SENDING
+from .message cimport ANY, EXACT, LENIENT, NOBODY, PROBING, RECEIVING, SENDING
 from .rendezvous cimport (
     FAILED, LONG_COPY, NOT_READY, RESTING, UNMAPPABLE, WORKED, Work, accept, has_work, hear, offer,
     work)
@@ -135,6 +135,7 @@ cdef class Messenger(Lane):
                 and self.channels.has_room(message.peer, BACKLOG, cost)):
             envelope.kind, envelope.flags, envelope.note = WHOLE, 0, message.note
             envelope.tag, envelope.nbytes = message.tag, message.nbytes
+            envelope.signature = message.signature
             if not self.channels.send(message.peer, &envelope, <char*>message.address):
                 return False
             channel.used[<int>BACKLOG] += cost
@@ -153,6 +154,7 @@ cdef class Messenger(Lane):
         """It goes whole at any size, since slowing this sender would only deadlock it."""
         cdef Envelope envelope
         envelope.kind, envelope.tag, envelope.nbytes = WHOLE, message.tag, message.nbytes
+        envelope.note, envelope.signature = message.note, message.signature
         if not self.arrive(self.team.rank, &envelope, <char*>message.address):
             return False
         message.route = EAGER
@@ -230,13 +232,19 @@ cdef class Messenger(Lane):
                     const char* payload) noexcept nogil:
         message.peer, message.tag, message.length = source, envelope.tag, envelope.nbytes
         message.committed = True
-        if message.is_exact:
-            if envelope.nbytes != message.nbytes or layouts_conflict(envelope.note, message.note):
-                self.refused = message
-            message.note = envelope.note
-            if self.refused == message:
-                remove(&message.job.node)
-                return
+        message.note, message.sent_signature = envelope.note, envelope.signature
+        cdef Fit fit = FITS if envelope.signature == message.signature else fit_of(
+            envelope.signature, message.signature)
+        message.is_refused = fit == CLASHES or (
+            fit == TRANSPOSED and message.gpu_address and message.length == message.nbytes)
+        if message.strictness != LENIENT and (
+                message.is_refused or message.length > message.nbytes
+                or (message.length < message.nbytes and message.strictness == EXACT)):
+            self.refused = message
+            remove(&message.job.node)
+            return
+        if message.is_refused:
+            message.nbytes = 0
         if message.role == RECEIVING and envelope.kind == OFFER:
             if accept(self.channels, message, envelope):
                 self.file(message)

@@ -6,6 +6,7 @@ from libc.string cimport memcpy
 from ..._base.lines cimport CACHE_LINE
 from ..._base.native cimport holds, kGet, kPut, kWhole, load_system
 from ..._memory.arenas cimport Arenas
+from ..._memory.pool cimport share_again
 from ..._transport.contract cimport Abilities
 from ..._transport.shm.copy cimport copy_bytes
 from ..fences cimport finish_loads
@@ -24,6 +25,7 @@ cdef enum:
 
 cdef inline u64 heap_offset(Channels channels, const Message* message) noexcept nogil:
     cdef void* heap = channels.team.heaps[channels.team.rank]
+    share_again(message.address, message.nbytes)
     return (<Arenas>heap).offset_of(message.address, message.nbytes)
 
 
@@ -38,7 +40,8 @@ cdef bint offer(Channels channels, Message* message) noexcept nogil:
     """Returns False if the channel has no room."""
     cdef Envelope envelope
     envelope.kind, envelope.tag, envelope.nbytes = OFFER, message.tag, message.nbytes
-    envelope.note, envelope.content.terms.id = message.note, message.id
+    envelope.note, envelope.signature = message.note, message.signature
+    envelope.content.terms.id = message.id
     name_buffer(channels, message, &envelope)
     if message.helps:
         envelope.flags |= HELPS
@@ -99,10 +102,10 @@ cdef void hear(Message* message, const Envelope* envelope, const char* payload) 
         message.route = SPLIT if message.next else PUSH if message.place else STAGED
         message.owes_word = message.route != STAGED
         message.awaits_peer = message.route == SPLIT
-        if envelope.key_bytes:
-            message.key = malloc(envelope.key_bytes)
+        if envelope.note:
+            message.key = malloc(envelope.note)
             if message.key != NULL:
-                memcpy(message.key, payload, envelope.key_bytes)
+                memcpy(message.key, payload, envelope.note)
     elif envelope.kind == FRAGMENT:
         copy_bytes(<char*>message.address + message.delivered, payload, envelope.nbytes)
         message.delivered += envelope.nbytes
@@ -114,7 +117,7 @@ cdef void hear(Message* message, const Envelope* envelope, const char* payload) 
 cdef Work work(Channels channels, Message* message, u64 most) noexcept nogil:
     """Take this side's next step."""
     cdef Envelope envelope
-    envelope.flags = envelope.key_bytes = envelope.tag = envelope.nbytes = 0
+    envelope.flags = envelope.note = envelope.tag = envelope.nbytes = 0
     envelope.content.terms.id = message.id
     if message.owes_grant and message.between_gpus:
         if not gpus.is_ready(channels, message):
@@ -126,7 +129,7 @@ cdef Work work(Channels channels, Message* message, u64 most) noexcept nogil:
         envelope.content.terms.start, envelope.content.terms.place = message.end, 0
         if message.loan.memory != NULL:
             envelope.content.terms.place = message.address
-            envelope.key_bytes = message.loan.key_bytes
+            envelope.note = message.loan.key_bytes
         elif message.route != STAGED:
             name_buffer(channels, message, &envelope)
         if not channels.send(message.peer, &envelope, <char*>message.loan.key):

@@ -9,6 +9,8 @@ from ..._base.native cimport load_system, lock_briefly, unlock
 from .. cimport lane as lanes
 from ..buffers cimport drop
 from ..lane cimport hold, release
+from ..layouts cimport turn_back
+from ..signatures cimport TRANSPOSED, fit_of
 from ..team cimport Team
 from .channels cimport Channels, next_arrival
 from .message cimport ANY, NOBODY, PROBING, RECEIVING, SENDING
@@ -17,7 +19,7 @@ from .messenger cimport Arrival, Messenger
 from mpi4py import MPI
 
 from ..._base import log
-from ..._base.errors import PeerLostError, TruncationError
+from ..._base.errors import MismatchError, PeerLostError, TruncationError
 from ..._gpu.context import this_gpu
 from .. import explain as words
 from ..executor import NO_ANSWER
@@ -122,6 +124,12 @@ cdef class MessageTask(Task):
         return 0
 
     cdef int deliver(self) except -1:
+        cdef Message* message = &self.message
+        if (message.role == RECEIVING and message.sent_signature != message.signature
+                and message.length == message.nbytes and self.error is None
+                and fit_of(message.sent_signature, message.signature) == TRANSPOSED):
+            turn_back(self.buffer, 0, message.nbytes)
+            message.sent_signature = message.signature
         if self.buffer.copies is not None and self.error is None and not self.cancelled:
             self.buffer.deliver()
         return 0
@@ -131,7 +139,11 @@ cdef class MessageTask(Task):
         try:
             if self.error is not None or self.cancelled or message.peer == NOBODY:
                 return 0
-            if message.role == RECEIVING and message.length > message.nbytes:
+            if message.is_refused:
+                self.error = MismatchError(words.message_mismatch(
+                    message.tag, message.peer, message.sent_signature, self.lane.team.rank,
+                    message.signature))
+            elif message.role == RECEIVING and message.length > message.nbytes:
                 self.error = TruncationError(
                     f"rank {self.lane.team.rank} got a message of {message.length} bytes from rank "
                     f"{message.peer} with tag {message.tag}, but its buffer holds "

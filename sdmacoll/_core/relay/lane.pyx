@@ -12,16 +12,18 @@ from ..._transport.shm.copy cimport fan_out, stream_to_self
 from ..._transport.shm.reduce cimport reduce
 from ..arguments cimport Arguments
 from ..board cimport mix
-from ..buffers cimport FORTRAN_ORDER
 from ..clock cimport now
+from ..disagreements cimport signature_mismatch
 from ..executor cimport GIL_FREE_BYTES
 from ..gpu.program cimport Program, offer_of
 from ..lane cimport hold, release
 from ..p2p.channels cimport Channels, channels_bytes, next_arrival
-from ..p2p.message cimport RECEIVING, SENDING, Message
+from ..p2p.message cimport EXACT, PROBING, RECEIVING, ROOMY, SENDING, Message, Role
 from ..p2p.messenger cimport Messenger
 from ..planner cimport (
-    BARRIER, BCAST, EAGER, ON_HOST, PUSH, Call, block_bytes, has_common_counts, received_bytes)
+    BARRIER, BCAST, EAGER, GATHER, GATHERV, ON_HOST, PUSH, SCATTER, SCATTERV, Call, allows_room,
+    block_bytes, bytes_from, has_common_counts, is_reduction, received_bytes)
+from ..signatures cimport merged
 from ..turns cimport (
     DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, RELAYING, WAITING, CollectiveLane, Outcome,
     grants_hold)
@@ -29,7 +31,8 @@ from ..wait cimport MOVING, OVER, STILL, Sign, wait_patiently
 from .ledger cimport MOST_UNCHECKED, Ledger, Log
 from .preface cimport Preface
 from .schedule cimport (
-    COPY, FOLD, INPUT, KEPT, OPERAND, OUTPUT, SEND, WORK, WORK_BYTES, Move, Schedule)
+    COPY, FOLD, INPUT, KEPT, OPERAND, OUTPUT, PAIRWISE, RECEIVE, SEND, WORK, WORK_BYTES, Move,
+    Schedule)
 
 from ..._base.errors import MismatchError
 from .. import explain as words
@@ -53,8 +56,10 @@ cdef class RelayLane(CollectiveLane):
     # The current call.
     cdef char* areas[4]
     cdef int tag
-    cdef u32 layout
-    cdef u32 note  # goes with each message: Bcast's layout, or what all ranks so far offer
+    cdef Call bundled  # a Scatter, with empty blocks if they are too long to be bundled
+    cdef u32 note  # goes with each message: see begin_scatter, or what all ranks so far offer
+    cdef u64 heard  # the merged signatures of the blocks that have come, but for those sent pairwise
+    cdef int informant  # the last rank that added to it, or -1
     cdef u64 round
     cdef bint has_written  # to the receive buffer, more than this rank's own block
     cdef vector[Message] messages
@@ -74,6 +79,7 @@ cdef class RelayLane(CollectiveLane):
         self.messenger, self.schedule = Messenger(channels), Schedule(machine_of)
         self.team = self.messenger.team
         self.ledger, self.preface = Ledger(self.team), Preface()
+        self.messages.resize(1)
         self.barrier.operation, self.barrier.in_place = BARRIER, True
         self.barrier.rank, self.barrier.size = self.team.rank, self.team.size
 
@@ -125,21 +131,53 @@ cdef class RelayLane(CollectiveLane):
         self.tag = mix(self.ledger.digest, self.ledger.sequence) >> 33
         self.areas[<int>INPUT] = <char*>arguments.send.address
         self.areas[<int>OUTPUT] = <char*>arguments.recv.address
-        self.layout = arguments.recv.layout if call.operation == BCAST else 0
-        self.note = self.layout
-        if on_host:
+        self.arguments, self.informant, self.note = <void*>arguments, -1, 0
+        if on_host and call.operation == SCATTER:
+            self.begin_scatter()
+        elif on_host:
             self.begin(call)
         elif self.preface.prepare(call):
-            if call.operation != BCAST:
-                self.areas[<int>INPUT] = <char*>self.preface.claims.data()
-                self.areas[<int>OUTPUT] = <char*>self.preface.heard.data()
+            self.areas[<int>INPUT] = <char*>self.preface.claims.data()
+            self.areas[<int>OUTPUT] = <char*>self.preface.heard.data()
             self.begin(&self.preface.call)
         else:
             self.compare_offers()
 
     cdef void compare_offers(self) noexcept nogil:
-        self.layout, self.note = 0, offer_of(self.program)
+        self.note = offer_of(self.program)
         self.begin(&self.barrier)
+
+    cdef void begin_scatter(self) noexcept nogil:
+        """Only the root knows the size of a block, so bundles always go down the tree. Their note
+        is that size plus 1, or 0 if they are empty and the blocks follow pairwise."""
+        cdef const Call* call = self.call
+        cdef const Move* move
+        cdef size_t index
+        self.bundled = call[0]
+        self.schedule.begin(call)
+        if call.rank == call.root and self.schedule.method != PAIRWISE:
+            self.note = call.largest + 1
+        else:
+            self.bundled.largest = self.bundled.total = 0
+        self.begin(&self.bundled)
+        for round in range(0 if call.rank == call.root else self.schedule.rounds):
+            self.schedule.plan_round(round)
+            for index in range(self.schedule.moves.size()):
+                move = &self.schedule.moves[index]
+                if move.act == RECEIVE:
+                    self.messenger.submit(self.next_message(PROBING, move.peer))
+                    return
+
+    cdef bint learn_blocks(self, const Message* probe) noexcept nogil:
+        """Returns False if they are too long."""
+        self.note = probe.note
+        if self.note > self.call.largest + 1:
+            return False
+        if self.note:
+            (<Arguments>self.arguments).shorten(self.call.root, self.note - 1)
+            self.bundled = self.call[0]
+            self.schedule.begin(&self.bundled)
+        return True
 
     cdef void begin(self, const Call* call) noexcept nogil:
         self.schedule.begin(call)
@@ -167,7 +205,8 @@ cdef class RelayLane(CollectiveLane):
             if self.messenger.unfinished:
                 self.bell = self.messenger.bell
                 return LONG_COPY if more else WAITING
-            self.end_round()
+            if not self.end_round():
+                return DISAGREED
             if self.round < self.schedule.rounds:
                 if not self.start_round():
                     return FAULT
@@ -177,8 +216,12 @@ cdef class RelayLane(CollectiveLane):
                     self.culprit = peer
                     return DISAGREED
                 self.compare_offers()
+            elif self.schedule.call == &self.bundled and self.note == 0:
+                self.informant, self.round = -1, 0
+                self.schedule.begin_pairwise(self.call)
+            elif not self.accepts_what_came():
+                return DISAGREED
             elif self.unchecked >= MOST_UNCHECKED:
-                self.layout = self.note = 0
                 self.begin(&self.barrier)
             elif self.call.residence == ON_HOST:
                 return self.complete()
@@ -233,28 +276,87 @@ cdef class RelayLane(CollectiveLane):
             reduce(self.call.reduction, &fold)
         self.operands.clear()
 
-    cdef inline void submit(self, const Move* move, char* address) noexcept nogil:
+    cdef inline Message* next_message(self, Role role, int peer) noexcept nogil:
         cdef Message* message = &self.messages[self.message_count]
         self.message_count += 1
         memset(message, 0, sizeof(Message))
-        message.role = SENDING if move.act == SEND else RECEIVING
-        message.peer, message.tag, message.is_exact = move.peer, self.tag, True
-        message.address, message.nbytes = <u64>address, move.nbytes
-        message.note = self.note if move.act == SEND else self.layout
+        message.role, message.peer, message.tag = role, peer, self.tag
+        return message
+
+    cdef inline void submit(self, const Move* move, char* address) noexcept nogil:
+        cdef Message* message = self.next_message(
+            SENDING if move.act == SEND else RECEIVING, move.peer)
+        cdef bint is_pairwise = self.schedule.method == PAIRWISE
+        message.address, message.nbytes, message.note = <u64>address, move.nbytes, self.note
+        message.strictness = ROOMY if is_pairwise and allows_room(self.call) else EXACT
+        if not self.carries_signatures() or (is_pairwise and not move.nbytes):
+            pass
+        elif move.act == SEND:
+            message.signature = self.passed_on()
+        elif is_reduction(self.call.operation):
+            message.signature = self.call.signature
+        elif move.nbytes:
+            message.signature = (<Arguments>self.arguments).wanted
         self.messenger.submit(message)
 
-    cdef inline void end_round(self) noexcept nogil:
+    cdef inline bint carries_signatures(self) noexcept nogil:
+        """On the GPU, the barrier before a call does."""
+        return self.schedule.call != (
+            &self.barrier if self.call.residence == ON_HOST else &self.preface.call)
+
+    cdef inline u64 passed_on(self) noexcept nogil:
+        """The signature of all the blocks that this rank has to send."""
+        cdef const Call* call = self.call
+        cdef bint is_source = True
+        if call.operation in (BCAST, SCATTER, SCATTERV):
+            is_source = call.rank == call.root
+        elif call.operation in (GATHER, GATHERV):
+            is_source = call.rank != call.root
+        if self.informant < 0:
+            return call.signature if is_source else 0
+        return merged(call.signature, self.heard) if is_source else self.heard
+
+    cdef inline bint end_round(self) noexcept nogil:
+        """Returns False if what came does not fit."""
         cdef const Message* message
         cdef size_t index
         for index in range(self.message_count):
             message = &self.messages[index]
             self.has_written |= self.writes_output(message)
-            if message.route != EAGER:
+            if message.role == PROBING:
+                if not self.learn_blocks(message):
+                    return False
+            elif message.route != EAGER:
                 self.route = PUSH
-            if message.role == RECEIVING:
-                self.note = message.note & (
-                    ~0u if self.schedule.call.operation == BCAST else self.note)
+            if message.role == RECEIVING and self.carries_signatures():
+                self.hear(message)
         self.message_count = 0
+        return True
+
+    cdef inline void hear(self, const Message* message) noexcept nogil:
+        cdef u64 theirs = message.sent_signature
+        if self.call.residence != ON_HOST:
+            self.note &= message.note
+        if self.schedule.method != PAIRWISE:
+            self.heard = theirs if self.informant < 0 else merged(self.heard, theirs)
+            self.informant = message.peer
+            return
+        if message.length < message.nbytes:
+            (<Arguments>self.arguments).shorten(message.peer, message.length)
+        (<Arguments>self.arguments).accepts(message.peer, theirs)  # the messenger refuses a clash
+
+    cdef bint accepts_what_came(self) noexcept nogil:
+        cdef int peer
+        if self.informant < 0 or self.heard == (<Arguments>self.arguments).wanted:
+            return True
+        for peer in range(self.call.size):
+            if peer != self.call.rank and (
+                    is_reduction(self.call.operation) or bytes_from(self.call, peer)):
+                if not (<Arguments>self.arguments).accepts(peer, self.heard):
+                    self.culprit = peer
+                    return False
+        self.informant = -1
+        return True
 
     cdef Outcome check_grants(self) noexcept nogil:
         return grants_hold(self, self.ledger.sequence)
@@ -319,24 +421,26 @@ cdef class RelayLane(CollectiveLane):
 
     cdef object mismatch_error(self, int peer):
         cdef const Message* message = self.messenger.refused
-        cdef int rank = self.team.rank, root = self.call.root
-        processes = self.team.processes
-        if message == NULL and self.failure == DISAGREED:
-            return MismatchError(words.count_mismatch(
-                processes, self.ledger.last_fingerprint_of(rank), peer, self.preface.heard[peer],
-                rank, received_bytes(self.call, peer)))
-        if message == NULL:
+        cdef int rank = self.team.rank
+        processes, call = self.team.processes, self.ledger.last_fingerprint_of(rank)
+        if self.failure != DISAGREED:
             ours, theirs = self.ledger.first_difference(peer)
             counts = [block_bytes(self.call, other) for other in range(self.team.size)
                       if has_common_counts(self.call.operation)]
             return MismatchError(words.mismatch(processes, rank, ours, peer, theirs, counts))
-        call = self.ledger.last_fingerprint_of(rank)
-        if message.length != message.nbytes:
-            return MismatchError(
-                words.count_mismatch(processes, call, peer, message.length, rank, message.nbytes))
-        if message.note & FORTRAN_ORDER:
-            return MismatchError(words.layout_mismatch(processes, call, root, rank))
-        return MismatchError(words.layout_mismatch(processes, call, rank, root))
+        if self.call.operation in (BCAST, SCATTER):
+            peer = self.call.root
+        if message != NULL and not message.is_refused:
+            sent, expected = message.length, message.nbytes
+        elif message == NULL and self.schedule.call == &self.preface.call:
+            sent, expected = self.preface.heard[peer], received_bytes(self.call, peer)
+        elif self.schedule.call == &self.bundled and self.note > self.call.largest + 1:
+            sent, expected = self.note - 1, self.call.largest
+        else:
+            return MismatchError(signature_mismatch(
+                processes, call, <Arguments>self.arguments, peer,
+                self.heard if message == NULL else message.sent_signature))
+        return MismatchError(words.count_mismatch(processes, call, peer, sent, rank, expected))
 
     cdef object fault_error(self):
         return self.messenger.halt_error(self.doing())

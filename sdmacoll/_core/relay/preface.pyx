@@ -1,9 +1,9 @@
-"""A call on host memory that compares the layouts or counts of one on the GPU, before that runs."""
+"""A call on host memory that compares the counts of one on the GPU, before that runs."""
 
 cimport cython
 from libc.string cimport memset
 
-from ..planner cimport ALLTOALL, BCAST, has_own_counts, received_bytes, sent_bytes
+from ..planner cimport ALLTOALL, has_own_counts, received_bytes, sent_bytes
 
 
 @cython.final
@@ -11,10 +11,6 @@ cdef class Preface:
     cdef bint prepare(self, const Call* call) noexcept nogil:
         """Returns False if the call needs none."""
         cdef int peer
-        if call.operation == BCAST:  # its messages carry the layout
-            self.call = call[0]
-            self.call.total = self.call.largest = 0
-            return True
         if not has_own_counts(call.operation):
             return False
         self.claims.resize(call.size)
@@ -29,7 +25,7 @@ cdef class Preface:
     cdef int dissenter(self, const Call* call) noexcept nogil:
         """Once it has run: a rank that would send what the call does not expect, or -1."""
         cdef int peer
-        for peer in range(call.size if self.call.operation == ALLTOALL else 0):
+        for peer in range(call.size):
             if peer != call.rank and self.heard[peer] != received_bytes(call, peer):
                 return peer
         return -1

@@ -64,6 +64,7 @@ cdef class Schedule:
     cdef vector[Move] moves
 
     cdef void begin(self, const Call* call) noexcept nogil
+    cdef void begin_pairwise(self, const Call* call) noexcept nogil
     cdef bint is_worth_bundling(self) noexcept nogil
     cdef void begin_bundle(self) noexcept nogil
     cdef void begin_spread(self) noexcept nogil

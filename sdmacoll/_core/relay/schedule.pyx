@@ -69,10 +69,13 @@ cdef class Schedule:
         elif self.is_worth_bundling():
             self.begin_bundle()
         elif is_personal(call.operation):
-            self.method, self.rounds = PAIRWISE, 1
-            self.hears_all = call.operation == ALLTOALL or call.operation == ALLTOALLV
+            self.begin_pairwise(call)
         else:
             self.begin_spread()
+
+    cdef void begin_pairwise(self, const Call* call) noexcept nogil:
+        self.call, self.method, self.rounds = call, PAIRWISE, 1
+        self.hears_all = call.operation == ALLTOALL or call.operation == ALLTOALLV
 
     cdef bint is_worth_bundling(self) noexcept nogil:
         """In a personal v-form, no rank knows the size of a machine's bundle."""

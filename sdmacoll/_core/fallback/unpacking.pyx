@@ -1,0 +1,113 @@
+"""Nonblocking calls through MPI that receive into a private copy.
+
+The program can learn that a request is complete in many ways, through copies of its handle too. So
+it gets a generalised request, which completes only once the copy has been delivered. MPICH polls
+that itself, and under other MPIs a thread does.
+"""
+
+import functools
+import threading
+import time
+import weakref
+
+from mpi4py import MPI
+
+from ..._base.threads import start_thread
+from ..grequests import IS_POLLED, start_request
+from ..team import finalize_hooks
+
+_NAP_SECONDS = 50e-6
+
+_watched = []
+_has_work = threading.Condition()
+
+
+def can_unpack_in_time():
+    return IS_POLLED or MPI.Query_thread() == MPI.THREAD_MULTIPLE
+
+
+cdef class Unpacking:
+    """It is compiled so that Ctrl-C cannot come between two of its steps."""
+
+    cdef readonly object request
+    cdef object _started, _status, _error
+    cdef list _copies
+    cdef bint _is_busy, _is_done, _must_cancel
+
+    def __init__(self, started, copies):
+        self._started, self._copies, self._status = started, list(copies), MPI.Status()
+        self.request = start_request(self)
+        if not IS_POLLED:
+            _start_watching()
+            with _has_work:
+                _watched.append(self)
+                _has_work.notify()
+
+    def advance(self):
+        """Returns whether the request is complete. After Ctrl-C, the next call goes on."""
+        if not (self._is_busy or self._is_done):
+            self._is_busy = True
+            try:
+                if self._deliver():
+                    self.request.Complete()
+                    self._is_done = True
+            finally:
+                self._is_busy = False
+        return self._is_done
+
+    cdef bint _deliver(self) except -1:
+        try:
+            if self._started and self._must_cancel:
+                self._must_cancel = False
+                self._started.Cancel()
+            if self._started and not self._started.Test(self._status):
+                return False
+            while self._copies:
+                self._copies[0]()
+                del self._copies[0]
+        except Exception as error:
+            self._error = error
+        return True
+
+    def on_poll(self, patiently):
+        self.advance()
+
+    def on_query(self, status):
+        status.source, status.tag = self._status.source, self._status.tag
+        status.count, status.cancelled = self._status.count, self._status.cancelled
+        if self._error is not None:
+            raise MPI.Exception(getattr(self._error, "error_class", MPI.ERR_OTHER))
+
+    def on_free(self):
+        pass
+
+    def on_cancel(self, completed):
+        self._must_cancel = True  # later, since MPICH holds a lock that Cancel needs
+
+
+def _watch():
+    while True:
+        with _has_work:
+            _has_work.wait_for(lambda: _watched)
+            _watched[:] = [unpacking for unpacking in _watched if not unpacking.advance()]
+        time.sleep(_NAP_SECONDS)
+
+
+def _stop_watching():
+    with _has_work:
+        _watched.clear()
+
+
+@functools.cache
+def _start_watching():
+    start_thread(_watch, "unpacker")
+    finalize_hooks.append(_stop_watching)
+
+
+def unpack_on_release(received, copies):
+    """Where neither can be had. mpi4py drops a request's buffer as it completes, whichever Wait or
+    Test does that. So `received` must be the very array that it was given, and nothing else may
+    keep it. Calling the result unpacks sooner."""
+    unpack = weakref.finalize(received, lambda: [copy() for copy in copies])
+    unpack.atexit = False
+    return unpack

@@ -1,0 +1,2 @@
+cdef bint is_null(request) noexcept
+cdef void make_null(request) noexcept

@@ -1,3 +1,0 @@
-from mpi4py import MPI
-
-def nullify(request: MPI.Request) -> None: ...
