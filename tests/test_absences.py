@@ -53,7 +53,7 @@ def test_a_rank_that_misses_the_set_up_of_its_group_is_named(name):
 @pytest.mark.parametrize("place", [{}, {"hosts": "1+1"}])
 def test_a_latecomer_hears_that_a_set_up_timed_out(place):
     output = succeeded(job(2, "comes_after_a_timeout", **place))
-    assert reports(output, "rank 1 gave up on sdmacoll's set-up") == [0]
+    assert reports(output, "rank 1 timed out after 0.3 s") == [0]
     assert reports(output, "made another of 2") == [0, 1]
 
 

@@ -12,7 +12,7 @@ from mpi4py import MPI
 
 from .._base.blocking import Testable, Wait, call_blocking, is_in_use, uses_thread
 from .._base.bootstrap import Bootstrap, ranks_in
-from .._base.errors import Error, PeerLostError
+from .._base.errors import Error, PeerLostError, TimeoutError
 from .._base.installation import launcher_mismatch
 from .._core.fallback.collectives import MpiCollectives
 from .._core.team import Team, ending_of
@@ -58,7 +58,7 @@ def rendezvous(
     wait = partial(_wait, comm, timeout, of, parent)
     with _explaining_mpi():
         if parent is None:
-            meet(comm, partial(wait, has_joined=False))
+            meet(comm, timeout, partial(wait, has_joined=False))
         private = duplicate(comm, partial(wait, has_joined=False))
         try:
             yield Bootstrap(private, wait)
@@ -70,22 +70,24 @@ def rendezvous(
                 private.Free()
 
 
-def meet(comm: MPI.Intracomm, wait: Wait) -> None:
+def meet(comm: MPI.Intracomm, timeout: float | None, wait: Wait) -> None:
     """Collective. Ranks may then make a blocking call. If one gives up, `comm` stays usable: it has
     still started both steps, and so tells a latecomer."""
-    raw, quitter = MPI.Intracomm(comm), array("i", [-1])
+    raw, news = MPI.Intracomm(comm), array("d", [-1, 0])  # a rank that gave up, and its timeout
     try:
         wait(raw.Ibarrier())
-    except BaseException:
-        quitter[0] = comm.rank
-        _abandoned.append(raw.Iallreduce(MPI.IN_PLACE, quitter, MPI.MAX))
+    except BaseException as error:
+        news[0], news[1] = comm.rank, (isinstance(error, TimeoutError) and timeout) or 0
+        _abandoned.append(raw.Iallreduce(MPI.IN_PLACE, news, MPI.MAX))
         raise
-    wait(raw.Iallreduce(MPI.IN_PLACE, quitter, MPI.MAX))
-    if quitter[0] >= 0:
-        raise PeerLostError(
-            f"rank {quitter[0]} gave up on sdmacoll's set-up before rank {comm.rank} or another had "
-            "joined it. Look for the cause in that rank's output."
+    wait(raw.Iallreduce(MPI.IN_PLACE, news, MPI.MAX))
+    what = f"sdmacoll's set-up was waiting for all {comm.size} ranks to join it"
+    if news[1]:
+        raise TimeoutError(
+            f"rank {news[0]:g} timed out after {news[1]:g} s: {what}. All may try again."
         )
+    if news[0] >= 0:
+        raise PeerLostError(f"rank {news[0]:g} gave up while {what}. Look in its output for why.")
 
 
 def duplicate(comm: MPI.Intracomm, wait: Wait) -> MPI.Intracomm:

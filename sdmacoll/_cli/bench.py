@@ -2,8 +2,10 @@
 
 import importlib.util
 import os
+import socket
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
 from pathlib import Path
 
 from mpi4py import MPI
@@ -11,12 +13,14 @@ from mpi4py import MPI
 from .._api.comm import Comm
 from .._base.sizes import format_bytes
 from . import report
+from .arrivals import Arrival
 from .common import define_transport, positive, say, say_facts, size
 from .devices import choose_device, define_device
 from .operations import OPERATIONS, PAIRED
 from .timing import measure
 
 _SIZES = "8,64,512,4k,16k,64k,256k,1M,4M,16M,64M"
+_LATENESS = "0.1,2,20"
 _STDOUT = Path("-")
 
 
@@ -40,6 +44,18 @@ def define(parser: ArgumentParser, name: str) -> None:
     )
     parser.add_argument(
         "--touch", action="store_true", help="rewrite the input and read the output in each round"
+    )
+    parser.add_argument(
+        "--late",
+        metavar="MS",
+        nargs="?",
+        const=_LATENESS,
+        default=[],
+        type=_lateness,
+        help=f"time single calls, to which ranks take turns to come late (default MS: {_LATENESS})",
+    )
+    parser.add_argument(
+        "--cold", action="store_true", help="time single calls, and evict the caches before each"
     )
     parser.add_argument(
         "--skip",
@@ -74,9 +90,15 @@ def main(options: Namespace) -> int:
     for operation in options.operations:
         if operation not in possible:
             raise ValueError(f"{operation} needs two ranks: start it with mpirun -np 2")
+    arrivals: list[Arrival | None] = [*options.late, *[Arrival(is_cold=True)] * options.cold]
+    if arrivals and (options.touch or options.plot):
+        raise ValueError("--touch and --plot are for hot loops: leave out --late and --cold")
+    if arrivals and len(set(MPI.COMM_WORLD.allgather(socket.gethostname()))) > 1:
+        raise ValueError("--late and --cold compare the ranks' clocks: run them on one machine")
     cases = [
-        (operation, nbytes)
+        (operation, arrival, nbytes)
         for operation in dict.fromkeys(options.operations or possible)
+        for arrival in arrivals or [None]
         for nbytes in ([0] if operation == "barrier" else options.sizes)
     ]
     results = []
@@ -90,11 +112,13 @@ def main(options: Namespace) -> int:
         facts = device.facts(comm) | {"method": method}
         if show:
             say_facts(facts)
-        for index, (operation, nbytes) in enumerate(cases):
+        for index, (operation, arrival, nbytes) in enumerate(cases):
             _progress(f"[{index + 1}/{len(cases)}] {operation} {format_bytes(nbytes)}", show)
-            result = measure(comm, device, operation, nbytes, options.samples, options.touch, floor)
+            result = measure(
+                comm, device, operation, nbytes, options.samples, options.touch, floor, arrival
+            )
             _progress("", show)
-            if show and (index == 0 or cases[index - 1][0] != operation):
+            if show and (index == 0 or cases[index - 1][:2] != (operation, arrival)):
                 say(report.heading(result))
             if show:
                 say(report.row(result))
@@ -130,6 +154,13 @@ def _operation(text: str) -> str:
 
 def _sizes(text: str) -> list[int]:
     return [size(item) for item in text.split(",")]
+
+
+def _lateness(text: str) -> list[Arrival]:
+    with suppress(ValueError):
+        if all(0 < float(item) <= 1000 for item in text.split(",")):
+            return [Arrival(float(item) / 1e3) for item in text.split(",")]
+    raise ArgumentTypeError(f"{text!r} is not milliseconds up to 1000, such as {_LATENESS}")
 
 
 def _output(text: str) -> Path:

@@ -20,6 +20,7 @@ def heading(result: Measurement) -> str:
     other = vendor_name() if on_gpu else "floor"
     kinds = " |".join(f"{_KINDS[name]:^38}" for name in result.routes)
     title = result.operation + " (on the host)" * (on_gpu and result.operation == "barrier")
+    title += f", what a call adds {result.arrival}" if result.arrival else ""
     return (
         f"\n{title}: ratio is mpi4py's time over ours; alg and bus are bandwidths in GB/s\n"
         f"{'':>9}{'mpi4py':>10}{other:>10} |{kinds}\n"
@@ -44,6 +45,8 @@ def as_json(facts: dict[str, str], ranks: int, touch: bool, results: list[Measur
         {
             "operation": result.operation,
             "bytes": result.nbytes,
+            "late_seconds": result.arrival.late if result.arrival else 0,
+            "cold": bool(result.arrival and result.arrival.is_cold),
             "mpi_seconds": result.seconds["mpi"],
             "floor_seconds": result.seconds.get("floor"),
             "vendor_seconds": result.seconds.get("vendor"),

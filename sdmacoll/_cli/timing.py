@@ -11,6 +11,7 @@ import numpy as np
 from mpi4py import MPI
 
 from .._api.comm import Comm
+from .arrivals import Arrival
 from .devices import Cpu
 from .operations import OPERATIONS
 from .workloads import Workload
@@ -32,6 +33,7 @@ class Measurement:
     bus_share: float
     seconds: dict[str, float]
     routes: dict[str, str]  # the route that each kind of array took
+    arrival: Arrival | None = None  # None in a hot loop
 
     def ratio(self, contender: str) -> float:
         return self.seconds["mpi"] / self.seconds[contender]
@@ -45,7 +47,14 @@ class Measurement:
 
 
 def measure(
-    comm: Comm, device: Cpu, operation: str, nbytes: int, samples: int, touch: bool, floor: bool
+    comm: Comm,
+    device: Cpu,
+    operation: str,
+    nbytes: int,
+    samples: int,
+    touch: bool,
+    floor: bool,
+    arrival: Arrival | None = None,
 ) -> Measurement:
     """Collective. mpi4py runs on ordinary arrays, as it does in users' programs."""
     make = OPERATIONS[operation]
@@ -54,26 +63,30 @@ def measure(
     if device.vendor and operation in device.vendor.OPERATIONS:
         library = cast(MPI.Intracomm, device.vendor)
         contenders["vendor"] = make(library, nbytes, device.arrays[device.plain])
-    floor = floor and device.name == "cpu"
+    floor = floor and device.name == "cpu" and not arrival
     for number, workload in enumerate(contenders["mpi"].floors() if floor else ()):
         contenders[f"floor {number}"] = workload
     routes = {name: _route_of(comm, contenders[name]) for name in device.arrays}
 
     workloads = list(contenders.values())
     first = workloads[0]
-    seconds = dict(zip(contenders, medians(comm, workloads, samples, touch), strict=True))
+    times = medians(comm, workloads, samples, touch, arrival)
+    seconds = dict(zip(contenders, times, strict=True))
     if floors := [seconds.pop(name) for name in contenders if name.startswith("floor")]:
         seconds["floor"] = min(floors)
-    return Measurement(operation, nbytes, len(first.output), first.bus_share(), seconds, routes)
+    size, share = len(first.output), first.bus_share()
+    return Measurement(operation, nbytes, size, share, seconds, routes, arrival)
 
 
-def medians(comm: Comm, workloads: list[Workload], samples: int, touch: bool) -> list[float]:
+def medians(
+    comm: Comm, workloads: list[Workload], samples: int, touch: bool, arrival: Arrival | None = None
+) -> list[float]:
     """Collective: the seconds for a call of each, on the slowest rank. It closes them."""
     calls = [_calls_per_sample(comm, workload, touch) for workload in workloads]
     times = np.empty((len(workloads), samples))
     for sample in range(samples):
         for index in np.roll(np.arange(len(workloads)), sample):
-            times[index, sample] = _sample(comm, workloads[index], calls[index], touch)
+            times[index, sample] = _sample(comm, workloads[index], calls[index], touch, arrival)
     for workload in workloads:
         workload.close()
     MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, times, MPI.MAX)
@@ -113,12 +126,14 @@ def _calls_per_sample(comm: Comm, workload: Workload, touch: bool) -> int:
     return math.ceil(_SAMPLE_SECONDS / seconds)
 
 
-def _sample(comm: Comm, workload: Workload, calls: int, touch: bool) -> float:
+def _sample(
+    comm: Comm, workload: Workload, calls: int, touch: bool, arrival: Arrival | None
+) -> float:
     workload.refill()
     comm.Barrier()  # no rank is still checking an output that a put could reach
     workload.run(min(calls, 2))  # so that the caches are as the contender itself leaves them
     workload.spoil()
-    seconds = _time(comm, workload, calls, touch)
+    seconds = arrival.added_seconds(workload) if arrival else _time(comm, workload, calls, touch)
     comm.Barrier()  # checking would compete with ranks that are still being timed
     if error := workload.first_error():
         raise WrongResult(f"FAIL: {type(workload).__name__} gave a wrong result: {error}")

@@ -146,6 +146,7 @@ cdef class Arguments:
 
     cdef inline int match_ends(self, bint recv_leads, bint by_rows) except -1:
         """Sign both buffers, of which either may be missing, and bring their layouts into line."""
+        by_rows &= self.call.size > 1
         cdef Access access = UPDATE if self.recv.blocks == 1 or not by_rows else PART
         sign(self.send, by_rows)
         sign(self.recv, by_rows)

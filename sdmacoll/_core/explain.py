@@ -180,15 +180,12 @@ def signature_mismatch(
     wanted: int,
 ) -> str:
     what, text = _difference(sender, sent, receiver, wanted)
-    return (
-        f"ranks disagree on the {what} in {describe_numbered(call)}: {text}. "
-        + _between(processes, sender, receiver)
-    )
+    return f"{what} in {describe_numbered(call)}: {text}. {_between(processes, sender, receiver)}"
 
 
 def message_mismatch(tag: int, sender: int, sent: int, receiver: int, wanted: int) -> str:
     what, text = _difference(sender, sent, receiver, wanted)
-    return f"ranks disagree on the {what} of a message with tag {tag}, which is dropped: {text}"
+    return f"{what} of a message with tag {tag}, which is dropped: {text}"
 
 
 def conversion(sent: int, wanted: int) -> str:
@@ -197,11 +194,11 @@ def conversion(sent: int, wanted: int) -> str:
 
 def _difference(sender: int, sent: int, receiver: int, wanted: int) -> tuple[str, str]:
     if differ_in_type(sent, wanted):
-        return "dtype", (
+        return "ranks disagree on the dtype", (
             f"rank {sender} sends {dtype_name(sent)} and rank {receiver} receives "
             f"{dtype_name(wanted)}, {_UNCONVERTED}"
         )
-    return "layout", (
+    return "ranks disagree on the layout", (
         f"the blocks have one shape, but rank {sender}'s are in {order_name(sent)} and rank "
         f"{receiver}'s in {order_name(wanted)}, so the elements would be scrambled. Use one order "
         "on all ranks, as np.ascontiguousarray gives, or pass array.ravel('K') for memory order"

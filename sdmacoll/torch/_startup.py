@@ -46,7 +46,7 @@ def make_group(ranks: Sequence[int], timeout: timedelta) -> Group:
     what = f"making a process group on rank {world.rank} is waiting for its other ranks"
     wait = partial(wait_request, what=what, timeout=seconds)
     if list(ranks) == list(range(world.size)):
-        meet(world, wait)
+        meet(world, seconds, wait)
         return Group(duplicate(world, wait), timeout)
     if isinstance(default := dist.group.WORLD, Group):
         _call_roll(default.handle, ranks, seconds)  # since a Create_group cannot be withdrawn

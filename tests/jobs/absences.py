@@ -60,7 +60,9 @@ def comes_after_a_timeout():
     """The communicator stays usable, for another try too."""
     if RANK == 0:
         WORLD.recv(source=1)
-        report_loss(lambda: sdmacoll.Comm(WORLD))
+        with pytest.raises(sdmacoll.TimeoutError) as caught:
+            sdmacoll.Comm(WORLD)
+        report(caught.value)
     else:
         with pytest.raises(sdmacoll.TimeoutError, match="join it"):
             sdmacoll.Comm(WORLD, timeout=0.3)

@@ -270,7 +270,9 @@ def is_stopped(who):
     pids = " ".join(map(str, WORLD.allgather(os.getpid())[who != "all" :][::-1]))
     if RANK == 1:
         time.sleep(0.1)
-        script = f"for pid in {pids}; do kill -STOP $pid; sleep 0.1; done; sleep 2; kill -CONT {pids}"
+        script = (
+            f"for pid in {pids}; do kill -STOP $pid; sleep 0.1; done; sleep 2; kill -CONT {pids}"
+        )
         subprocess.run(["sh", "-c", script], check=True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

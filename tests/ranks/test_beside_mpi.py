@@ -98,10 +98,10 @@ def program(comm, seed, is_plain):
             return arrays.like(data.values(count, RANK, turn).reshape(*leading, *shape), order)
 
         letter, way = data.block(int(2 ** common.uniform(0, 20)), source, turn), common.integers(3)
-        if RANK == dest and way == 0:  # the sender then blocks until this rank's MPI has moved
+        if dest == RANK and way == 0:  # the sender then blocks until this rank's MPI has moved
             results.append(np.zeros_like(letter))
             pending.append(comm.Irecv(results[-1], source, turn))
-        if RANK == source:
+        if source == RANK:
             comm.Send(letter, dest, turn) if way == 0 else None
             pending += [comm.Isend(letter, dest, turn)] if way else []
         if common.integers(SIZE + 1) == RANK:
@@ -127,7 +127,7 @@ def program(comm, seed, is_plain):
             pending.append(getattr(comm, f"I{name.lower()}")(send, recv := fresh(SIZE)))
         results.append(recv)
 
-        if RANK == dest and way:
+        if dest == RANK and way:
             status = MPI.Status()
             while way == 1 and not comm.Iprobe(source, turn):
                 pass

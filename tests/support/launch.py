@@ -29,7 +29,7 @@ def run(command, *, deadline=60, env=None, cwd=ROOT):
     with subprocess.Popen(
         list(map(str, command)),
         cwd=cwd,
-        env=ours | {"OPENBLAS_NUM_THREADS": "1"} | (env or {}),
+        env=ours | {"OPENBLAS_NUM_THREADS": "1", "PYTHONFAULTHANDLER": "1"} | (env or {}),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -1,0 +1,56 @@
+"""Other sites' Pythons, MPIs and UCX, which scripts/sites installs, each run a short job."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from support.launch import HOSTS, JOBS, reports, run, succeeded
+
+pytestmark = pytest.mark.full
+
+SITES = Path(sys.prefix, "sites")
+OLD_MPICH = {"MPI4PY_LIBMPI": f"{SITES}/mpich33/lib/libmpi.so.12"}
+INTEL = {
+    "MPI4PY_LIBMPI": f"{SITES}/intel/lib/libmpi.so.12",
+    "I_MPI_FABRICS": "shm",
+    "I_MPI_ROOT": f"{SITES}/intel",
+}
+TWO = ["-np", "2"]
+CASES = {  # the site's folder, the launcher's options, the variables, and what the job must report
+    "conda-forge": ("conda", TWO, {}, r"Python 3\.14.*MPICH.*PETSc, by shm"),
+    "oldest, Open MPI 4.1": (
+        "oldest",
+        ["--allow-run-as-root", "--oversubscribe", "--mca", "plm_rsh_agent", "false", *TWO],
+        {},
+        r"Python 3\.10.*NumPy 1\.24.*Open MPI 4\.1.*by shm",
+    ),
+    "newest, MPI 5 ABI": ("newest", TWO, {}, r"Python 3\.15.*8-byte handles.*by shm"),
+    "MPICH 3.3": ("mpich33", TWO, OLD_MPICH, r"MPICH 3\.3\.2.*by shm"),
+    "Intel MPI": ("intel", TWO, INTEL, r"(Intel MPI|MPICH 3\.4).*by shm"),
+    "UCX 1.13": (
+        "mpich33",
+        None,
+        OLD_MPICH | {"LD_LIBRARY_PATH": f"{SITES}/ucx113/lib"},
+        r"UCX 1\.13\.1.*by ucx",
+    ),
+}
+
+
+@pytest.mark.parametrize(("name", "options", "env", "facts"), CASES.values(), ids=CASES)
+def test_a_site_takes_the_tuned_path(tmp_path, name, options, env, facts):
+    def job(*arguments):
+        return succeeded(run([*launcher, python, *arguments], env=env, cwd=tmp_path, deadline=120))
+
+    folder = SITES / name / "bin"
+    if not folder.exists():
+        pytest.skip("scripts/sites has not installed it")
+    python = folder / "python" if (folder / "pip").exists() else sys.executable
+    launcher = [folder / "mpiexec", *(options or ())]
+    if options is None:
+        launcher = [HOSTS, "1+1", "--launcher", *launcher, "--"]
+    output = job(JOBS / "site_check.py")
+    assert reports(output, facts) == [0, 1], output
+    assert len(output.splitlines()) == 2, output
+    output = job("-m", "sdmacoll.allgather", "--device", "cpu")
+    assert re.search(rf"transport: {facts.split()[-1]}.*PASS", output, re.DOTALL), output
