@@ -38,6 +38,11 @@ EXTRA_FLAGS = {"sdmacoll._transport.shm.reduce": ["-ffp-contract=off"]}
 # It overrides Python's own level, but not the user's.
 LEVEL = [] if "-O" in os.environ.get("CXXFLAGS", "") else ["-O2"]
 FLAGS = ["-std=c++17", *LEVEL, "-g0", "-fno-plt", "-pthread", "-Wno-unused"]
+# Before NumPy 2.3, the default target lacks memory handlers.
+NUMPY_API = [
+    ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"),
+    ("NPY_TARGET_VERSION", "NPY_1_23_API_VERSION"),
+]
 HEADER_FOLDERS = ["csrc/include", "csrc/host"]
 # Parsing these is half the cost of compiling a typical module, so they are precompiled.
 COMMON_HEADERS = "Python.h atomic cmath deque ios map memory mutex string thread vector"
@@ -51,7 +56,7 @@ def extension(source: Path) -> Extension:
         [str(source), *CPP_SOURCES.get(name, [])],
         language="c++",
         include_dirs=[*HEADER_FOLDERS, numpy.get_include()],
-        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+        define_macros=NUMPY_API,
         extra_compile_args=[*FLAGS, *EXTRA_FLAGS.get(name, [])],
         extra_link_args=["-pthread", "-ldl"],
     )

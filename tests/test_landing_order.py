@@ -1,4 +1,4 @@
-"""No signal overtakes its data on InfiniBand or RoCE. TCP cannot show that, so this checks calls."""
+"""No signal overtakes its data on InfiniBand or RoCE. TCP cannot show it, so calls must."""
 
 from support.launch import run, succeeded
 

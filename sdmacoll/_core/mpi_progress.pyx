@@ -35,17 +35,18 @@ cdef extern from * nogil:
 ctypedef int (*GetStatus)(uintptr_t request, int* flag, void* status) noexcept nogil
 
 
-cdef enum:
-    # These are multiples of an idle step's time.
-    BUSY_IN_DRAIN = 2
-    BUSY = 4
-    BUSY_IF_COLD = 10  # after a sleep, when even an idle step misses the caches
-    LONGEST_GAP = 16   # so that drains take a small part of the time
+# These are multiples of an idle step's time.
+cdef double BUSY_IN_DRAIN = 1.6  # a short message takes little longer than none
+cdef double BUSY = 4
+cdef double BUSY_IF_COLD = 10    # after a sleep, when even an idle step misses the caches
+cdef double LONGEST_GAP = 16     # so that drains take a small part of the time
 
 cdef enum:
     FORGETTING = 14  # a step raises `idle` by 2**-14, so that it follows an MPI that slows down
-    GRACE = 32       # steps after a busy one, as a short message is hardly slower than none
-    MOST_DRAINED = 1024
+    EARNED = 4       # further steps of a drain, by each busy one
+    MOST_AHEAD = 32
+    MOST_DRAINED = 256
+    LEAST_WORK = 48_000  # picoseconds: no message takes less, and the clock is coarse
 
 cdef double CALIBRATION = 100e-6
 cdef double LONGEST_STOP = 1.0
@@ -63,7 +64,7 @@ cdef u64 preemptions = 0
 cdef double ticks_per_picosecond = 0
 
 
-cdef bint take_step(u64 times_idle) noexcept nogil:
+cdef bint take_step(double times_idle) noexcept nogil:
     """Returns whether it took more than so many idle steps."""
     cdef u64 status[8]
     cdef u64 took = 0, usual = load_system(&idle)
@@ -81,7 +82,7 @@ cdef bint take_step(u64 times_idle) noexcept nogil:
             yields[0] = True
         store_system(&idle, min(took, usual + (usual >> FORGETTING)))
     add_to(&stepping, -1, SEQ_CST)
-    return took > times_idle * usual
+    return took > max(times_idle * usual, <double>usual + LEAST_WORK)
 
 
 cdef bint was_preempted() noexcept nogil:
@@ -104,13 +105,11 @@ cdef void drain_mpi() noexcept:
     if request is None:
         return
     with nogil:  # a thread that holds MPI's lock may be in a callback, waiting for the GIL
-        left = 4 * take_step(BUSY)
+        left = 3 * take_step(2 * BUSY_IN_DRAIN)
         while left and taken < MOST_DRAINED:
             taken += 1
-            if not take_step(BUSY_IN_DRAIN):
-                left -= 1
-            else:
-                left = left - 1 if was_preempted() else GRACE
+            left += EARNED if take_step(BUSY_IN_DRAIN) else -1
+            left = min(left, <int>MOST_AHEAD)
     pacing.called_at = pacing.drained_at = ticks()
     pacing.longest_gap = <u64>(LONGEST_GAP * ticks_per_picosecond * load_system(&idle))
 

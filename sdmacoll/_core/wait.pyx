@@ -23,6 +23,7 @@ RAW_CALLS = (
 
 cdef double OWN_CORE_POLL = 30e-3   # after this, being woken adds about a thousandth to the wait
 cdef double SHARED_CORE_POLL = 500e-6  # ten times what it costs to sleep and be woken
+cdef double PROMPT_PEER = 20e-6     # MPI can wait this long, and so can other threads for a yield
 cdef double MPI_REPLY = 5e-6        # after MPI has had work, in which a near peer follows up
 cdef double MOST_URGENT = 100
 cdef double LONGEST_NAP = 1e-3      # which also bounds the cost of a missed bell
@@ -96,7 +97,8 @@ cdef bint rest(Stall stall, double* moved_at, double until) noexcept nogil:
     """Wait without the GIL until the wait is over, which it returns, or the time comes."""
     cdef Bell* armed = NULL
     cdef Sign sign
-    cdef double time, length
+    cdef double time, length, yielded_at = 0
+    cdef double yield_gap = PROMPT_PEER * load_system(&has_own_core)
     cdef double patience = OWN_CORE_POLL if load_system(&has_own_core) else SHARED_CORE_POLL
     while True:
         sign = stall.look()
@@ -112,10 +114,13 @@ cdef bint rest(Stall stall, double* moved_at, double until) noexcept nogil:
         elif time < moved_at[0] + patience or time < stall.mpi_busy_at + stall.urgency * MPI_REPLY:
             if stall.help_out(True):
                 moved_at[0] = time
+            elif time < moved_at[0] + PROMPT_PEER:
+                back_off()
             elif advance_mpi(False):
                 note_mpi_work(stall)
-            elif time >= stall.mpi_busy_at + MPI_REPLY:
+            elif time >= max(stall.mpi_busy_at + MPI_REPLY, yielded_at + yield_gap):
                 back_off()
+                yielded_at = time
         elif stall.bell == NULL:
             doze(stall, stall.nap(time - moved_at[0]))
         elif armed != stall.bell:
