@@ -22,12 +22,12 @@ CASES = {  # the site's folder, the launcher's options, the variables, and what 
     "oldest, Open MPI 4.1": (
         "oldest",
         ["--allow-run-as-root", "--oversubscribe", "--mca", "plm_rsh_agent", "false", *TWO],
-        {},
+        {"OMPI_MCA_btl": "self,vader", "OMPI_MCA_mca_base_component_show_load_errors": "0"},
         r"Python 3\.10.*NumPy 1\.24.*Open MPI 4\.1.*by shm",
     ),
     "newest, MPI 5 ABI": ("newest", TWO, {}, r"Python 3\.15.*8-byte handles.*by shm"),
     "MPICH 3.3": ("mpich33", TWO, OLD_MPICH, r"MPICH 3\.3\.2.*by shm"),
-    "Intel MPI": ("intel", TWO, INTEL, r"(Intel MPI|MPICH 3\.4).*by shm"),
+    "Intel MPI": ("intel", TWO, INTEL, r"Intel MPI.*by shm"),
     "UCX 1.13": (
         "mpich33",
         None,

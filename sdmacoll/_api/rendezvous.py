@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from mpi4py import MPI
 
@@ -92,7 +92,8 @@ def meet(comm: MPI.Intracomm, timeout: float | None, wait: Wait) -> None:
 
 def duplicate(comm: MPI.Intracomm, wait: Wait) -> MPI.Intracomm:
     """Collective, among ranks that have met. A Dup would run the program's attribute callbacks."""
-    return call_blocking(comm, partial(MPI.Intracomm(comm).Split, 0, comm.rank), wait)
+    split = partial(MPI.Intracomm(comm).Split, 0, comm.rank)
+    return cast(MPI.Intracomm, call_blocking(comm, split, wait))
 
 
 def derive(

@@ -9,4 +9,4 @@ _LIBRARY = ctypes.CDLL(MPI.__file__)
 
 def address_in_mpi(name: str) -> int:
     """0 if this MPI has no such symbol."""
-    return ctypes.cast(getattr(_LIBRARY, name, None), ctypes.c_void_p).value or 0
+    return ctypes.cast(getattr(_LIBRARY, name, 0), ctypes.c_void_p).value or 0

@@ -14,6 +14,8 @@ cdef class Arguments:
     cdef u64 wanted          # the signature of the blocks that it receives
     cdef u64 usual           # the one that they have if peers' arrays are like this rank's
     cdef vector[int] turned  # the ranks whose blocks come in the other order
+    cdef bint lacks_rows       # a Scatter(v) fills only a part of an array in Fortran order
+    cdef bint has_other_shape  # than that array's rows, or order
 
     cdef int read(self, Operation operation, sendbuf, recvbuf, int root, op=*,
                   counts=*) except -1
@@ -46,8 +48,8 @@ cdef inline void drop_buffers(Arguments arguments) noexcept:
     drop(arguments.recv)
 
 
-cdef inline int deliver(Arguments arguments) except -1:
-    if not arguments.turned.empty():
+cdef inline int deliver_buffers(Arguments arguments) except -1:
+    if arguments.lacks_rows or not arguments.turned.empty():
         arguments.plan_turns()
     return 0 if arguments.recv.copies is None else arguments.recv.deliver()
 

@@ -7,7 +7,7 @@ from .._base.native cimport u32
 from .._base.reduction cimport Reduction
 from .buffers cimport (
     PART, READ, UPDATE, WRITE, Access, datatype_in, new_buffer, overlap, read_numbers, take)
-from .layouts cimport is_fortran, reconcile, sign, turn_back
+from .layouts cimport is_fortran, make_room_by_rows, reconcile, sign, turn_back
 from .planner cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, BCAST, GATHER, GATHERV, MPI_REDUCTION,
     ON_HOST, REDUCE, REDUCE_SCATTER, SCATTER, SCATTERV, block_bytes, block_offset, bytes_from,
@@ -15,7 +15,7 @@ from .planner cimport (
     result_bytes, sends_to, sent_bytes, sent_offset)
 from .reductions cimport find_reduction, refuse_swapped
 from .signatures cimport (
-    FITS, FIXED_FORTRAN, FORTRAN_ORDER, TRANSPOSED, Fit, fit_of, types_clash)
+    FITS, FIXED_FORTRAN, FORTRAN_ORDER, ORDER, TRANSPOSED, Fit, fit_of, types_clash)
 
 import numpy as np
 from mpi4py import MPI
@@ -96,6 +96,7 @@ cdef class Arguments:
         self.call.signature = self.wanted = self.usual = 0
         self.call.reduction = Reduction(0, 0)
         self.turned.clear()
+        self.lacks_rows = self.has_other_shape = False
         self.call.residence = ON_HOST
         self.call.packed = self.call.in_place = True
         if operation == ALLGATHER:
@@ -122,12 +123,15 @@ cdef class Arguments:
             fit = fit_of(theirs, self.wanted)
             if fit == TRANSPOSED:
                 self.turned.push_back(peer)
+            self.has_other_shape = <u32>theirs != <u32>self.wanted
         elif sends_to(call, peer):
             fit = fit_of(call.signature, theirs)
         return fit == FITS or (fit == TRANSPOSED and call.residence == ON_HOST)
 
     cdef void shorten(self, int peer, u64 nbytes) noexcept nogil:
         """In a Scatter(v) or Gatherv, the peer sends less than there is room for."""
+        self.lacks_rows |= (self.call.operation != GATHERV and nbytes < self.recv.nbytes
+                            and self.wanted & ORDER == FORTRAN_ORDER and peer != self.call.rank)
         if self.call.operation == SCATTER:
             self.call.largest, self.call.total = nbytes, nbytes * self.call.size
         else:
@@ -135,13 +139,14 @@ cdef class Arguments:
 
     cdef int plan_turns(self) except -1:
         cdef const Call* call = &self.call
-        cdef u64 nbytes
+        if self.lacks_rows and not self.has_other_shape:
+            turn_back(self.recv, 0, bytes_from(call, call.root), self.wanted, self.wanted)
         for peer in sorted(set(self.turned)):
-            nbytes = bytes_from(call, peer)
-            if self.recv.blocks > 1 or nbytes == self.recv.nbytes:
-                turn_back(self.recv, received_offset(call, peer) if is_personal(call.operation)
-                          else block_offset(call, peer), nbytes)
+            offset = received_offset(call, peer) if is_personal(call.operation) else (
+                block_offset(call, peer))
+            turn_back(self.recv, offset, bytes_from(call, peer), self.wanted ^ ORDER, self.wanted)
         self.turned.clear()
+        self.lacks_rows = False
         return 0
 
     cdef inline int match_ends(self, bint recv_leads, bint by_rows) except -1:
@@ -176,11 +181,14 @@ cdef class Arguments:
                 f"use {Operations(call.operation).name.capitalize()}v")
         drop(self.recv)
         take(self.recv, recvbuf, UPDATE, blocks)
+        cdef bint has_rows = make_room_by_rows(self.send, self.recv)
         sign(self.send, False)
         sign(self.recv, False)
         if nbytes:
             self.check_own_block()
         self.wanted = self.recv.signature >> 32 << 32
+        if has_rows:
+            self.wanted, self.recv.rest = self.wanted | <u32>self.send.signature, self.send.rest
         return self.recv.narrow_blocks(nbytes)
 
     cdef int move_to_host(self) except -1:

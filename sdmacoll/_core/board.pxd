@@ -31,7 +31,7 @@ cdef struct Header:
     u64 signature
     uint16_t offer
     uint16_t cpu  # a hint of where it runs, counted from 1, where ranks outnumber CPUs
-    u32 balance   # of the terms of a personal v-form; in a Scatter, the bytes of a block if they fit
+    u32 balance   # of the terms of a personal v-form; in a Scatter, a block's bytes if they fit
     Attachment attachment
 
 

@@ -24,6 +24,7 @@ cdef class Buffer:
     cdef u64 itemsize
     cdef bint on_gpu
     cdef bint overreaches  # its copies write to more than the call names
+    cdef bint is_private   # a copy of the user's
     cdef object order  # the Order for any work on a GPU
     cdef object owner  # keeps the bytes alive
     cdef list copies   # functions that copy received bytes out to the user's memory, or None
@@ -100,7 +101,7 @@ cdef inline int take(Buffer buffer, message, Access access, int blocks) except -
 cdef inline void drop(Buffer buffer) noexcept:
     buffer.address = buffer.nbytes = buffer.signature = 0
     buffer.on_gpu = buffer.overreaches = buffer.is_untyped = buffer.is_shapeless = False
-    buffer.owner = None
+    buffer.owner, buffer.is_private = None, False
     if buffer.copies is not None:
         buffer.copies = None
 

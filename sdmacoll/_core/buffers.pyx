@@ -229,6 +229,7 @@ cdef class Buffer:
 
     cdef cnp.ndarray pack_view(self, cnp.ndarray view, Access access, str order):
         """A private copy, which is delivered to the view if it is written."""
+        self.is_private = True
         if order == "F":
             return self.pack_view(view.T, access, "C").T
         if self.on_gpu:
@@ -279,7 +280,7 @@ cdef class Buffer:
                 self.add_copy(on_host.unpack)
         point_at(self, packed)
         self.itemsize = element.size
-        self.is_shapeless = True
+        self.is_shapeless = self.is_private = True
         return 0
 
     cdef int add_copy(self, copy) except -1:
@@ -301,6 +302,7 @@ cdef class Buffer:
 
     cdef int make_private(self) except -1:
         """Replace a source by a copy, because the call will write over it."""
+        self.is_private = True
         if self.on_gpu:
             point_at(self, packing.duplicate(self.owner, self.address, self.nbytes, self.order))
         else:
@@ -313,7 +315,7 @@ cdef class Buffer:
             copy, back = packing.to_host(
                 self.owner, self.address, self.nbytes, self.order, access != WRITE)
             point_at(self, copy)
-            self.on_gpu = False
+            self.on_gpu, self.is_private = False, True
             if access != READ:
                 self.add_copy(back)
         return 0

@@ -4,7 +4,7 @@ cimport cython
 
 from .._base.native cimport load_system, lock_briefly, store_system, unlock
 from . cimport lane as lanes
-from .arguments cimport deliver, drop_buffers, main_buffer, new_arguments
+from .arguments cimport deliver_buffers, drop_buffers, main_buffer, new_arguments
 from .board cimport fingerprint_of
 from .buffers cimport READ
 from .chain cimport remove
@@ -73,7 +73,7 @@ cdef class CollectiveTask(Task):
 
     cdef int deliver(self) except -1:
         if self.error is None and self.arguments.call.residence == ON_HOST:
-            deliver(self.arguments)
+            deliver_buffers(self.arguments)
         return 0
 
     cdef int conclude(self) except -1:
@@ -298,7 +298,7 @@ cdef class Calls:
         if self.is_logged:
             self.write_log(
                 arguments, self.sequence, self.fallback.reason if self.executor is None else route)
-        return deliver(arguments)
+        return deliver_buffers(arguments)
 
     cdef int run_in_mpi(self, Arguments arguments, bint moves_data) except -1:
         self.sequence += 1
@@ -326,7 +326,8 @@ cdef class Calls:
         entry = entry_of(arguments, sequence, False)
         arguments.plan_turns()
         return MpiStarter(
-            comm, self.timeout, arguments.recv.copies, self.machines, self.fallback, entry)
+            comm, self.timeout, arguments.recv.copies, self.machines, self.fallback, entry,
+            arguments.send.is_private or arguments.recv.is_private)
 
     cdef int run_on_gpu(self, Arguments arguments) except -1:
         cdef Program program = self.gpu.prepare(arguments, self.sequence + 1)

@@ -34,12 +34,12 @@ cdef str signature_mismatch(list processes, dict fingerprint, Arguments argument
         processes, fingerprint, peer, theirs, call.rank, arguments.wanted)
 
 
-cdef object count_error(Board board, list processes, list ranks, bint allows_room):
+cdef object count_error(Board board, list processes, list ranks, bint has_room):
     call = board.fingerprint_of(board.rank, board.sequence)
     sent = expected = 0
     for sender, receiver in permutations(ranks, 2):
         sent = terms_after(header_of(board, sender))[<int>receiver].sent_bytes
         expected = terms_after(header_of(board, receiver))[<int>sender].received_bytes
-        if sent > expected or (sent < expected and not allows_room):
+        if sent > expected or (sent < expected and not has_room):
             break
     return MismatchError(words.count_mismatch(processes, call, sender, sent, receiver, expected))

@@ -199,7 +199,7 @@ def _difference(sender: int, sent: int, receiver: int, wanted: int) -> tuple[str
             f"{dtype_name(wanted)}, {_UNCONVERTED}"
         )
     return "ranks disagree on the layout", (
-        f"the blocks have one shape, but rank {sender}'s are in {order_name(sent)} and rank "
+        f"the blocks have one shape, but rank {sender}'s travel in {order_name(sent)} and rank "
         f"{receiver}'s in {order_name(wanted)}, so the elements would be scrambled. Use one order "
         "on all ranks, as np.ascontiguousarray gives, or pass array.ravel('K') for memory order"
     )

@@ -8,7 +8,8 @@ from .signatures cimport C_ORDER, DIGEST_SHIFT, FORTRAN_ORDER, type_code, with_l
 
 cdef int reconcile(Buffer leader, Access leaders_access, Buffer other, Access others_access,
                    bint by_rows) except -1
-cdef int turn_back(Buffer buffer, u64 offset, u64 nbytes) except -1
+cdef int make_room_by_rows(Buffer send, Buffer recv) except -1
+cdef int turn_back(Buffer buffer, u64 offset, u64 nbytes, u64 sent, u64 wanted) except -1
 
 
 cdef inline u32 layout_of(cnp.ndarray array, int blocks, bint by_rows,

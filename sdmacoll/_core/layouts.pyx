@@ -1,7 +1,7 @@
 """Makes element [i, j] of a block land in [i, j], where Fortran order is involved.
 
-Bytes move in memory order, as in mpi4py. That is wrong in two cases. The blocks of a Fortran-ordered
-array may be its rows, which are no runs of bytes: it is then copied into C order. And a block's two
+Bytes move in memory order, as in mpi4py. That is wrong in two cases. The blocks of an array in that
+order may be its rows, which are no runs of bytes: it is then copied into C order. And a block's two
 ends may have one shape but different orders: one of them is then turned, by a rank that has both
 before the call, and otherwise by the receiver after it.
 """
@@ -9,6 +9,7 @@ before the call, and otherwise by the receiver after it.
 from functools import partial
 from math import prod
 
+from .buffers cimport READ, UPDATE
 from .signatures cimport FIXED_FORTRAN, ORDER, TRANSPOSED, fit_of
 
 import numpy as np
@@ -62,15 +63,27 @@ cdef bint has_whole(Buffer buffer, tuple unit) except -1:
     return True
 
 
+cdef bint has_only(Buffer buffer, u64 nbytes) noexcept:
+    cdef int rank
+    for rank in range(buffer.blocks):
+        if buffer.counts[rank] != nbytes:
+            return False
+    return True
+
+
 cdef bint is_cut_across(Buffer whole, Buffer other, bint by_rows) except -1:
     """Whether it is in Fortran order, and the other end shows its blocks to be rows. Where they
     could as well be columns they are those, as in mpi4py, unless the other end is in C order."""
     if whole.blocks == 1 or not is_fortran(whole):
         return False
     ours, theirs = shape_of(whole), shape_of(other)
-    cdef bint favours_rows = len(squeezed(theirs)) > 1 and not is_fortran(other)
-    if by_rows:
-        fits_rows = ours[1:] in (theirs[1:], theirs) and has_whole(whole, ours[1:])
+    cdef bint favours_rows = (len(squeezed(theirs)) > 1 and not is_fortran(other)) or (
+        theirs == (1, *ours[1:]))
+    if by_rows:  # all ranks of an Allgatherv must find the same
+        if is_one_block(whole):
+            return False
+        fits_rows = has_whole(whole, ours[1:]) and (ours[1:] == theirs[1:] or (
+            ours[1:] == theirs and (len(theirs) > 1 or has_only(whole, other.nbytes))))
         fits_columns = ours[:-1] in (theirs[:-1], theirs) and has_whole(whole, ours[:-1])
     else:
         rows, columns = cut(whole, 0), cut(whole, -1)
@@ -109,13 +122,30 @@ cdef bint is_one_block(Buffer buffer) noexcept:
     return False
 
 
-cdef int turn_back(Buffer buffer, u64 offset, u64 nbytes) except -1:
-    """A block that it receives in host memory comes in the other order."""
+cdef int make_room_by_rows(Buffer send, Buffer recv) except -1:
+    """Equal blocks are shorter than the room for them. If that is in rows, it needs C order."""
+    sent, room = shape_of(send), shape_of(recv)
+    if min(len(sent), len(room)) < 2 or sent[-1] != room[-1]:
+        return False
+    if sent[:-1] == room[:-1] and is_fortran(send) and is_fortran(recv):
+        return False  # they are columns, with room for more
+    if is_fortran(send):
+        send.turn(READ)
+    if is_fortran(recv):
+        recv.turn(UPDATE)
+    return True
+
+
+cdef int turn_back(Buffer buffer, u64 offset, u64 nbytes, u64 sent, u64 wanted) except -1:
+    """A block that it receives in host memory comes in the other order, or else is only the first
+    rows of an array in Fortran order. The last two are signatures."""
     itemsize, *rest = buffer.rest
-    if nbytes % (itemsize * prod(rest)) == 0:
-        kind = "u" if itemsize in (1, 2, 4, 8) else "V"  # which NumPy copies faster
-        items = buffer.as_bytes()[offset:offset + nbytes].view(f"{kind}{itemsize}")
-        ours, theirs = "CF" if buffer.signature & ORDER == C_ORDER else "FC"
-        buffer.add_copy(partial(
-            np.copyto, items.reshape(-1, *rest, order=ours), items.reshape(-1, *rest, order=theirs)))
-    return 0
+    if nbytes % (itemsize * prod(rest)):
+        return 0
+    kind = "u" if itemsize in (1, 2, 4, 8) else "V"  # which NumPy copies faster
+    room = buffer.as_bytes()[offset:offset + nbytes if buffer.blocks > 1 else None]
+    items = room.view(f"{kind}{itemsize}")
+    ours, theirs = ["C" if it & ORDER == C_ORDER else "F" for it in (wanted, sent)]
+    came = items[:nbytes // itemsize].reshape(-1, *rest, order=theirs)
+    return buffer.add_copy(
+        partial(np.copyto, items.reshape(-1, *rest, order=ours)[:len(came)], came))

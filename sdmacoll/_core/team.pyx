@@ -59,7 +59,7 @@ cdef class Departures:
         return True
 
 
-# The collector finalizes a garbage cycle in any order, and the program's finalizers may communicate.
+# The collector finalizes a garbage cycle in any order, and a program's finalizers may communicate.
 # Hidden from it, a team and all that it holds last until they have run.
 @cython.no_gc
 @cython.final

@@ -1,5 +1,5 @@
-// A zone over a fake UCX that records its calls. Each RMA call stays in progress until it is told to
-// complete, and a flush proves nothing, as on InfiniBand.
+// A zone over a fake UCX that records its calls. Each RMA call stays in progress until it is told
+// to complete, and a flush proves nothing, as on InfiniBand.
 #include <cstring>
 #include <string>
 

@@ -9,6 +9,8 @@ from mpi4py import MPI
 from support import data
 from support.paths import NETWORK_PATHS
 
+import sdmacoll
+
 pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.host_memory, pytest.mark.any_route]
 
 WORLD = MPI.COMM_WORLD
@@ -145,3 +147,19 @@ def test_what_finishes_under_mpi4py_finishes_with_equal_arrays(comm, seed):
     for index, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
         assert np.array_equal(ours, theirs), index
     assert sum(comm.stats().values()) == 25
+
+
+@pytest.mark.parametrize("copy", [MPI.Request, lambda request: MPI.Request.f2py(request.py2f())])
+def test_requests_that_mpi_carries_may_end_through_a_copy(copy):
+    with sdmacoll.Comm(MPI.COMM_WORLD) as parent:
+        comm, request = parent.Idup()
+        request.Wait()
+        for turn in range(50):
+            request = comm.Iallreduce(data.values(4, comm.rank, turn), total := np.zeros(4, "int32"))
+            copy(request).Wait()
+            assert (total == sum(data.values(4, peer, turn) for peer in range(comm.size))).all()
+            request = comm.Ibcast(shared := data.values(4, comm.rank, turn))
+            copy(request).Wait()
+            assert (shared == data.values(4, 0, turn)).all()
+        assert comm.stats()["mpi"] == 100
+        comm.Free()

@@ -35,6 +35,7 @@ def then_barrier(comm, name, *arguments):
     if request := getattr(comm, name)(*arguments):
         request.Wait()
     comm.Barrier()
+    comm.Barrier()  # through MPI, a rank that no block joins to the odd one hears only now
 
 
 @pytest.mark.parametrize(("sent", "wanted"), CLASHES)

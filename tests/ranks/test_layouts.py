@@ -159,3 +159,41 @@ def test_orders_that_cannot_be_reconciled_are_refused(path, name, shape):
         assert "in Fortran order" in str(caught.value)
         assert "in C order" in str(caught.value)
         assert (host(recv) == -1).all()
+
+
+def test_a_flat_block_that_is_as_long_as_a_row_stays_columns(comm):
+    counts = [3 * (2 + 2 * peer) for peer in range(comm.size)]
+    recv = blank("F", (3, sum(counts) // 3))
+    comm.Allgatherv(place(numbers((counts[comm.rank],), comm.rank)), [recv, counts])
+    blocks = [numbers((count,), peer) for peer, count in enumerate(counts)]
+    assert same(recv, np.concatenate(blocks).reshape(recv.shape, order="F"))
+
+
+def test_one_row_for_each_rank_of_a_square(comm):
+    whole = numbers((comm.size, comm.size), 0)
+    comm.Scatter(laid_out("F", whole), recv := blank("C", (1, comm.size)))
+    assert same(recv, whole[comm.rank : comm.rank + 1])
+
+
+def test_one_rank_keeps_all_of_a_reduction(comm):
+    rows = 2 * (comm.rank == 0)
+    send, recv = laid_out("F", numbers((2, 5), comm.rank)), blank("F", (rows, 5))
+    comm.Reduce_scatter(send, recv, [10] + [0] * (comm.size - 1))
+    assert same(recv, sum(numbers((2, 5), peer) for peer in range(comm.size))[:rows])
+
+
+@pytest.mark.host_memory
+@pytest.mark.parametrize("theirs", "CF")
+@pytest.mark.parametrize("ours", "CF")
+def test_rows_land_in_the_first_rows_of_a_roomy_array(comm, ours, theirs):
+    blocks = [numbers((2, 7), peer) for peer in range(comm.size)]
+    whole = laid_out(theirs, np.concatenate(blocks))
+    comm.Scatter(whole, recv := blank(ours, (3, 7)))
+    assert same(recv[:2], blocks[comm.rank])
+    comm.Scatterv([whole, [14] * comm.size], recv := blank(ours, (3, 7)))
+    assert same(recv[:2], blocks[comm.rank])
+    for name in ("Gather", "Allgather"):
+        recv = blank(theirs, (comm.size, 3, 7))
+        getattr(comm, name)(laid_out(ours, blocks[comm.rank]), recv)
+        assert (name, comm.rank > 0) == ("Gather", True) or same(recv[:, :2], np.stack(blocks))
+        assert (recv[:, 2] == -1).all()

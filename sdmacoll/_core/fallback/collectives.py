@@ -293,8 +293,10 @@ class MpiStarter(_Collectives[MPI.Request]):
         machines: Machines | None,
         fallback: MpiCollectives | None,
         entry: Entry,
+        has_private_buffer: bool,
     ) -> None:
         super().__init__(comm, timeout, machines)
+        self._keeps = has_private_buffer
         self._copies, self._fallback, self._entry = copies or (), fallback, entry
 
     def barrier(self) -> MPI.Request:
@@ -315,7 +317,9 @@ class MpiStarter(_Collectives[MPI.Request]):
     ) -> MpiRequest:
         what = explain.through_mpi(self._entry.call, self.comm.rank)
         started, copies = self._start(name, arguments), [*filter(None, [then]), *self._copies]
-        request = adopt(started, what, "the other ranks", self._timeout, recv, copies)
+        request = adopt(
+            started, what, "the other ranks", self._timeout, recv, copies, keeps_buffers=self._keeps
+        )
         if self._fallback:
             self._fallback.agreement.note(self._entry)
             number = self._entry.call["sequence"]

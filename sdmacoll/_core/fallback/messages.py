@@ -21,21 +21,24 @@ class MpiMessages:
         self.check_open = collectives.check_open
         self._is_logged = log.is_wanted()
 
-    def send(self, data: Bytes, dest: int, tag: int) -> MpiRequest:
+    def send(self, data: Bytes, dest: int, tag: int, outlasts_call: bool) -> MpiRequest:
         what = f"a send through MPI on rank {self._comm.rank}"
         if self._is_logged:
             self._write_log(f"sending {data.nbytes} bytes to rank {dest} with tag {tag}")
         with byte_message(data) as message:
-            return self._adopt(self._comm.Isend(message, dest, tag), what, dest)
+            return self._adopt(self._comm.Isend(message, dest, tag), what, dest, outlasts_call)
 
-    def receive(self, data: Bytes, source: int, tag: int, copies: Copies | None) -> MpiRequest:
+    def receive(
+        self, data: Bytes, source: int, tag: int, copies: Copies | None, outlasts_call: bool
+    ) -> MpiRequest:
         what = f"a receive of up to {data.nbytes} bytes through MPI on rank {self._comm.rank}"
         if self._is_logged:
             self._write_log(
                 f"receiving up to {data.nbytes} bytes from rank {source} with tag {tag}"
             )
         with byte_message(data) as message:
-            return self._adopt(self._comm.Irecv(message, source, tag), what, source, data, copies)
+            started = self._comm.Irecv(message, source, tag)
+            return self._adopt(started, what, source, outlasts_call, data, copies)
 
     def wait_for_send(self, request: MpiRequest) -> None:
         try:
@@ -75,10 +78,12 @@ class MpiMessages:
         started: MPI.Request,
         what: str,
         peer: int,
+        keeps: bool,
         received: Bytes | None = None,
         copies: Copies | None = None,
     ) -> MpiRequest:
-        request = adopt(started, what, self._notices.name(peer), self._timeout, received, copies)
+        name, is_receive = self._notices.name(peer), received is not None
+        request = adopt(started, what, name, self._timeout, received, copies, is_receive, keeps)
         request.find_loss = partial(self._notices.loss_of, peer)
         return request
 

@@ -17,8 +17,9 @@ Copies = Sequence[Callable[[], None]]
 
 _EAGER_TESTS = 200_000  # before a wait with no timeout starts to rest, and so can warn
 
-# Requests that the program let go of. They hold buffers that MPI may still be using.
-_orphans: list[MPI.Request] = []
+# The tests of requests that the program let go of. They hold buffers that MPI may still be using.
+_orphans: list[Callable[[], object]] = []
+_untestable: list[MPI.Request] = []
 
 
 class Header(Protocol):
@@ -36,10 +37,14 @@ class MpiRequest(MPI.Request):
     advance: Callable[[], object] | None = None  # that of its Unpacking
     unpack: Callable[[], object] | None = None  # or else, once it is complete
     buffers: object = None  # that mpi4py does not keep alive
+    is_private = False  # some are ours
 
     def __del__(self) -> None:
-        if self and _orphans is not None:
-            _orphans.append(MPI.Request(self))
+        """The program may have ended it through a copy, so its handle must not be used again."""
+        if self and self.advance and _orphans is not None:
+            _orphans.append(self.advance)
+        elif self and self.is_private and _untestable is not None:
+            _untestable.append(MPI.Request(self))
 
     def Wait(self, status: MPI.Status | None = None) -> Literal[True]:
         if self.header:
@@ -85,7 +90,8 @@ class MpiRequest(MPI.Request):
         self.Cancel()
 
     def Free(self) -> None:
-        self.__del__()
+        if self:
+            _orphans.append(MPI.Request(self).Test)
         nullify(self)
 
 
@@ -96,18 +102,22 @@ def adopt(
     timeout: float | None,
     received: Bytes | None = None,
     copies: Copies | None = None,
+    is_receive: bool = False,
+    keeps_buffers: bool = False,
 ) -> MpiRequest:
-    """`copies` deliver what `received` gets."""
+    """`copies` deliver what `received` gets. With those, or `keeps_buffers`, the buffers outlive a
+    request that is dropped."""
     for _ in range(min(len(_orphans), 2)):  # more than can be added, so that the list shrinks
         with contextlib.suppress(IndexError, MPI.Exception):
-            if not (orphan := _orphans.pop(0)).Test():
+            if not (orphan := _orphans.pop(0))():
                 _orphans.append(orphan)
-    if copies and can_unpack_in_time():
-        unpacking = Unpacking(started, copies)
+    if (copies or keeps_buffers) and can_unpack_in_time():
+        unpacking = Unpacking(started, copies or (), is_receive)
         request = MpiRequest(unpacking.request)
         request.advance = unpacking.advance
     else:
         request = MpiRequest(started)
+        request.is_private = bool(copies) or keeps_buffers
         if copies and received is not None:
             request.unpack = unpack_on_release(received, copies)
     request.what, request.awaited, request.timeout = what, awaited, timeout

@@ -1,4 +1,4 @@
-"""Nonblocking calls through MPI that receive into a private copy.
+"""Nonblocking calls through MPI that use a private copy.
 
 The program can learn that a request is complete in many ways, through copies of its handle too. So
 it gets a generalised request, which completes only once the copy has been delivered. MPICH polls
@@ -32,9 +32,10 @@ cdef class Unpacking:
     cdef readonly object request
     cdef object _started, _status, _error
     cdef list _copies
-    cdef bint _is_busy, _is_done, _must_cancel
+    cdef bint _is_busy, _is_done, _must_cancel, _is_receive, _is_cancellable
 
-    def __init__(self, started, copies):
+    def __init__(self, started, copies, bint is_receive):
+        self._is_receive = is_receive
         self._started, self._copies, self._status = started, list(copies), MPI.Status()
         self.request = start_request(self)
         if not IS_POLLED:
@@ -74,7 +75,8 @@ cdef class Unpacking:
 
     def on_query(self, status):
         status.source, status.tag = self._status.source, self._status.tag
-        status.count, status.cancelled = self._status.count, self._status.cancelled
+        status.count = self._status.count if self._is_receive else 0  # or else it is undefined
+        status.cancelled = self._is_cancellable and self._status.cancelled
         if self._error is not None:
             raise MPI.Exception(getattr(self._error, "error_class", MPI.ERR_OTHER))
 
@@ -82,7 +84,7 @@ cdef class Unpacking:
         pass
 
     def on_cancel(self, completed):
-        self._must_cancel = True  # later, since MPICH holds a lock that Cancel needs
+        self._must_cancel = self._is_cancellable = True  # later, since MPICH holds a lock that Cancel needs
 
 
 def _watch():

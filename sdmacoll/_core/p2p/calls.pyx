@@ -147,7 +147,7 @@ cdef class PointToPoint:
 
     cdef object start(self, Role role, buf, int peer, long tag):
         if self.messenger is None:
-            return self.start_in_mpi(role, buf, peer, tag)
+            return self.start_in_mpi(role, buf, peer, tag, True)
         if self.no_requests is not None:
             raise Error(self.no_requests)
         cdef MessageTask task = self.new_task()
@@ -270,21 +270,22 @@ cdef class PointToPoint:
             raise task.error
         return 0
 
-    cdef object start_in_mpi(self, Role role, buf, int peer, long tag):
+    cdef object start_in_mpi(self, Role role, buf, int peer, long tag, bint outlasts_call=False):
         cdef MessageTask task = self.borrow()
         self.begin()
         try:
             self.prepare(task, role, buf, peer, tag, "buf")
-            return self.hand_to_mpi(task, peer, tag)
+            return self.hand_to_mpi(task, peer, tag, outlasts_call)
         finally:
             self.give_back(task)
 
-    cdef object hand_to_mpi(self, MessageTask task, int peer, int tag):
+    cdef object hand_to_mpi(self, MessageTask task, int peer, int tag, bint outlasts_call=False):
         cdef Buffer buffer = task.buffer
         if task.message.role == SENDING:
-            request = self.fallback.send(buffer.as_bytes(), peer, tag)
+            request = self.fallback.send(buffer.as_bytes(), peer, tag, outlasts_call)
         else:
-            request = self.fallback.receive(buffer.as_bytes(), peer, tag, buffer.copies)
+            request = self.fallback.receive(
+                buffer.as_bytes(), peer, tag, buffer.copies, outlasts_call)
         self._counts.by_mpi += peer != PROC_NULL
         return request
 

@@ -44,7 +44,7 @@ cdef struct Envelope:
     u64 stamp  # a signal: how often the slot has been filled
     u8 kind
     u8 flags
-    unsigned short note  # a message's; in a grant to a far rank, the bytes of UCX's key to the place
+    unsigned short note  # a message's; in a grant to a far rank, the bytes of UCX's key
     int tag
     u64 nbytes
     u64 signature

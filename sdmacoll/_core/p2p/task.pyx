@@ -128,7 +128,7 @@ cdef class MessageTask(Task):
         if (message.role == RECEIVING and message.sent_signature != message.signature
                 and message.length == message.nbytes and self.error is None
                 and fit_of(message.sent_signature, message.signature) == TRANSPOSED):
-            turn_back(self.buffer, 0, message.nbytes)
+            turn_back(self.buffer, 0, message.nbytes, message.sent_signature, message.signature)
             message.sent_signature = message.signature
         if self.buffer.copies is not None and self.error is None and not self.cancelled:
             self.buffer.deliver()

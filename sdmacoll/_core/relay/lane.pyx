@@ -58,7 +58,7 @@ cdef class RelayLane(CollectiveLane):
     cdef int tag
     cdef Call bundled  # a Scatter, with empty blocks if they are too long to be bundled
     cdef u32 note  # goes with each message: see begin_scatter, or what all ranks so far offer
-    cdef u64 heard  # the merged signatures of the blocks that have come, but for those sent pairwise
+    cdef u64 heard  # the merged signatures of the blocks so far, but for those sent pairwise
     cdef int informant  # the last rank that added to it, or -1
     cdef u64 round
     cdef bint has_written  # to the receive buffer, more than this rank's own block
