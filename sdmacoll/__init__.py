@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from ._api.install import install
 from ._base.average import AVG
 from ._base.installation import get_include
 
@@ -15,6 +16,7 @@ __all__ = [
     "TimeoutError",
     "empty",
     "get_include",
+    "install",
     "shared_arrays",
     "zeros",
 ]

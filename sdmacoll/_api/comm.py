@@ -1,10 +1,10 @@
 """The communicator."""
 
+import ctypes
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
@@ -12,8 +12,8 @@ from mpi4py import MPI
 from numpy.typing import DTypeLike
 
 from .._base import log
-from .._base.average import AVG
 from .._base.blocking import is_in_use
+from .._base.bootstrap import ranks_in
 from .._base.errors import Error, MpiValueError
 from .._base.machines import Machines
 from .._core.calls import Calls
@@ -36,20 +36,38 @@ _MPI4PY = "mpi4py.MPI"  # petsc4py takes a communicator only if its type claims 
 _live: "weakref.WeakValueDictionary[tuple[int, int], Comm]" = weakref.WeakValueDictionary()
 
 
-def _deriving(make: Method, check: Callable[..., None] | None = None) -> Method:
-    """Wrap an mpi4py method that makes a communicator, so that it returns a Comm."""
+def _deriving(
+    make: Method, check: Callable[..., None] | None = None, may_stall: bool = True
+) -> Method:
+    """Wrap an mpi4py method that makes a communicator, so that it returns a Comm. Unless one rank's
+    bad arguments `may_stall` the others in MPI, it is called without a thread to watch it."""
 
     @functools.wraps(make)
     def method(self: "Comm", /, *args: Any, **kwargs: Any) -> Any:
         if check:
-            with self._noting_refusal():
+            try:
                 check(*args, **kwargs)
-        self._connected().calls.meet(Operation.NEW_COMMUNICATOR)
-        parent = self._connected().as_parent(self)
-        construct = functools.partial(make, self, *args, **kwargs)
-        made = _adopt(derive(self, self._options.timeout, parent, construct), self._options)
-        if made:
-            made._connected(parent)
+            except Exception as error:
+                self._note_refusal(error)
+                raise
+        connection = self._connected()
+        connection.calls.meet(Operation.NEW_COMMUNICATOR)
+        if may_stall or not connection.lanes:
+            construct = functools.partial(make, self, *args, **kwargs)
+            made = derive(self, self._options.timeout, connection.as_parent(self), construct)
+        else:
+            made = make(self, *args, **kwargs)
+        made = _adopt(made, self._options)
+        if not connection.lanes:
+            if made:
+                made._connected(connection.as_parent(self))
+        elif not made:
+            connection.derive([], None)
+        else:
+            is_twin = make in (MPI.Intracomm.Dup, MPI.Intracomm.Clone)
+            members = list(range(self.size)) if is_twin else ranks_in(self, made)
+            made._connection = connection.derive(members, made.p2p)
+            made._calls = made._connection.calls
         return made
 
     return cast(Method, method)
@@ -94,27 +112,27 @@ def _deriving_later(start: Method) -> Method:
     return cast(Method, method)
 
 
-def _without_average(fold: Method) -> Method:
-    """mpi4py's reductions of objects would raise on the ranks that call the op, and hang others."""
-
-    @functools.wraps(fold)
-    def method(self: "Comm", sendobj: Any, op: Any = MPI.SUM, *args: Any, **kwargs: Any) -> Any:
-        if op is AVG:
-            raise TypeError(
-                f"{fold.__name__} is mpi4py's, and has no sdmacoll.AVG; use MPI.SUM and divide, or "
-                "pass arrays to Allreduce"
-            )
-        return fold(self, sendobj, op, *args, **kwargs)
-
-    return cast(Method, method)
-
-
 def _adopt(made: MPI.Intracomm, options: Options) -> Any:
     if not made:
         return made
     comm = made if isinstance(made, Comm) else Comm.__new__(Comm, made)
     comm._options, comm._owns_handle = options, True
     return comm
+
+
+def _unconnected(cls: type[CommT], comm: MPI.Intracomm | None) -> CommT:
+    self = MPI.Intracomm.__new__(cls, comm)
+    self._calls = self._early_calls = self._connection = None
+    self.p2p, self._transfers = PointToPoint(), Tally()
+    return self
+
+
+def wrap_world(raw: MPI.Intracomm) -> "Comm":
+    """MPI need not be running yet, as it must be for mpi4py to copy a handle."""
+    world = _unconnected(Comm, None)
+    ctypes.memmove(MPI._addressof(world), MPI._addressof(raw), MPI._sizeof(raw))
+    world._options, world._is_world = Options.checked(None, "auto"), True
+    return world
 
 
 def _unpickle(raw: MPI.Intracomm, serial: int | None) -> MPI.Intracomm:
@@ -142,8 +160,9 @@ class Comm(Collectives, MPI.Intracomm):
     # These two are the original's, in a duplicate that is not set up yet.
     _machines: Machines | None = None
     _has_threads = False
-    _options: Options
-    _owns_handle: bool
+    _options = Options(None, "auto")
+    _owns_handle = False
+    _is_world = False  # it stands in for MPI.COMM_WORLD
     _transfers: Tally
 
     def __new__(cls, comm: MPI.Intracomm | None = None, *args: Any, **kwargs: Any) -> "Comm":
@@ -155,14 +174,14 @@ class Comm(Collectives, MPI.Intracomm):
             )
         if cls is Comm:
             cls = next((ours for mpi, ours in _TOPOLOGIES if isinstance(comm, mpi)), Comm)
-        self = MPI.Intracomm.__new__(cls, comm)
-        self._calls = self._early_calls = self._connection = None
-        self.p2p = PointToPoint()
-        self._options, self._owns_handle, self._transfers = Options(None, "auto"), False, Tally()
-        return self
+        return _unconnected(cls, comm)
 
     def __init__(
-        self, comm: MPI.Intracomm, *, timeout: float | None = None, transport: str = "auto"
+        self,
+        comm: MPI.Intracomm | None = None,
+        *,
+        timeout: float | None = None,
+        transport: str = "auto",
     ) -> None:
         self._options = Options.checked(timeout, transport)
         if self:  # the ranks left out of a Split wrap COMM_NULL
@@ -180,7 +199,7 @@ class Comm(Collectives, MPI.Intracomm):
         if error is not None and self._connection:
             reason = f"left the communicator with {type(error).__name__}: {error}"
             self._connection.close(reason, orderly=isinstance(error, SystemExit) and not error.code)
-        self.Free()
+        self.free()
 
     # A copy of an MPI handle is the same communicator, and making one must not be collective.
 
@@ -218,8 +237,11 @@ class Comm(Collectives, MPI.Intracomm):
 
         Each rank has `signals` counters for each peer.
         """
-        with self._noting_refusal():
+        try:
             spec = ArraySpec.checked(shape, dtype, device)
+        except Exception as error:
+            self._note_refusal(error)
+            raise
         timeout = self._options.timeout
         return open_window(self, self._connected(), spec, signals, timeout, self._transfers)
 
@@ -228,24 +250,20 @@ class Comm(Collectives, MPI.Intracomm):
         self._release(MPI.Intracomm.Free)
 
     def free(self) -> None:
-        """The same as Free."""
-        self.Free()
+        """The same as Free, but it leaves MPI.COMM_WORLD alone."""
+        if not self._is_world:
+            self.Free()
 
     def Disconnect(self) -> None:
         """Like Free, but a handle that sdmacoll made is disconnected."""
         self._release(MPI.Intracomm.Disconnect)
 
-    allreduce = _without_average(MPI.Intracomm.allreduce)
-    reduce = _without_average(MPI.Intracomm.reduce)
-    scan = _without_average(MPI.Intracomm.scan)
-    exscan = _without_average(MPI.Intracomm.exscan)
-
-    Clone = _deriving(MPI.Intracomm.Clone)
-    Dup = _deriving(MPI.Intracomm.Dup)
+    Clone = _deriving(MPI.Intracomm.Clone, may_stall=False)
+    Dup = _deriving(MPI.Intracomm.Dup, may_stall=False)
     Dup_with_info = _deriving(MPI.Intracomm.Dup_with_info)
     Idup = _deriving_later(MPI.Intracomm.Idup)
     Idup_with_info = _deriving_later(MPI.Intracomm.Idup_with_info)
-    Split = _deriving(MPI.Intracomm.Split, check=_check_split)
+    Split = _deriving(MPI.Intracomm.Split, check=_check_split, may_stall=False)
     Split_type = _deriving(MPI.Intracomm.Split_type)
     Create = _deriving(MPI.Intracomm.Create)
     Create_cart = _deriving(MPI.Intracomm.Create_cart)
@@ -282,14 +300,9 @@ class Comm(Collectives, MPI.Intracomm):
         with rendezvous(self, self._options.timeout, "the GPUs", parent) as boot:
             return GpuCollectives(boot, connection.lanes.collectives.team, connection.crew(boot))
 
-    @contextmanager
-    def _noting_refusal(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if self._calls:
-                self._calls.note_refusal(error)
-            raise
+    def _note_refusal(self, error: Exception) -> None:
+        if self._calls:
+            self._calls.note_refusal(error)
 
     def _refuse_null(self) -> None:
         if not self:
@@ -302,16 +315,19 @@ class Comm(Collectives, MPI.Intracomm):
             self._refuse_null()
             check_launcher()
             with rendezvous(self, self._options.timeout, parent=parent) as boot:
-                self._connection = Connection(boot, self._options, self.p2p)
+                self._connection = Connection.set_up(boot, self._options, self.p2p)
             self._calls = self._connection.calls
             if self in (MPI.COMM_WORLD, MPI.COMM_SELF):
                 _live[self.handle, self._connection.serial] = self
         return self._connection
 
     def _release(self, free_handle: Callable[[MPI.Intracomm], None]) -> None:
+        if self._is_world:
+            return free_handle(self)  # which MPI refuses
         try:
             if self._connection:
-                _live.pop((self.handle, self._connection.serial), None)
+                if not self._owns_handle:
+                    _live.pop((self.handle, self._connection.serial), None)
                 self._connection.close("freed the communicator", orderly=True)
         finally:
             if self._owns_handle and self and not MPI.Is_finalized() and not is_in_use(self):

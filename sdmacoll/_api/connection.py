@@ -1,7 +1,8 @@
 """A communicator's set-up: the ranks agree on a transport, or on leaving everything to MPI."""
 
-import itertools
+import secrets
 import warnings
+import weakref
 from dataclasses import dataclass
 
 from mpi4py import MPI
@@ -12,7 +13,6 @@ from .._base.cpus import cpu_mask, is_oversubscribed
 from .._base.errors import Error, MismatchError, SetupError
 from .._base.machines import Machines, machines_of
 from .._core.calls import Calls
-from .._core.explain import link_collectives
 from .._core.fallback.collectives import MpiCollectives
 from .._core.fallback.messages import MpiMessages
 from .._core.fallback.notices import Notices
@@ -20,12 +20,11 @@ from .._core.gpu.crew import Crew
 from .._core.p2p.calls import PointToPoint
 from .._core.team import watch_finalize
 from .._core.wait import set_own_core
-from .lanes import Lanes, join_machine, join_network
+from .lanes import Lanes, derive_lanes, join_machine, join_network
 from .rendezvous import Parent, remember
 
 TRANSPORTS = ("auto", "shm", "sdma", "ucx")
 
-_serials = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -48,74 +47,84 @@ class Options:
 class Connection:
     """Exactly one of `lanes` and `fallback` is set."""
 
-    def __init__(self, boot: Bootstrap, options: Options, p2p: PointToPoint) -> None:
-        watch_finalize()
-        self.lanes: Lanes | None = None
-        self.fallback: MpiCollectives | None = None
+    def __init__(
+        self,
+        options: Options,
+        p2p: PointToPoint,
+        rank: int,
+        machines: Machines,
+        serial: int,
+        no_requests: str | None,
+        is_logged: bool,
+        carrier: Lanes | MpiMessages,
+    ) -> None:
+        """All ranks have the same `serial`. `no_requests` is why p2p can have none."""
+        self.machines, self.serial = machines, serial
+        self.lanes = carrier if isinstance(carrier, Lanes) else None
+        self._messages = None if isinstance(carrier, Lanes) else carrier
+        self.fallback = self._messages.collectives if self._messages else None
+        self.serves_gpus = self.lanes is not None and options.transport != "shm"
+        self._options, self._no_requests, self._children = options, no_requests, 0
         self._crew: Crew | None = None
+        size, timeout, gpus = sum(map(len, machines)), options.timeout, self.serves_gpus
+        executor = self.lanes.collectives if self.lanes else None
+        self.calls = Calls(rank, size, timeout, executor, self.fallback, not no_requests, gpus)
+        self.calls.machines = machines
+        self.calls.is_logged = p2p._counts.is_logged = is_logged
+        messenger = self.lanes.messages if self.lanes else None
+        p2p._connect(size, messenger, self._messages, no_requests, timeout, gpus)
+        if messenger:
+            messenger.team.connection = weakref.ref(self)
+        if is_logged:
+            here = next(ranks for ranks in machines if rank in ranks)
+            crowded = bool(self.lanes and self.lanes.machine.crowded)
+            log.write(
+                rank,
+                f"a communicator of {size} ranks, {len(here)} of them on this machine"
+                f"{', who outnumber its CPUs' * crowded}, uses {self.path}: {self.describe()}",
+            )
+
+    @classmethod
+    def set_up(cls, boot: Bootstrap, options: Options, p2p: PointToPoint) -> "Connection":
+        """Collective, through MPI."""
+        watch_finalize()
         ours = options.transport, (MPI.COMM_WORLD.rank, cpu_mask()), MPI.Query_thread()
-        shared = boot.share([*ours, next(_serials)])
-        transports, cpus, thread_levels, (self.serial, *_) = zip(*shared, strict=True)
+        shared = boot.share([*ours, secrets.randbits(62)])
+        transports, cpus, thread_levels, (serial, *_) = zip(*shared, strict=True)
         for rank, transport in enumerate(transports):
             if transport != transports[0]:
                 raise MismatchError(
                     f"ranks disagree on the transport: rank 0 asked for {transports[0]!r} and "
                     f"rank {rank} for {transport!r}. Pass the same one on every rank."
                 )
-        self.machines = boot.blocking(machines_of)
-        here = next(ranks for ranks in self.machines if boot.rank in ranks)
+        machines = boot.blocking(machines_of)
+        here = next(ranks for ranks in machines if boot.rank in ranks)
         crowded = is_oversubscribed(dict(cpus[rank] for rank in here))
         set_own_core(not crowded)
         if options.transport == "ucx":
-            self.machines = [[rank] for rank in range(boot.size)]
+            machines = [[rank] for rank in range(boot.size)]
+        carrier: Lanes | MpiMessages
         try:
-            self.lanes = _join(boot, options, self.machines, crowded)
+            carrier = _join(boot, options, machines, crowded)
+            remember(boot.comm, carrier.machine.processes)
         except SetupError as error:
-            if options.transport != "auto":
-                raise Error(
-                    f"transport {options.transport!r} is unusable: {error}. With "
-                    "transport='auto', a communicator uses the best that works."
-                ) from None
-            if is_on_one_machine(self.machines) and boot.rank == 0:
-                warnings.warn(f"sdmacoll is using MPI: {error}", RuntimeWarning, stacklevel=4)
-            own = boot.blocking(MPI.Intracomm.Dup)
-            self.fallback = MpiCollectives(
-                own, options.timeout, self.machines, Notices(boot), str(error)
-            )
+            carrier = _fall_back(boot, options, machines, error)
         no_requests = _why_no_requests(thread_levels)
-        collectives = self.lanes.collectives if self.lanes else None
-        self.serves_gpus = self.lanes is not None and options.transport != "shm"
-        self.calls = Calls(
-            boot.rank,
-            boot.size,
-            options.timeout,
-            collectives,
-            self.fallback,
-            not no_requests,
-            self.serves_gpus,
-        )
-        self.calls.machines = self.machines
-        p2p._connect(
-            boot.size,
-            self.lanes.messages if self.lanes else None,
-            MpiMessages(self.fallback, options.timeout) if self.fallback else None,
-            no_requests,
-            options.timeout,
-            self.serves_gpus,
-        )
-        if self.lanes:
-            remember(boot.comm, self.lanes.machine.processes)
-            link_collectives(self.lanes.messages.team, self.whereabouts)
-        self.calls.is_logged = p2p._counts.is_logged = log.is_wanted()
-        if self.calls.is_logged:
-            log.write(
-                boot.rank,
-                f"a communicator of {boot.size} ranks, {len(here)} of them on this machine"
-                f"{', who outnumber its CPUs' * crowded}, uses {self.path}: {self.describe()}",
-            )
+        return cls(options, p2p, boot.rank, machines, serial, no_requests, log.is_wanted(), carrier)
 
-    def whereabouts(self, peer: int) -> str:
-        return self.calls.whereabouts(peer)
+    def derive(self, members: list[int], p2p: PointToPoint | None) -> "Connection | None":
+        """Collective, through our own lanes. `members` are the ranks here of the new communicator
+        that this rank is in, if any."""
+        assert self.lanes
+        self._children += 1
+        serial = hash((self.serial, self._children, *members[:1]))
+        machines = _among(self.machines, members)
+        is_near = is_on_one_machine(machines) and self._options.transport != "ucx"
+        lanes = derive_lanes(self.lanes, self.calls, members, machines, is_near, serial)
+        if lanes is None or p2p is None:
+            return None
+        rank, logs = lanes.machine.rank, self.calls.is_logged
+        return Connection(self._options, p2p, rank, machines, serial, self._no_requests, logs, lanes)
 
     def as_parent(self, comm: MPI.Intracomm) -> Parent:
         if self.lanes:
@@ -155,8 +164,9 @@ class Connection:
             if self.lanes:
                 self.lanes.collectives.close(reason, orderly)
                 self.lanes.messages.close(reason, orderly)
-            if self.fallback:
-                self.fallback.close(reason, orderly)
+            if self._messages:
+                self._messages.collectives.close(reason, orderly)
+                self._messages.close()
 
 
 def is_on_one_machine(machines: Machines) -> bool:
@@ -169,6 +179,32 @@ def _join(boot: Bootstrap, options: Options, machines: Machines, crowded: bool) 
     if options.transport in ("shm", "sdma"):
         raise SetupError("the communicator spans machines")
     return join_network(boot, machines, crowded, options.timeout)
+
+
+def _fall_back(
+    boot: Bootstrap, options: Options, machines: Machines, error: SetupError
+) -> MpiMessages:
+    if options.transport != "auto":
+        raise Error(
+            f"transport {options.transport!r} is unusable: {error}. With transport='auto', a "
+            "communicator uses the best that works."
+        ) from None
+    if is_on_one_machine(machines) and boot.rank == 0:
+        warnings.warn(f"sdmacoll is using MPI: {error}", RuntimeWarning, stacklevel=5)
+    first, second = boot.blocking(MPI.Intracomm.Dup), boot.blocking(MPI.Intracomm.Dup)
+    collectives = MpiCollectives(first, options.timeout, machines, Notices(boot), str(error))
+    return MpiMessages(second, collectives, options.timeout)
+
+
+def _among(machines: Machines, members: list[int]) -> Machines:
+    """Those of a communicator whose ranks are `members` of this one."""
+    if len(machines) == 1:
+        return [list(range(len(members)))]
+    numbers = {rank: number for number, ranks in enumerate(machines) for rank in ranks}
+    found: dict[int, list[int]] = {}
+    for rank, member in enumerate(members):
+        found.setdefault(numbers[member], []).append(rank)
+    return list(found.values())
 
 
 def _why_no_requests(thread_levels: tuple[int, ...]) -> str | None:

@@ -1,6 +1,7 @@
 """A window's set-up."""
 
 import operator
+import weakref
 import zlib
 from collections.abc import Callable
 
@@ -8,7 +9,6 @@ from mpi4py import MPI
 
 from .._base.bootstrap import Bootstrap
 from .._base.errors import Error, MismatchError
-from .._core.explain import link_collectives
 from .._core.fallback.windows import MpiWindow
 from .._core.gpu.window import GpuWindow
 from .._core.one_sided import WindowExecutor
@@ -69,7 +69,7 @@ def open_window(
             )
             local = spec.over(fallback.local)
     if executor:
-        link_collectives(executor.team, connection.whereabouts)
+        executor.team.connection = weakref.ref(connection)
     tally.is_logged = connection.calls.is_logged
     return Window(local, boot.rank, lengths, signals, timeout, tally, executor, fallback, gpu)
 

@@ -84,7 +84,7 @@ def call_blocking(comm: MPI.Comm, action: Callable[[], T], wait: Wait) -> T:
 
 def is_in_use(comm: MPI.Comm) -> bool:
     """By a call that was given up on. MPI would crash if the handle were freed."""
-    return any(call.handle == comm.handle for call in list(running_calls))
+    return bool(running_calls) and comm.handle in [call.handle for call in list(running_calls)]
 
 
 @atexit.register

@@ -8,6 +8,7 @@ from .native cimport Reduction, u32
 cdef extern from "sdmacoll/reduction.h" namespace "sdmacoll" nogil:
     cdef enum:
         kSum, kProd, kMin, kMax, kLand, kLor, kLxor, kBand, kBor, kBxor, kAvg, kReduceOps
+        kMinLoc, kMaxLoc
         kInt8, kInt16, kInt32, kInt64, kUint8, kUint16, kUint32, kUint64, kBool
         kFloat16, kBfloat16, kFloat32, kFloat64, kComplex64, kComplex128, kElementTypes
 

@@ -14,14 +14,16 @@ from .._api.comm import Comm
 from .._base.sizes import format_bytes
 from . import report
 from .arrivals import Arrival
-from .common import define_transport, positive, say, say_facts, size
+from .common import define_transport, describe_run, positive, say, say_facts, size
 from .devices import choose_device, define_device
+from .everyday import time_cases
 from .operations import OPERATIONS, PAIRED
 from .timing import measure
 
 _SIZES = "8,64,512,4k,16k,64k,256k,1M,4M,16M,64M"
 _LATENESS = "0.1,2,20"
 _STDOUT = Path("-")
+_EVERYDAY = "everyday"
 
 
 def define(parser: ArgumentParser, name: str) -> None:
@@ -34,7 +36,8 @@ def define(parser: ArgumentParser, name: str) -> None:
         metavar="OPERATION",
         nargs="*",
         type=_operation,
-        help=f"any of {', '.join(OPERATIONS)} (default: all); or echo alone, without mpirun",
+        help=f"any of {', '.join(OPERATIONS)} (default: all); or alone, everyday, for the calls "
+        "that most programs make, or echo, without mpirun",
     )
     parser.add_argument(
         "--sizes", type=_sizes, default=_SIZES, help=f"bytes per rank (default: {_SIZES})"
@@ -86,6 +89,8 @@ def define(parser: ArgumentParser, name: str) -> None:
 
 def main(options: Namespace) -> int:
     show = options.json != _STDOUT
+    if _EVERYDAY in options.operations:
+        return _everyday(options, show)
     possible = [name for name in OPERATIONS if name not in PAIRED or MPI.COMM_WORLD.size > 1]
     for operation in options.operations:
         if operation not in possible:
@@ -135,6 +140,25 @@ def main(options: Namespace) -> int:
     return 0
 
 
+def _everyday(options: Namespace, show: bool) -> int:
+    if options.operations[1:] or options.late or options.cold or options.touch or options.plot:
+        raise ValueError("everyday runs alone, and takes only --samples, --json and --transport")
+    with Comm(MPI.COMM_WORLD, transport=options.transport) as comm:
+        method = f"{comm.size} ranks, medians of {options.samples} interleaved samples"
+        facts, timings = describe_run(comm) | {"method": method}, []
+        if show:
+            say_facts(facts)
+            say(report.EVERYDAY_HEADING)
+        for timing in time_cases(comm, options.samples):
+            timings.append(timing)
+            if show:
+                say(report.everyday_row(timing))
+    if options.json and MPI.COMM_WORLD.rank == 0:
+        text = report.everyday_json(facts, MPI.COMM_WORLD.size, timings)
+        (options.json.write_text if show else sys.stdout.write)(text)
+    return 0
+
+
 def _progress(text: str, table_is_shown: bool) -> None:
     """Under mpirun there is seldom a terminal; the table's rows then show the progress."""
     if MPI.COMM_WORLD.rank != 0:
@@ -147,8 +171,8 @@ def _progress(text: str, table_is_shown: bool) -> None:
 
 def _operation(text: str) -> str:
     name = "broadcast" if text.lower() == "bcast" else text.lower()
-    if name not in OPERATIONS:
-        raise ArgumentTypeError(f"{text!r} is not one of {', '.join(OPERATIONS)}")
+    if name not in (*OPERATIONS, _EVERYDAY):
+        raise ArgumentTypeError(f"{text!r} is not one of {', '.join(OPERATIONS)}, {_EVERYDAY}")
     return name
 
 
@@ -165,7 +189,7 @@ def _lateness(text: str) -> list[Arrival]:
 
 def _output(text: str) -> Path:
     """Checked now, so that a long run does not end with nowhere to write."""
-    if text.lower() in (*OPERATIONS, "bcast"):
+    if text.lower() in (*OPERATIONS, "bcast", _EVERYDAY):
         raise ArgumentTypeError(f"{text} is an operation, not a file: put it before the options")
     path = Path(text)
     target = path if path.exists() else path.parent

@@ -3,6 +3,7 @@
 import json
 
 from .._base.sizes import format_bytes
+from .everyday import Timing
 from .rivals import vendor_name
 from .timing import Measurement
 
@@ -13,6 +14,10 @@ _KINDS = {
     "gpu": "ordinary GPU arrays",
     "gpu_shared": "sdmacoll.empty GPU arrays",
 }
+EVERYDAY_HEADING = (
+    "\nratio is mpi4py's time over ours; path is what stats() counts the call under\n"
+    f"{'call':<32}{'mpi4py us':>11}{'ours us':>11}{'ratio':>8}  path"
+)
 
 
 def heading(result: Measurement) -> str:
@@ -67,3 +72,13 @@ def _record(result: Measurement, name: str) -> dict[str, object]:
         "bus_gb_per_s": result.bus_bandwidth(name),
         "route": result.routes[name],
     }
+
+
+def everyday_row(timing: Timing) -> str:
+    name, theirs, ours, path = timing
+    return f"{name:<32}{theirs * 1e6:>11.2f}{ours * 1e6:>11.2f}{theirs / ours:>8.2f}  {path}".rstrip()
+
+
+def everyday_json(facts: dict[str, str], ranks: int, timings: list[Timing]) -> str:
+    records = [it._asdict() | {"ratio": it.mpi_seconds / it.seconds} for it in timings]
+    return json.dumps({**facts, "ranks": ranks, "results": records}, indent=2) + "\n"

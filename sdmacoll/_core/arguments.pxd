@@ -3,6 +3,7 @@ from libcpp.vector cimport vector
 
 from .._base.native cimport u64
 from .buffers cimport Buffer, drop
+from .datatypes cimport Element
 from .planner cimport Call, Operation
 
 
@@ -14,6 +15,8 @@ cdef class Arguments:
     cdef u64 wanted          # the signature of the blocks that it receives
     cdef u64 usual           # the one that they have if peers' arrays are like this rank's
     cdef vector[int] turned  # the ranks whose blocks come in the other order
+    cdef bint applies_ops      # a short reduction with a program's own op is ours
+    cdef Element element       # of such a reduction
     cdef bint lacks_rows       # a Scatter(v) fills only a part of an array in Fortran order
     cdef bint has_other_shape  # than that array's rows, or order
 
@@ -32,15 +35,15 @@ cdef class Arguments:
     cdef int take_allgatherv(self, sendbuf, recvbuf) except -1
     cdef inline int take_own_block(self, bint in_place) except -1
     cdef inline int keep_apart(self) except -1
-    cdef int take_personal(self, sendbuf, recvbuf, int root) except -1
+    cdef int take_personal(self, sendbuf, recvbuf, int root, bint has_types) except -1
     cdef inline int take_equal_blocks(self, sendbuf, recvbuf, bint in_place) except -1
-    cdef int take_unequal_blocks(self, sendbuf, recvbuf, bint in_place) except -1
+    cdef int take_unequal_blocks(self, sendbuf, recvbuf, bint in_place, bint has_types) except -1
     cdef int take_reduction(self, sendbuf, recvbuf, int root, op, counts) except -1
+    cdef int takes_own_op(self, op, kind, Buffer source) except -1
     cdef int take_shares(self, counts, Buffer source) except -1
 
 
-cdef bint is_in_place(message) except -1
-cdef Arguments new_arguments(int rank, int size, order)
+cdef Arguments new_arguments(int rank, int size, order, bint maps=*)
 
 
 cdef inline void drop_buffers(Arguments arguments) noexcept:

@@ -4,18 +4,18 @@ cimport cython
 cimport numpy as cnp
 
 from .._base.native cimport u32
-from .._base.reduction cimport Reduction
-from .buffers cimport (
-    PART, READ, UPDATE, WRITE, Access, datatype_in, new_buffer, overlap, read_numbers, take)
+from .._base.reduction cimport Reduction, element_bytes, kMinLoc, kReduceOps
+from .buffers cimport PART, READ, UPDATE, WRITE, Access, may_overlap, new_buffer, take
+from .datatypes cimport element_of
 from .layouts cimport is_fortran, make_room_by_rows, reconcile, sign, turn_back
+from .messages cimport datatype_in, is_in_place, read_numbers
 from .planner cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, BCAST, GATHER, GATHERV, MPI_REDUCTION,
     ON_HOST, REDUCE, REDUCE_SCATTER, SCATTER, SCATTERV, block_bytes, block_offset, bytes_from,
-    has_own_counts, has_root, is_personal, is_reduction, received_bytes, received_offset,
+    has_own_counts, has_root, is_personal, is_reduction, label_of, received_bytes, received_offset,
     result_bytes, sends_to, sent_bytes, sent_offset)
 from .reductions cimport find_reduction, refuse_swapped
-from .signatures cimport (
-    FITS, FIXED_FORTRAN, FORTRAN_ORDER, ORDER, TRANSPOSED, Fit, fit_of, types_clash)
+from .signatures cimport FITS, FORTRAN_ORDER, ORDER, TRANSPOSED, Fit, fit_of, fixed, types_clash
 
 import numpy as np
 from mpi4py import MPI
@@ -33,14 +33,12 @@ class ConversionError(TypeError):
 
 ConversionError.__name__ = "TypeError"  # for messages
 
-cdef object IN_PLACE = MPI.IN_PLACE
-cdef object RAW_BYTE = np.dtype("V1")
+cdef object RAW_BYTE = np.dtype("V1"), MINLOC = MPI.MINLOC, MAXLOC = MPI.MAXLOC
 
-
-cdef bint is_in_place(message) except -1:
-    if isinstance(message, (list, tuple)):
-        return len(message) > 1 and message[0] is IN_PLACE
-    return message is IN_PLACE or message is None
+# Up to here, applying a program's op to all ranks' inputs costs less than leaving it to MPI.
+cdef enum:
+    OWN_OP_RANKS = 4
+    OWN_OP_BYTES = 64 << 10
 
 
 cdef inline int refuse_in_place(message, Buffer buffer, const Call* call) except -1:
@@ -87,14 +85,15 @@ cdef class Arguments:
 
     cdef int read(self, Operation operation, sendbuf, recvbuf, int root, op=None,
                   counts=None) except -1:
-        """Reduce_scatter has `counts` unless it is the block form. A reduction that is not ours
-        becomes an MPI_REDUCTION, without buffers."""
+        """Reduce_scatter has `counts` unless it is the block form, and an Alltoallv with any is an
+        Alltoallw. A reduction that is not ours becomes an MPI_REDUCTION, without buffers. In other
+        calls, an `op` is a label: see `label_of`."""
         if operation != self.call.operation:
             self.recv.role = "buf" if operation == BCAST else "recvbuf"
         self.call.operation = operation
         self.call.root = self.call.total = self.call.largest = 0
         self.call.signature = self.wanted = self.usual = 0
-        self.call.reduction = Reduction(0, 0)
+        self.call.reduction = Reduction(0, 0) if is_reduction(operation) else label_of(op)
         self.turned.clear()
         self.lacks_rows = self.has_other_shape = False
         self.call.residence = ON_HOST
@@ -106,7 +105,7 @@ cdef class Arguments:
         elif operation == ALLGATHERV:
             self.take_allgatherv(sendbuf, recvbuf)
         elif is_personal(operation):
-            self.take_personal(sendbuf, recvbuf, root)
+            self.take_personal(sendbuf, recvbuf, root, counts is not None)
         elif is_reduction(operation) and not self.take_reduction(
                 sendbuf, recvbuf, root, op, counts):
             drop_buffers(self)
@@ -117,7 +116,7 @@ cdef class Arguments:
         """Compare the signature in a peer's call with ours, and note a block that needs turning."""
         cdef const Call* call = &self.call
         cdef Fit fit = FITS
-        if is_reduction(call.operation):
+        if is_reduction(call.operation) or call.operation == MPI_REDUCTION:
             return fit_of(theirs, call.signature) == FITS
         if bytes_from(call, peer):
             fit = fit_of(theirs, self.wanted)
@@ -274,11 +273,11 @@ cdef class Arguments:
         return 0
 
     cdef inline int keep_apart(self) except -1:
-        if overlap(self.send.address, self.send.nbytes, self.recv.address, self.recv.nbytes):
+        if may_overlap(self.send, self.recv):
             self.send.make_private()
         return 0
 
-    cdef int take_personal(self, sendbuf, recvbuf, int root) except -1:
+    cdef int take_personal(self, sendbuf, recvbuf, int root, bint has_types) except -1:
         cdef Call* call = &self.call
         cdef bint to_all = call.operation == ALLTOALL or call.operation == ALLTOALLV
         cdef bint scatters = call.operation == SCATTER or call.operation == SCATTERV
@@ -291,7 +290,7 @@ cdef class Arguments:
                 refuse_in_place(
                     recvbuf if scatters else sendbuf, self.recv if scatters else self.send, call)
         if has_own_counts(call.operation):
-            self.take_unequal_blocks(sendbuf, recvbuf, call.in_place)
+            self.take_unequal_blocks(sendbuf, recvbuf, call.in_place, has_types)
         else:
             self.take_equal_blocks(sendbuf, recvbuf, call.in_place)
 
@@ -341,14 +340,18 @@ cdef class Arguments:
         call.total = call.size * call.largest
         return 0
 
-    cdef int take_unequal_blocks(self, sendbuf, recvbuf, bint in_place) except -1:
+    cdef int take_unequal_blocks(self, sendbuf, recvbuf, bint in_place, bint has_types) except -1:
         cdef Call* call = &self.call
         cdef int rank
         call.counts, call.offsets = zeroed(self.counts, call.size), zeroed(self.offsets, call.size)
         call.send_counts = zeroed(self.send_counts, call.size)
         call.send_offsets = zeroed(self.send_offsets, call.size)
         call.packed = False
-        if call.operation == ALLTOALLV or (call.operation == GATHERV and call.rank == call.root):
+        if has_types:
+            self.recv.take_typed_blocks(
+                recvbuf, UPDATE if in_place else WRITE, call.size, self.counts.data(),
+                self.offsets.data())
+        elif call.operation == ALLTOALLV or (call.operation == GATHERV and call.rank == call.root):
             self.recv.take_blocks(
                 recvbuf, UPDATE if in_place or call.operation == GATHERV else WRITE, call.size,
                 self.counts.data(), self.offsets.data())
@@ -364,6 +367,9 @@ cdef class Arguments:
             for rank in range(call.size):
                 self.send_counts[rank] = self.counts[rank]
                 self.send_offsets[rank] = self.offsets[rank]
+        elif has_types:
+            self.send.take_typed_blocks(
+                sendbuf, READ, call.size, self.send_counts.data(), self.send_offsets.data())
         elif call.operation == ALLTOALLV or call.rank == call.root:
             self.send.take_blocks(
                 sendbuf, READ, call.size, self.send_counts.data(), self.send_offsets.data())
@@ -385,23 +391,28 @@ cdef class Arguments:
             if not receives:
                 refuse_in_place(sendbuf, self.send, call)
                 in_place = False
+        self.send.keeps_padding = self.recv.keeps_padding = op is MINLOC or op is MAXLOC
+        cdef Buffer source = self.recv if in_place else self.send
         if in_place:
             take(self.recv, recvbuf, UPDATE, blocks)
             kind = type_of(recvbuf, self.recv)
         else:
             take(self.send, sendbuf, READ, blocks)
             kind = type_of(sendbuf, self.send)
-        if not find_reduction(op, kind, &call.reduction):
+        if not (find_reduction(op, kind, &call.reduction) or self.takes_own_op(op, kind, source)):
+            return False
+        if call.reduction.op >= kMinLoc and (
+                source.on_gpu or source.itemsize != element_bytes(call.reduction)):
             return False
         if receives and not in_place:
             take(self.recv, recvbuf, WRITE, 1)
             if (other := type_of(recvbuf, self.recv)) is not kind and self.recv.nbytes and not (
-                    find_reduction(op, other, &wanted) and wanted.type == call.reduction.type):
+                    find_reduction(op, other, &wanted) == (call.reduction.op != kReduceOps)
+                    and wanted.type == call.reduction.type):
                 raise TypeError(
                     f"sendbuf holds {name_of(kind)} and recvbuf {name_of(other)}, but nothing is "
                     "converted on the way; use astype() first")
 
-        cdef Buffer source = self.recv if in_place else self.send
         call.total = call.largest = source.nbytes
         if call.operation == REDUCE_SCATTER:
             self.take_shares(counts, source)
@@ -412,18 +423,26 @@ cdef class Arguments:
         if counts is not None:
             source.blocks, source.counts, source.offsets = call.size, call.counts, call.offsets
         self.match_ends(in_place or call.operation == ALLREDUCE, counts is not None)
-        # The digest has the type. Elements of different orders would be combined for good.
-        call.signature = <u32>source.signature
-        if call.signature & FORTRAN_ORDER:
-            call.signature |= FIXED_FORTRAN
+        call.signature = fixed(source.signature)
         if in_place:
             self.send.share(self.recv)
             return True
         call.in_place = receives and self.send.address == self.recv.address
-        if not call.in_place and overlap(
-                self.send.address, self.send.nbytes, self.recv.address, self.recv.nbytes):
+        if not call.in_place and may_overlap(self.send, self.recv):
             self.send.make_private()
         return True
+
+    cdef int takes_own_op(self, op, kind, Buffer source) except -1:
+        if not (self.applies_ops and self.call.reduction.op == kReduceOps
+                and self.call.size <= OWN_OP_RANKS and self.call.operation != REDUCE_SCATTER
+                and 0 < source.nbytes <= OWN_OP_BYTES and not op.is_predefined):
+            return False
+        if isinstance(kind, cnp.dtype):
+            if kind.kind not in "biufc":
+                return False
+            kind = kind.char
+        self.element = element_of(kind)
+        return self.element.is_dense
 
     cdef int take_shares(self, counts, Buffer source) except -1:
         """Cut the input of a Reduce_scatter into the ranks' blocks."""
@@ -451,8 +470,9 @@ cdef class Arguments:
         raise ValueError(f"{role} has {elements} entries, but recvcounts add up to {sum(counts)}")
 
 
-cdef Arguments new_arguments(int rank, int size, order):
+cdef Arguments new_arguments(int rank, int size, order, bint maps=False):
     cdef Arguments arguments = Arguments.__new__(Arguments)
-    arguments.send, arguments.recv = new_buffer("sendbuf", order), new_buffer("recvbuf", order)
+    arguments.send = new_buffer("sendbuf", order, maps)
+    arguments.recv = new_buffer("recvbuf", order, maps)
     arguments.call.rank, arguments.call.size = rank, size
     return arguments

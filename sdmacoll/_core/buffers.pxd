@@ -3,6 +3,8 @@ cimport numpy as cnp
 from libcpp.vector cimport vector
 
 from .._base.native cimport u64
+from .._transport.shm.typemap cimport TypeMap
+from .datatypes cimport Element
 
 
 cdef extern from "numpy/arrayobject.h":
@@ -29,6 +31,12 @@ cdef class Buffer:
     cdef object owner  # keeps the bytes alive
     cdef list copies   # functions that copy received bytes out to the user's memory, or None
 
+    # Scattered bytes stay where they are if it `maps`. `address` is then one of the typemap's.
+    cdef bint maps
+    cdef TypeMap typemap
+    cdef Access access
+    cdef bint keeps_padding  # an element with gaps counts as its whole extent
+
     # What its blocks hold.
     cdef int blocks
     cdef const u64* counts  # of a v-form's, in bytes
@@ -41,12 +49,16 @@ cdef class Buffer:
     cdef int take_message(self, message, Access access, int blocks) except -1
     cdef int take_blocks(self, message, Access access, int blocks, u64* counts,
                          u64* offsets) except -1
-    cdef int take_memory(self, memory, Access access) except -1
+    cdef int take_typed_blocks(self, message, Access access, int blocks, u64* counts,
+                               u64* offsets) except -1
+    cdef int take_memory(self, memory, Access access, bint may_map=*) except -1
     cdef cnp.ndarray pack_view(self, cnp.ndarray view, Access access, str order)
     cdef int turn(self, Access access) except -1
     cdef int narrow_blocks(self, u64 nbytes) except -1
-    cdef object resolve(self, memory, datatype)
-    cdef int take_packed(self, memory, element, list blocks, Access access) except -1
+    cdef Element resolve(self, memory, datatype)
+    cdef int take_elements(self, memory, list blocks, Access access, u64* offsets) except -1
+    cdef int take_map(self, TypeMap typemap, Access access) except -1
+    cdef int pack_map(self) except -1
     cdef u64 entries(self, u64 extent, u64 skipped, int blocks) except? 0
     cdef int add_copy(self, copy) except -1
     cdef object as_bytes(self)
@@ -58,13 +70,9 @@ cdef class Buffer:
     cdef int refuse_overreach(self) except -1
 
 
-cdef object datatype_in(message, str role)
-cdef int read_numbers(values, u64* numbers, int blocks, str role, str what) except -1
-
-
-cdef inline Buffer new_buffer(str role, order):
+cdef inline Buffer new_buffer(str role, order, bint maps=False):
     cdef Buffer buffer = Buffer.__new__(Buffer)
-    buffer.role, buffer.order = role, order
+    buffer.role, buffer.order, buffer.maps = role, order, maps
     return buffer
 
 
@@ -101,10 +109,21 @@ cdef inline int take(Buffer buffer, message, Access access, int blocks) except -
 cdef inline void drop(Buffer buffer) noexcept:
     buffer.address = buffer.nbytes = buffer.signature = 0
     buffer.on_gpu = buffer.overreaches = buffer.is_untyped = buffer.is_shapeless = False
-    buffer.owner, buffer.is_private = None, False
+    buffer.owner, buffer.is_private, buffer.keeps_padding = None, False, False
+    if buffer.typemap is not None:
+        buffer.typemap = None
     if buffer.copies is not None:
         buffer.copies = None
 
 
 cdef inline bint overlap(u64 a, u64 a_bytes, u64 b, u64 b_bytes) noexcept nogil:
     return a < b + b_bytes and b < a + a_bytes and a_bytes != 0 and b_bytes != 0
+
+
+cdef inline bint may_overlap(Buffer a, Buffer b) noexcept:
+    cdef u64 a_start = a.address, a_bytes = a.nbytes, b_start = b.address, b_bytes = b.nbytes
+    if a.typemap is not None:
+        a_start, a_bytes = a.typemap.low, a.typemap.high - a.typemap.low
+    if b.typemap is not None:
+        b_start, b_bytes = b.typemap.low, b.typemap.high - b.typemap.low
+    return overlap(a_start, a_bytes, b_start, b_bytes)

@@ -1,28 +1,29 @@
 """The one gateway for buffers: whatever mpi4py takes, and more, becomes a run of bytes.
 
-Contiguous memory is used where it is. Anything else is packed into a private array, so no peer
-needs to know how this rank's data is laid out.
+Contiguous memory is used where it is. Scattered memory has a typemap, by which this rank's copies
+pack and unpack it, or else is packed into a private array. So no peer needs to know its layout.
 """
 
 from functools import partial
+from operator import index
 
 cimport cython
 cimport numpy as cnp
-from cpython.number cimport PyIndex_Check
+
+from .datatypes cimport check_bounds, element_of, map_of_view
+from .messages cimport is_number, natural, read_numbers, refuse_overlaps, split, split_typed
 
 import numpy as np
 from mpi4py import MPI
 
-from .datatypes import PREDEFINED, Packing, element_of, is_pointer
+from .datatypes import is_pointer
 from .foreign import as_array, may_hide_fields
 from .gpu import packing
 from .gpu.views import GpuView
 
 cnp.import_array()
 
-cdef type Datatype = MPI.Datatype
-cdef object BYTE = MPI.BYTE
-cdef dict dense_sizes = {}  # bytes in each gapless predefined datatype met so far, by identity
+cdef object BYTE = MPI.BYTE, BOTTOM = MPI.BOTTOM
 
 
 def bytes_of(packed):
@@ -36,65 +37,14 @@ def copy_changes(view, packed, before):
     np.copyto(view, packed, where=changed.reshape(packed.shape))
 
 
-cdef tuple split(message, str role, bint per_rank):
-    """Returns memory, count, displacement and datatype, as mpi4py reads a message."""
-    if not isinstance(message, (list, tuple)):
-        return message, None, None, None
-    cdef Py_ssize_t items = len(message)
-    displacement = datatype = None
-    if items == 4:
-        return tuple(message)
-    if items == 3:
-        memory, count, datatype = message
-    elif items == 2:
-        memory, count = message
-        if isinstance(count, (Datatype, str)):
-            return memory, None, None, count
-    else:
-        raise ValueError(
-            f"{role} is a list of {items} items; expected [buffer, datatype], "
-            "[buffer, count, datatype] or [buffer, count, displacement, datatype]")
-    if isinstance(count, tuple) or (isinstance(count, list) and not per_rank):
-        if len(count) != 2:
-            raise ValueError(
-                f"{role} has {count!r} where a (count, displacement) pair belongs; "
-                "pass counts for each rank as a list")
-        count, displacement = count
-    return memory, count, displacement, datatype
+def unpack(TypeMap typemap not None, cnp.ndarray packed not None, owner):
+    cdef char* start = <char*>cnp.PyArray_DATA(packed)
+    with nogil:
+        typemap.move(0, typemap.nbytes, start, True)
 
 
-cdef object datatype_in(message, str role):
-    """The datatype or type code that a message names, or None."""
-    return split(message, role, False)[3]
-
-
-cdef Py_ssize_t natural(value, str role, str what) except -1:
-    if not PyIndex_Check(value):
-        raise TypeError(f"{role} has the {what} {value!r}, where an integer belongs")
-    cdef Py_ssize_t number = value
-    if number < 0:
-        raise ValueError(f"{role} has the negative {what} {number}")
-    return number
-
-
-cdef int read_numbers(values, u64* numbers, int blocks, str role, str what) except -1:
-    cdef int i
-    if cnp.PyArray_Check(values):
-        values = values.tolist()
-    if len(values) != blocks:
-        raise ValueError(
-            f"{role} has {len(values)} {what}s, but needs one for each of the {blocks} ranks")
-    for i in range(blocks):
-        numbers[i] = natural(values[i], role, what)
-    return 0
-
-
-cdef inline bint is_number(value) except -1:
-    if isinstance(value, list):
-        return False
-    if cnp.PyArray_Check(value):
-        return cnp.PyArray_NDIM(value) == 0
-    return not hasattr(value, "__len__")
+cdef inline bint is_plain_type(datatype) except -1:
+    return datatype is None or element_of(datatype).is_dense
 
 
 @cython.final
@@ -104,9 +54,9 @@ cdef class Buffer:
     cdef int take_message(self, message, Access access, int blocks) except -1:
         memory, count, displacement, datatype = split(message, self.role, False)
         if count is None and displacement is None and datatype is None:
-            return self.take_memory(memory, access)
-        self.take_memory(memory, READ if access == READ else PART)
-        element = self.resolve(memory, datatype)
+            return self.take_memory(memory, access, True)
+        self.take_memory(memory, READ if access == READ else PART, is_plain_type(datatype))
+        cdef Element element = self.resolve(memory, datatype)
         cdef u64 skipped = 0, entries, size = self.itemsize
         if displacement is not None:
             skipped = natural(displacement, self.role, "displacement")
@@ -115,8 +65,10 @@ cdef class Buffer:
         else:
             entries = natural(count, self.role, "count")
         if element is not None:
-            whole = [(skipped, <object>entries * blocks)]
-            return self.take_packed(memory, element, whole, access)
+            whole = [(element, <object>skipped * element.extent, <object>entries * blocks)]
+            self.take_elements(memory, whole, access, NULL)
+            self.itemsize = element.size
+            return 0
 
         cdef u64 room = self.nbytes // size if size else 0
         if skipped > room or entries > (room - skipped) // blocks:
@@ -136,8 +88,8 @@ cdef class Buffer:
         """Take a message with a count and displacement for each rank, and give them in bytes."""
         memory, sizes, displacements, datatype = split(message, self.role, True)
         self.blocks, self.counts, self.offsets = blocks, counts, offsets
-        self.take_memory(memory, READ if access == READ else PART)
-        element = self.resolve(memory, datatype)
+        self.take_memory(memory, READ if access == READ else PART, is_plain_type(datatype))
+        cdef Element element = self.resolve(memory, datatype)
         cdef u64 size = self.itemsize, total, room
         cdef int i
 
@@ -160,11 +112,12 @@ cdef class Buffer:
                 refuse_overlaps(counts, offsets, blocks, self.role)
 
         if element is not None:
-            self.take_packed(
-                memory, element, [(offsets[i], counts[i]) for i in range(blocks)], access)
+            typed = [(element, <object>offsets[i] * element.extent, counts[i])
+                     for i in range(blocks)]
+            self.take_elements(memory, typed, access, offsets)
             for i in range(blocks):
                 counts[i] *= <u64>element.size
-                offsets[i] = offsets[i - 1] + counts[i - 1] if i else 0
+            self.itemsize = element.size
             return 0
         room, total = self.nbytes // size if size else 0, 0
         for i in range(blocks):
@@ -178,21 +131,37 @@ cdef class Buffer:
         self.overreaches &= total != self.nbytes
         return 0
 
-    cdef object resolve(self, memory, datatype):
-        """Make `itemsize` the datatype's extent. Returns its Element if it must be packed."""
+    cdef int take_typed_blocks(self, message, Access access, int blocks, u64* counts,
+                               u64* offsets) except -1:
+        """Likewise with a datatype for each rank too."""
+        memory, sizes, places, datatypes = split_typed(message, self.role, blocks)
+        cdef Element element
+        cdef int i
+        self.blocks, self.counts, self.offsets = blocks, counts, offsets
+        self.take_memory(memory, READ if access == READ else PART)
+        read_numbers(sizes, counts, blocks, self.role, "count")
+        typed = []
+        for i in range(blocks):
+            element = element_of(datatypes[i] if counts[i] else BYTE)
+            typed.append((element, index(places[i]), counts[i]))
+            counts[i] *= <u64>element.size
+        self.is_untyped = True
+        self.take_elements(memory, typed, access, offsets)
+        return 0 if access == READ else refuse_overlaps(counts, offsets, blocks, self.role)
+
+    cdef Element resolve(self, memory, datatype):
+        """Make `itemsize` the datatype's extent. Returns its Element if that is no run of bytes."""
         if datatype is None:
             return None
         self.is_untyped = True
         self.is_shapeless = datatype is BYTE and self.itemsize != 1
-        cdef bint bounded = self.nbytes or not is_pointer(memory)
-        self.itemsize = dense_sizes.get(id(datatype), 0)
-        if self.itemsize and bounded:
-            return None
-        element = element_of(datatype)
-        if element.is_dense and id(datatype) in PREDEFINED:
-            dense_sizes[id(datatype)] = element.size
+        cdef Element element = element_of(datatype)
         self.itemsize = max(element.extent, 0)
-        return None if element.is_dense and bounded else element
+        if not self.nbytes and is_pointer(memory):
+            return element
+        if element.is_dense or (self.keeps_padding and self.nbytes % self.itemsize == 0):
+            return None
+        return element
 
     cdef u64 entries(self, u64 extent, u64 skipped, int blocks) except? 0:
         """The count that a message without one implies."""
@@ -208,7 +177,7 @@ cdef class Buffer:
                 f"{self.role} has {entries} entries, which do not divide among {blocks} ranks")
         return entries // blocks
 
-    cdef int take_memory(self, memory, Access access) except -1:
+    cdef int take_memory(self, memory, Access access, bint may_map=False) except -1:
         """Take the whole of an array, or of anything that can be viewed as one."""
         cdef cnp.ndarray array = <cnp.ndarray>(
             memory if cnp.PyArray_Check(memory) else as_array(memory, self.role, self.order))
@@ -219,11 +188,18 @@ cdef class Buffer:
                 "a fixed-size dtype, or use the lower-case methods, which pickle")
         if access != READ and not cnp.PyArray_ISWRITEABLE(array):
             raise BufferError(f"{self.role} is read-only, but the call writes to it; pass a copy")
-        if not cnp.PyArray_ISONESEGMENT(array):
+        cdef bint hides_fields = (
+            access != READ and cnp.PyArray_TYPE(array) == cnp.NPY_VOID and not self.on_gpu
+            and cnp.PyArray_BASE(array) != NULL and may_hide_fields(array))
+        if cnp.PyArray_ISONESEGMENT(array):
+            if hides_fields:
+                array = self.pack_view(array, access, "F" if array.flags.f_contiguous else "C")
+        elif (may_map and self.maps and not (self.on_gpu or hides_fields)
+              and (typemap := map_of_view(array)) is not None):
+            point_at(self, array)
+            return self.take_map(typemap, access)
+        else:
             array = self.pack_view(array, access, "C")
-        elif (access != READ and cnp.PyArray_TYPE(array) == cnp.NPY_VOID and not self.on_gpu
-              and may_hide_fields(array)):
-            array = self.pack_view(array, access, "F" if array.flags.f_contiguous else "C")
         point_at(self, array)
         return 0
 
@@ -250,8 +226,8 @@ cdef class Buffer:
 
     cdef int turn(self, Access access) except -1:
         """Replace it by a copy in the other order."""
-        order = "F" if self.owner.flags.c_contiguous else "C"
-        self.owner = self.pack_view(self.owner, access, order)
+        order = "C" if self.owner.flags.fnc else "F"
+        self.owner, self.typemap = self.pack_view(self.owner, access, order), None
         self.address = <u64>cnp.PyArray_DATA(<cnp.ndarray>self.owner)
         return 0
 
@@ -265,22 +241,64 @@ cdef class Buffer:
         self.is_untyped = self.is_shapeless = True
         return 0
 
-    cdef int take_packed(self, memory, element, list blocks, Access access) except -1:
+    cdef int take_elements(self, memory, list blocks, Access access, u64* offsets) except -1:
+        """Each of `blocks` has an Element, an offset in bytes and a count. `offsets` gets where
+        their bytes then are."""
+        cdef TypeMap typemap = TypeMap.__new__(TypeMap)
+        cdef Element element
+        cdef long long offset
+        cdef u64 count, start = self.address, position = 0
+        cdef int i = 0, run = 0
+        cdef bint is_bounded = self.nbytes or not (memory is BOTTOM or is_pointer(memory))
+        if not is_bounded:
+            start = 0 if memory is BOTTOM else memory.address
+        self.is_shapeless = True
+        for element, offset, count in blocks:
+            if not self.on_gpu:
+                if is_bounded:
+                    check_bounds(<cnp.ndarray>self.owner, self.role, element, offset, count)
+                element.add_to(typemap, start + offset, count)
+            if offsets != NULL:
+                offsets[i], position, i = position, position + count * element.size, i + 1
         if self.on_gpu:
             packed, copies = packing.pack_elements(
-                self.owner, self.role, element, blocks, self.order, access != WRITE, access != READ)
-            self.copies = [*copies, *(self.copies or ())] or None
+                self.owner, self.role, blocks, self.order, access != WRITE, access != READ)
+            self.copies, self.is_private = [*copies, *(self.copies or ())] or None, True
+            point_at(self, packed)
+        elif is_bounded and typemap.is_in_runs() and (offsets != NULL or typemap.blocks.size() < 2):
+            self.address, self.nbytes = typemap.low, typemap.high - typemap.low
+            for i in range(len(blocks) if offsets != NULL else 0):
+                element, _, count = blocks[i]
+                if count and element.size:
+                    offsets[i], run = <u64>typemap.blocks[run].base - typemap.low, run + 1
         else:
-            on_host = Packing(self.role, memory, self.owner, element, blocks)
-            packed = on_host.packed
-            if access != WRITE:
-                on_host.pack()
-            if access != READ:
-                on_host.outlive_datatype()
-                self.add_copy(on_host.unpack)
-        point_at(self, packed)
-        self.itemsize = element.size
-        self.is_shapeless = self.is_private = True
+            self.nbytes = typemap.nbytes
+            self.take_map(typemap, access)
+        return 0
+
+    cdef int take_map(self, TypeMap typemap, Access access) except -1:
+        self.typemap, self.access = typemap, access
+        if not (self.maps and typemap.register()):
+            self.address = 0
+            return self.pack_map()
+        self.address = typemap.address
+        return 0
+
+    cdef int pack_map(self) except -1:
+        """Replace the typemap by a private copy."""
+        cdef TypeMap typemap = self.typemap
+        cdef cnp.ndarray packed = np.empty(typemap.nbytes, np.uint8)
+        cdef char* start = <char*>cnp.PyArray_DATA(packed)
+        cdef u64 skipped = self.address - typemap.address
+        if self.access != WRITE or typemap.address:  # which may have been written to since
+            with nogil:
+                typemap.move(0, typemap.nbytes, start, False)
+        if self.access != READ:
+            self.add_copy(partial(unpack, typemap, packed, self.owner))
+        if not self.is_shapeless and (owner := self.owner).nbytes == typemap.nbytes:
+            packed = packed.view(owner.dtype).reshape(owner.shape)
+        self.owner, self.typemap, self.is_private = packed, None, True
+        self.address = <u64>start + skipped
         return 0
 
     cdef int add_copy(self, copy) except -1:
@@ -290,6 +308,8 @@ cdef class Buffer:
     cdef object as_bytes(self):
         """The bytes as a flat array, which keeps them alive."""
         cdef cnp.npy_intp length = self.nbytes
+        if self.typemap is not None:
+            self.pack_map()
         array = cnp.PyArray_SimpleNewFromData(1, &length, cnp.NPY_UINT8, <void*>self.address)
         if self.owner is not None:
             cnp.set_array_base(array, self.owner)
@@ -298,13 +318,16 @@ cdef class Buffer:
     cdef void share(self, Buffer other) noexcept:
         """Read the bytes that `other` will be written over."""
         self.address, self.nbytes, self.itemsize = other.address, other.nbytes, other.itemsize
-        self.owner, self.on_gpu = other.owner, other.on_gpu
+        self.owner, self.on_gpu, self.typemap = other.owner, other.on_gpu, other.typemap
+        self.access = READ
 
     cdef int make_private(self) except -1:
         """Replace a source by a copy, because the call will write over it."""
         self.is_private = True
         if self.on_gpu:
             point_at(self, packing.duplicate(self.owner, self.address, self.nbytes, self.order))
+        elif self.typemap is not None:
+            self.pack_map()
         else:
             point_at(self, self.as_bytes().copy())
         return 0
@@ -344,19 +367,3 @@ cdef class Buffer:
                 f"{self.role} names a part of a strided view in GPU memory, which a nonblocking "
                 "call would write back whole; pass a slice of the view instead")
         return 0
-
-
-cdef int refuse_overlaps(const u64* counts, const u64* offsets, int blocks, str role) except -1:
-    cdef int i
-    for i in range(1, blocks):
-        if offsets[i] < offsets[i - 1] + counts[i - 1]:
-            break
-    else:
-        return 0
-    ordered = sorted([(offsets[i], counts[i], i) for i in range(blocks) if counts[i]])
-    for (start, count, rank), (following, _, other) in zip(ordered, ordered[1:]):
-        if following < start + count:
-            raise ValueError(
-                f"{role} has overlapping blocks: rank {rank}'s has count {count} at displacement "
-                f"{start}, and rank {other}'s starts at {following}")
-    return 0

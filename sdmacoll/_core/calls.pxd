@@ -25,7 +25,10 @@ cdef class Calls:
     cdef readonly bint has_threads
     cdef bint may_overlap, serves_gpus
     cdef readonly GpuCollectives gpu
+    cdef bint maps  # its blocking calls follow typemaps
     cdef Arguments arguments
+    cdef Arguments inner  # of a call that is a step of another
+    cdef list exchanges   # for the collectives of objects
     cdef CollectiveTask last  # the newest nonblocking call, until it is concluded
     cdef CollectiveTask last_on_gpu
     cdef bint busy
@@ -36,7 +39,11 @@ cdef class Calls:
     cdef readonly u64 by_gpu  # which count in their routes too
     cdef public object machines  # the ranks of each, for reductions through MPI; None for one
 
-    cdef int gather(self, Operation operation) except -1
+    cdef int gather(self, Operation operation, u64 signature=*) except -1
+    cdef int perform_uncounted(self, comm, Operation operation, sendbuf, recvbuf, int root,
+                               op) except -1
+    cdef int fail(self, error) except -1
+    cdef int apply_op(self, Arguments arguments, op) except -1
     cdef int perform(self, comm, Operation operation, sendbuf, recvbuf, int root, stream, op=*,
                      counts=*) except -1
     cdef int perform_on_stream(self, comm, Operation operation, sendbuf, recvbuf, int root,

@@ -3,6 +3,7 @@
 cimport cython
 
 from .._base.native cimport load_system, lock_briefly, store_system, unlock
+from .._base.reduction cimport kReduceOps
 from . cimport lane as lanes
 from .arguments cimport deliver_buffers, drop_buffers, main_buffer, new_arguments
 from .board cimport fingerprint_of
@@ -15,8 +16,10 @@ from .handoff cimport (
 from .lane cimport admit, drive_lightly, finish
 from .mover cimport attend
 from .mpi_progress cimport drain_mpi, drain_mpi_if_due
+from .own_ops cimport combine, spread_out
 from .planner cimport (
-    BARRIER, DEVICE_CALL, MPI_REDUCTION, ON_GPU, ON_GPU_NONBLOCKING, ON_HOST, is_reduction)
+    ALLGATHER, ALLREDUCE, BARRIER, DEVICE_CALL, GATHER, MPI_REDUCTION, ON_GPU, ON_GPU_NONBLOCKING,
+    ON_HOST, Call, is_reduction, result_bytes)
 from .requests cimport detach, hand_over, open_request, step_back
 from .team cimport is_far, leave
 
@@ -29,6 +32,8 @@ from .arguments import ConversionError
 from .fallback.collectives import MpiStarter
 from .gpu.order import Order
 from .planner import Route as Routes
+
+cdef object OWN_OP = words.LABELS.index("a reduction with a program's own op")
 
 
 @cython.final
@@ -120,7 +125,10 @@ cdef class Calls:
         self.executor, self.fallback, self.timeout = executor, fallback, timeout
         self.has_threads, self.may_overlap = has_threads, has_threads and executor is not None
         self.serves_gpus = serves_gpus and executor is not None
-        self.arguments = new_arguments(rank, size, Order(timeout))
+        self.maps = executor is not None and executor.team.transport.maps
+        self.arguments = new_arguments(rank, size, Order(timeout), self.maps)
+        self.arguments.applies_ops = executor is not None
+        self.inner = new_arguments(rank, size, None)
 
     def routes(self):
         """Calls finished on our own transport, by route."""
@@ -135,15 +143,32 @@ cdef class Calls:
     def note_refusal(self, error):
         """This rank stays in step, but its peers may be waiting in the call that it refused."""
         if isinstance(error, ConversionError):
-            told = MismatchError(f"its {error}.")
-            if self.executor is not None:
-                self.executor.team.fail(told)
-            elif self.fallback is not None:
-                self.fallback.give_up(told)
+            self.fail(MismatchError(f"its {error}."))
         elif self.executor is not None and self.executor.team.refusal is None:
             self.executor.team.remark(
                 f"{self.whereabouts(self.executor.team.rank)}, and whose next call raised "
                 + words.cause(error).rstrip("."))
+
+    cdef int fail(self, error) except -1:
+        """This rank is out of step for good."""
+        if self.executor is not None:
+            self.executor.team.fail(error)
+        elif self.fallback is not None:
+            self.fallback.give_up(error)
+        return 0
+
+    def share(self, str label, sendbuf, recvbuf):
+        """An Allgather for sdmacoll's own ends, which `label` names."""
+        self.perform_uncounted(None, ALLGATHER, sendbuf, recvbuf, 0, words.LABELS.index(label))
+
+    cdef int perform_uncounted(self, comm, Operation operation, sendbuf, recvbuf, int root,
+                               op) except -1:
+        cdef u64[5] by_route = self.by_route
+        cdef u64 by_mpi = self.by_mpi
+        try:
+            return self.perform(comm, operation, sendbuf, recvbuf, root, None, op)
+        finally:
+            self.by_route, self.by_mpi = by_route, by_mpi
 
     def meet(self, Operation operation):
         """Check that all ranks are about to enter the same MPI call, where MPI would hang."""
@@ -153,9 +178,10 @@ cdef class Calls:
         finally:
             self.end()
 
-    cdef int gather(self, Operation operation) except -1:
-        cdef Arguments arguments = self.fresh_arguments(None)
+    cdef int gather(self, Operation operation, u64 signature=0) except -1:
+        cdef Arguments arguments = self.inner
         arguments.read(operation, None, None, 0)
+        arguments.call.signature = arguments.wanted = signature
         try:
             # A header may be from a rank that has since given up. A second one shows it has not.
             for _ in range(2):
@@ -180,6 +206,8 @@ cdef class Calls:
                 self.reduce_by_mpi(comm, operation, sendbuf, recvbuf, root, op, counts,
                                    self.arguments.recv.order, True)
                 return 0
+            if self.arguments.call.reduction.op == kReduceOps and is_reduction(operation):
+                return self.apply_op(self.arguments, op)
             if (self.arguments.recv.on_gpu or self.arguments.send.on_gpu) and self.stays_on_gpu(
                     comm, self.arguments, ON_GPU):
                 return self.run_on_gpu(self.arguments)
@@ -189,6 +217,26 @@ cdef class Calls:
             raise
         finally:
             self.end()
+
+    cdef int apply_op(self, Arguments arguments, op) except -1:
+        """A program's own, to inputs that a gather brings together."""
+        cdef const Call* call = &arguments.call
+        arguments.move_to_host()
+        inputs = spread_out(arguments)
+        try:
+            self.inner.read(
+                ALLGATHER if call.operation == ALLREDUCE else GATHER,
+                None if result_bytes(call, call.rank) else inputs, inputs, call.root, OWN_OP)
+            self.inner.call.signature = self.inner.wanted = call.signature
+            self.run_on_host(self.inner)
+        except BaseException as error:
+            self.give_up(error, self.inner)
+            raise
+        finally:
+            drop_buffers(self.inner)
+        if result_bytes(call, call.rank):
+            combine(arguments, inputs, op)
+        return arguments.recv.deliver()
 
     cdef int perform_on_stream(self, comm, Operation operation, sendbuf, recvbuf, int root,
                                stream, op, counts) except -1:
@@ -231,6 +279,7 @@ cdef class Calls:
     cdef object start(self, comm, Operation operation, sendbuf, recvbuf, int root, op=None,
                       counts=None):
         cdef Arguments arguments = self.fresh_arguments(self.arguments.recv.order)
+        arguments.send.maps = arguments.recv.maps = self.maps and self.may_overlap
         cdef Program program = None
         self.begin()
         try:
@@ -305,8 +354,9 @@ cdef class Calls:
         try:
             entry = entry_of(arguments, self.sequence, True)
             heard = self.fallback.agree(entry)
-            if moves_data:
+            if moves_data or arguments.call.operation == MPI_REDUCTION:
                 take_heard(arguments, heard, entry, self.fallback.notices.processes)
+            if moves_data:
                 with self.fallback.held_signals:
                     hand_to(self.fallback, arguments)
         except BaseException as error:
@@ -438,7 +488,7 @@ cdef class Calls:
             arguments, operation, sendbuf, recvbuf, root, op, counts, blocks)
         posted = None
         if blocks:
-            self.gather(MPI_REDUCTION)
+            self.gather(MPI_REDUCTION, arguments.call.signature)
         else:
             header = self.fresh_arguments(None)
             header.read(MPI_REDUCTION, None, None, 0)

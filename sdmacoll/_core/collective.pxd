@@ -21,6 +21,7 @@ cdef class CollectiveExecutor(CollectiveLane):
     cdef Plan opening  # a kPost, then kAwaits
     cdef vector[Step] opening_steps
     cdef u32 awaited
+    cdef u32 typed  # TYPED, if we or an awaited rank offer that
     cdef bint is_starting  # its body is planned, but waits for peers' signal handlers
     cdef bint writes_to_peers  # to a receive buffer that it has mapped
     cdef vector[u32] offers  # of a personal call: ours, and those of the awaited ranks

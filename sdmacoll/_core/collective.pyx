@@ -11,6 +11,7 @@ from .._memory.arenas cimport Arenas
 from .._memory.pool cimport share_again
 from .._transport.contract cimport BLOCKED, FINISHED, Progress, Transport
 from .._transport.shm.copy cimport copy_bytes
+from .._transport.shm.typemap cimport is_typed
 from . cimport lane as lanes
 from .board cimport (
     Fingerprint, board_bytes, header_of, inline_block, log_entry, next_header, post, publish,
@@ -25,7 +26,7 @@ from .personal_plans cimport (
     plan_eager_personal, plan_personal, plan_personal_opening, route_from, route_to, write_terms)
 from .planner cimport (
     ALLGATHER, EAGER, GATHER, INLINE, ON_HOST, PULL, PUSH, RECV_MAPPED, REDUCE_SCATTER, SCATTER,
-    SEND_MAPPED, SPLIT, STAGED, Call, allows_room, block_bytes, block_offset, choose_route,
+    SEND_MAPPED, SPLIT, STAGED, TYPED, Call, allows_room, block_bytes, block_offset, choose_route,
     has_own_counts, has_root, is_reduction, make_offer, most_steps, plan_body, plan_opening,
     received_bytes, received_offset, result_bytes, sent_bytes, sent_offset, staging_bytes)
 from .reduction_plans cimport (
@@ -85,7 +86,8 @@ cdef class CollectiveExecutor(CollectiveLane):
         cdef Link* own = &self.team.links[call.rank]
         own.base[kSend], own.base[kRecv] = arguments.send.address, arguments.recv.address
         self.call, self.arguments = call, <void*>arguments
-        self.can.any_memory = self.team.transport.abilities.any_memory
+        self.typed = TYPED if is_typed(own.base[kSend] | own.base[kRecv]) else 0
+        self.can.any_memory = self.team.transport.abilities.any_memory and not self.typed
         self.trials.route = self.trials.stores = NULL
         self.writes_to_peers = False
         if call.operation < GATHER or call.residence != ON_HOST:
@@ -133,6 +135,7 @@ cdef class CollectiveExecutor(CollectiveLane):
         cdef Places places = self.places_of(arguments, call.largest >= self.can.direct_bytes)
         if call.residence == ON_HOST:
             self.offer = make_offer(call, &self.can, places.send != 0, places.recv != 0)
+            self.offer |= self.typed
             places = self.granted(arguments, places)
             if call.operation == ALLGATHER:
                 self.try_staging()
@@ -170,6 +173,7 @@ cdef class CollectiveExecutor(CollectiveLane):
         cdef Places places = self.places_of(
             arguments, call.largest >= self.can.direct_bytes or outgoing > self.can.inline_bytes)
         self.offer = personal_offer(call, &self.can, outgoing, places.send != 0, places.recv != 0)
+        self.offer |= self.typed
         self.try_staging()
         self.unchecked = plan_personal_opening(
             &self.opening, call, self.offer, outgoing, self.unchecked)
@@ -208,6 +212,7 @@ cdef class CollectiveExecutor(CollectiveLane):
             if self.opening.count > 1:  # or else it has not awaited the root
                 self.can.any_memory &= not header_of(self.board, self.call.root).offer & STAGE_IT
             if self.call.operation < GATHER:
+                self.can.any_memory &= not self.typed
                 self.route = choose_route(self.call, &self.can, self.common)
                 if self.route == EAGER:
                     self.copy_inline_blocks()
@@ -253,6 +258,7 @@ cdef class CollectiveExecutor(CollectiveLane):
                 self.culprit = peer
                 return DISAGREED
             self.common &= header.offer
+            self.typed |= header.offer & TYPED
             if header.offer & INLINE:
                 self.team.links[peer].base[kSend] = <u64>inline_block(
                     header, call.total if is_reduction(call.operation) else block_bytes(call, peer))
@@ -482,6 +488,12 @@ cdef class CollectiveExecutor(CollectiveLane):
     cdef object mismatch_error(self, int peer):
         return disagreement(
             self.board, self.team.processes, <Arguments>self.arguments, &self.opening, peer)
+
+    cdef tuple difference_with(self, int peer):
+        cdef const Header* header = header_of(self.board, peer)
+        if load_system(&header.sequence) == self.board.sequence and (
+                header.digest != self.board.digest):
+            return self.board.first_difference(peer)
 
     cdef str doing(self):
         lanes.hold(self)  # the mover may be opening the next

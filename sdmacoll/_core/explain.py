@@ -1,8 +1,7 @@
 """Puts calls, and the ways in which they disagree, into words."""
 
-from collections.abc import Callable, Sequence
-from typing import TypedDict
-from weakref import WeakKeyDictionary, WeakMethod
+from collections.abc import Sequence
+from typing import Any, TypedDict
 
 from .._memory.processes import Process
 from .planner import Operation, Residence
@@ -21,6 +20,20 @@ class Fingerprint(TypedDict):
     counts_digest: int
     own_bytes: int
 
+
+# What a call may be a step of, by the first byte of its label.
+LABELS = (
+    "",
+    *("bcast", "gather", "scatter", "allgather", "alltoall"),
+    *("reduce", "allreduce", "scan", "exscan"),
+    "a reduction with a program's own op",
+    "Dup, Split or the like",
+    "the profiler's comparison of times",
+)
+OBJECT_OPS = (
+    *("SUM", "PROD", "MIN", "MAX", "LAND", "LOR", "LXOR", "BAND", "BOR", "BXOR"),
+    *("MINLOC", "MAXLOC", "REPLACE", "NO_OP", "a program's own op"),
+)
 
 _MOST_LISTED = 16
 _UNCONVERTED = (
@@ -41,7 +54,7 @@ _CALLS = {
     Operation.ALLTOALL: "Alltoall of {own_bytes} bytes per rank",
     Operation.GATHERV: "Gatherv to root {root}",
     Operation.SCATTERV: "Scatterv from root {root}",
-    Operation.ALLTOALLV: "Alltoallv",
+    Operation.ALLTOALLV: "Alltoallv or Alltoallw",
     Operation.REDUCE: "Reduce ({reduction}) of {total} bytes to root {root}",
     Operation.ALLREDUCE: "Allreduce ({reduction}) of {total} bytes",
     Operation.REDUCE_SCATTER: "Reduce_scatter ({reduction}) of {total} bytes, keeping {own_bytes}",
@@ -51,9 +64,6 @@ _RESIDENCES = {
     Residence.ON_GPU: " on the GPU",
     Residence.ON_GPU_NONBLOCKING: " on the GPU, nonblocking",
 }
-
-# For the team of a communicator's messages or windows: what tells a rank's last collective.
-_collectives: WeakKeyDictionary[object, WeakMethod[Callable[[int], str]]] = WeakKeyDictionary()
 
 
 def name(rank: int, process: Process) -> str:
@@ -91,21 +101,31 @@ def giving_up(error: BaseException) -> str:
     return f"gave up with {text[max(text.rfind('PeerLostError: '), 0) :]}"
 
 
-def link_collectives(team: object, whereabouts_of: Callable[[int], str]) -> None:
-    _collectives[team] = WeakMethod(whereabouts_of)
-
-
-def among_collectives(team: object, peer: int) -> str:
+def among_collectives(team: Any, peer: int) -> str:
     """A rank that sends no message or signal is often stuck in a collective."""
-    tell = _collectives[team]() if team in _collectives else None
-    where = tell(peer) if tell else ""
+    connection = team.connection and team.connection()
+    where = connection.calls.whereabouts(peer) if connection else ""
     return where and f". Among collectives, rank {peer}{where.removeprefix(', which')}"
 
 
 def describe(call: Fingerprint) -> str:
+    if call["op"] and call["operation"] < Operation.REDUCE:
+        return _describe_labelled(call)
     where = _RESIDENCES[Residence(call["residence"])]
     reduction = f"{op_name(call['op'])} of {type_name(call['type'])}"
     return _CALLS[Operation(call["operation"])].format(**call, reduction=reduction) + where
+
+
+def _describe_labelled(call: Fingerprint) -> str:
+    text = LABELS[call["op"]]
+    if text.endswith(("reduce", "scan")):
+        text += f" ({OBJECT_OPS[call['type']]})"
+    if text.endswith("op"):
+        text += f" of {call['own_bytes']} bytes"
+    elif text.startswith(LABELS[1:10]):
+        text += " of objects"
+    has_root = call["operation"] in (Operation.BCAST, Operation.GATHER, Operation.SCATTER)
+    return f"{text} with root {call['root']}" if has_root and text[:3] != "all" else text
 
 
 def describe_numbered(call: Fingerprint) -> str:

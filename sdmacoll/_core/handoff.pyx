@@ -5,16 +5,17 @@ from libcpp.vector cimport vector
 
 from .._base.reduction cimport (
     element_bytes, kAvg, kBfloat16, kBool, kFloat16, kLand, kLor, kLxor, partial_bytes)
-from .arguments cimport is_in_place
 from .board cimport Fingerprint, digest_after, fingerprint_of
 from .buffers cimport READ, UPDATE, Access, Buffer
 from .disagreements cimport signature_mismatch
 from .layouts cimport is_fortran, reconcile, sign
+from .messages cimport is_in_place
 from .personal_plans cimport gathers, write_terms
 from .planner cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, BCAST, GATHER, REDUCE, REDUCE_SCATTER,
     SCATTER, Call, Terms, allows_room, bytes_from, has_own_counts, is_reduction, received_bytes,
     result_bytes, sends_to, sent_bytes)
+from .signatures cimport fixed
 
 import numpy as np
 from mpi4py import MPI
@@ -83,7 +84,7 @@ cdef int assume_usual(Arguments arguments) except -1:
 
 
 cdef bint mpi_can_reduce(const Call* call) noexcept:
-    return call.reduction.op != kAvg and call.reduction.type not in (kFloat16, kBfloat16)
+    return call.reduction.op < kAvg and call.reduction.type not in (kFloat16, kBfloat16)
 
 
 cdef object start_own_reduction(mpi, Arguments arguments):
@@ -176,6 +177,9 @@ cdef tuple messages_for_mpi(Arguments arguments, Operation operation, sendbuf, r
         sign(send, False)
         sign(recv, False)
         reconcile(send, READ, recv, UPDATE, False)
+    cdef Buffer source = recv if is_in_place(sendbuf) else send
+    sign(source, False)
+    arguments.call.signature = 0 if operation == REDUCE_SCATTER else fixed(source.signature)
     sendbuf = within_reach(sendbuf, send, READ, blocks)
     recvbuf = within_reach(recvbuf, recv, UPDATE, blocks)
     if operation == REDUCE:

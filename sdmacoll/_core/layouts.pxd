@@ -35,7 +35,7 @@ cdef inline u32 layout_of(cnp.ndarray array, int blocks, bint by_rows,
     if long_axes < 2:
         return 0
     return digest << DIGEST_SHIFT | (
-        C_ORDER if cnp.PyArray_IS_C_CONTIGUOUS(array) else FORTRAN_ORDER)
+        FORTRAN_ORDER if cnp.PyArray_IS_F_CONTIGUOUS(array) else C_ORDER)
 
 
 cdef inline void sign(Buffer buffer, bint by_rows) noexcept:
@@ -52,4 +52,4 @@ cdef inline void sign(Buffer buffer, bint by_rows) noexcept:
 
 cdef inline bint is_fortran(Buffer buffer) noexcept:
     return (buffer.nbytes != 0 and not cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>buffer.owner)
-            and not buffer.is_shapeless)
+            and buffer.typemap is None and not buffer.is_shapeless)

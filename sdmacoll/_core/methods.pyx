@@ -3,10 +3,14 @@
 cimport numpy as cnp
 
 from .._base.native cimport u64
-from .arguments cimport is_in_place
 from .buffers cimport READ, Buffer, new_buffer, take
 from .calls cimport Calls
+from .messages cimport is_in_place
 from .mpi_progress cimport drain_mpi_if_due
+from .objects cimport moves, reductions
+from .objects.exchange cimport (
+    OBJECT_ALLGATHER, OBJECT_ALLREDUCE, OBJECT_ALLTOALL, OBJECT_BCAST, OBJECT_EXSCAN, OBJECT_GATHER,
+    OBJECT_REDUCE, OBJECT_SCAN, OBJECT_SCATTER, Exchange, Name, begin)
 from .planner cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, BARRIER, BCAST, GATHER, GATHERV, REDUCE,
     REDUCE_SCATTER, SCATTER, SCATTERV, Operation)
@@ -47,6 +51,10 @@ cdef inline int perform_soonest(comm, Operation operation, sendbuf, recvbuf, str
         drain_mpi_if_due()
         return 0
     return calls.perform(comm, operation, sendbuf, recvbuf, 0, stream, op)
+
+
+cdef inline Exchange exchange_of(comm, Name name, op=None):
+    return begin(comm, calls_of(comm, True), name, 0 if op is None else reductions.number_of(op))
 
 
 cdef list shares_of(comm, sendbuf, recvbuf):
@@ -112,6 +120,10 @@ cdef class Collectives:
         """Like Alltoall, with blocks of different sizes."""
         calls_of(self, True).perform(self, ALLTOALLV, sendbuf, recvbuf, 0, stream)
 
+    def Alltoallw(self, sendbuf, recvbuf, *, stream=None):
+        """Like Alltoallv, with a datatype for each block and displacements in bytes."""
+        calls_of(self, True).perform(self, ALLTOALLV, sendbuf, recvbuf, 0, stream, None, True)
+
     def Reduce(self, sendbuf, recvbuf, op=SUM, int root=0, *, stream=None):
         """Combine the ranks' buffers, element by element, on the root."""
         calls_of(self, True).perform(self, REDUCE, sendbuf, recvbuf, root, stream, op)
@@ -169,6 +181,10 @@ cdef class Collectives:
         """Start an Alltoallv, and return its request."""
         return calls_of(self, False).start(self, ALLTOALLV, sendbuf, recvbuf, 0)
 
+    def Ialltoallw(self, sendbuf, recvbuf):
+        """Start an Alltoallw, and return its request."""
+        return calls_of(self, False).start(self, ALLTOALLV, sendbuf, recvbuf, 0, None, True)
+
     def Ireduce(self, sendbuf, recvbuf, op=SUM, int root=0):
         """Start a Reduce, and return its request."""
         return calls_of(self, False).start(self, REDUCE, sendbuf, recvbuf, root, op)
@@ -185,3 +201,48 @@ cdef class Collectives:
         """Start a Reduce_scatter, and return its request."""
         counts = shares_of(self, sendbuf, recvbuf) if recvcounts is None else recvcounts
         return calls_of(self, False).start(self, REDUCE_SCATTER, sendbuf, recvbuf, 0, op, counts)
+
+    def bcast(self, obj, int root=0):
+        """Return a copy of the root's object, on every rank."""
+        cdef Exchange exchange = exchange_of(self, OBJECT_BCAST)
+        return exchange.finish(moves.bcast(exchange, obj, root))
+
+    def gather(self, sendobj, int root=0):
+        """Return a list of the ranks' objects on the root, and None elsewhere."""
+        cdef Exchange exchange = exchange_of(self, OBJECT_GATHER)
+        return exchange.finish(moves.gather(exchange, sendobj, root))
+
+    def scatter(self, sendobj, int root=0):
+        """Return this rank's item of the root's sequence."""
+        cdef Exchange exchange = exchange_of(self, OBJECT_SCATTER)
+        return exchange.finish(moves.scatter(exchange, sendobj, root))
+
+    def allgather(self, sendobj):
+        """Return a list of the ranks' objects."""
+        cdef Exchange exchange = exchange_of(self, OBJECT_ALLGATHER)
+        return exchange.finish(moves.allgather(exchange, sendobj))
+
+    def alltoall(self, sendobj):
+        """Return a list of this rank's item of each rank's sequence."""
+        cdef Exchange exchange = exchange_of(self, OBJECT_ALLTOALL)
+        return exchange.finish(moves.alltoall(exchange, sendobj))
+
+    def reduce(self, sendobj, op=SUM, int root=0):
+        """Return the ranks' objects combined on the root, and None elsewhere."""
+        cdef Exchange exchange = exchange_of(self, OBJECT_REDUCE, op)
+        return exchange.finish(reductions.reduce(exchange, sendobj, op, root))
+
+    def allreduce(self, sendobj, op=SUM):
+        """Return the ranks' objects combined."""
+        cdef Exchange exchange = exchange_of(self, OBJECT_ALLREDUCE, op)
+        return exchange.finish(reductions.allreduce(exchange, sendobj, op))
+
+    def scan(self, sendobj, op=SUM):
+        """Return the objects of the ranks up to this one, combined."""
+        cdef Exchange exchange = exchange_of(self, OBJECT_SCAN, op)
+        return exchange.finish(reductions.scan(exchange, sendobj, op, False))
+
+    def exscan(self, sendobj, op=SUM):
+        """Return the objects of the ranks before this one, combined, or None on rank 0."""
+        cdef Exchange exchange = exchange_of(self, OBJECT_EXSCAN, op)
+        return exchange.finish(reductions.scan(exchange, sendobj, op, True))

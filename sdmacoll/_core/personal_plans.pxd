@@ -2,7 +2,7 @@ from .._base.native cimport Plan, u32, u64
 from .._transport.contract cimport Abilities
 from .planner cimport (
     ALLTOALL, ALLTOALLV, EAGER, GATHER, GATHERV, INLINE, PULL, PUSH, RECV_MAPPED, SCATTER,
-    SCATTERV, SEND_MAPPED, STAGED, Call, Route, Terms, received_bytes, sent_bytes)
+    SCATTERV, SEND_MAPPED, STAGED, TYPED, Call, Route, Terms, received_bytes, sent_bytes)
 
 
 cdef inline bint gathers(const Call* call) noexcept nogil:
@@ -56,7 +56,8 @@ cdef inline Route block_route(const Call* call, const Abilities* can, u64 nbytes
     if nbytes == 0 or sender & INLINE:
         return EAGER
     # A system call costs more than a second copy of a short block.
-    cdef bint any_memory = can.any_memory and nbytes > can.inline_bytes
+    cdef bint any_memory = can.any_memory and nbytes > can.inline_bytes and not (
+        (sender | receiver) & TYPED)
     cdef bint can_pull = can.pull and (sender & SEND_MAPPED or any_memory)
     cdef bint can_push = receiver & RECV_MAPPED or (any_memory and gathers(call))
     # The root's peers do the copying if they can, since they work side by side.

@@ -38,6 +38,7 @@ cpdef enum Offer:
     INLINE = 1       # its block travels with the header
     SEND_MAPPED = 2  # peers can map what it sends, if it sends anything
     RECV_MAPPED = 4  # peers can map where it receives, if it receives anything
+    TYPED = 128      # a buffer has a typemap, which the kernel's copies cannot follow
 
 
 cpdef enum Route:
@@ -77,7 +78,7 @@ cdef struct Call:
     const u64* send_counts  # personal v-forms: bytes for each rank
     const u64* send_offsets
     u64 signature       # of the blocks that it sends to peers, or else of those that it receives
-    Reduction reduction     # zeros in other calls
+    Reduction reduction     # in other calls, their label
     Residence residence
     bint packed         # the blocks are received end to end, in rank order
     bint in_place       # this rank's own block is where it belongs already
@@ -89,6 +90,13 @@ cdef struct Terms:
     u64 sent_offset  # among the inline blocks, if it offers those
     u64 received_bytes
     u64 received_offset
+
+
+cdef inline Reduction label_of(label) noexcept:
+    """A call of ours may be a step of another, such as one of objects. Its label, unless None, has
+    that one's number in explain.LABELS, and above that byte the number of its op."""
+    cdef int number = 0 if label is None else label
+    return Reduction(number & 255, number >> 8)
 
 
 cdef inline bint is_personal(Operation operation) noexcept nogil:

@@ -6,3 +6,4 @@ from .._base.reduction cimport Reduction
 cdef int find_reduction(op, element, Reduction* found) except -1
 cdef int refuse_swapped(dtype) except -1
 cdef bint find_plain_reduction(op, void* dtype, Reduction* found) noexcept
+cdef bint is_datatype_of(datatype, void* dtype) noexcept

@@ -5,7 +5,8 @@ from cpython.object cimport PyObject
 
 from .._base.reduction cimport (
     is_defined, kAvg, kBfloat16, kBool, kComplex64, kComplex128, kElementTypes, kFloat64,
-    kReduceOps)
+    kMaxLoc, kMinLoc, kReduceOps)
+from .datatypes cimport element_of
 
 import numpy as np
 from mpi4py import MPI
@@ -13,7 +14,7 @@ from mpi4py import MPI
 from .._base.average import AVG
 from .._base.dlpack import BFLOAT16
 from .._base.errors import MpiTypeError, MpiValueError
-from .datatypes import PREDEFINED, basic_type, element_of
+from .datatypes import PREDEFINED, basic_type
 
 cnp.import_array()
 
@@ -35,6 +36,13 @@ cdef list ops = [AVG if name == "AVG" else getattr(MPI, name) for name in OP_NAM
 cdef PyObject* op_identities[kReduceOps]
 cdef int type_by_number[NUMBERS]
 cdef dict type_by_identity = {}  # of those of mpi4py's constants that have been met
+cdef PyObject* last_identity = NULL  # the last of those that a shortcut met, and its type
+cdef int last_type
+cdef object MINLOC = MPI.MINLOC, MAXLOC = MPI.MAXLOC
+cdef dict PAIRS = {
+    id(datatype): TYPE_NAMES.index(np.dtype(code).name) for datatype, code in [
+        (MPI.SHORT_INT, "h"), (MPI.TWOINT, "i"), (MPI.LONG_INT, "l"), (MPI.FLOAT_INT, "f"),
+        (MPI.DOUBLE_INT, "d")]}
 cdef object bfloat16_class = None  # ml_dtypes's, once it has been seen
 
 
@@ -67,7 +75,7 @@ fill_tables()
 
 
 def op_name(int op):
-    return OP_NAMES[op] if op < kReduceOps else "an op that goes to MPI"
+    return [*OP_NAMES, "a program's own op", "MINLOC", "MAXLOC"][op]
 
 
 def type_name(int type):
@@ -79,7 +87,7 @@ cdef int op_by_value(op) except -1:
         raise TypeError(f"op is {op!r}; expected an MPI.Op, such as MPI.SUM, or sdmacoll.AVG")
     if not op:
         raise MpiValueError(MPI.ERR_OP, "op is MPI.OP_NULL; was it freed?")
-    return ops.index(op) if op in ops else kReduceOps
+    return ops.index(op) if op.is_predefined and op in ops else kReduceOps
 
 
 cdef int refuse_swapped(dtype) except -1:
@@ -134,8 +142,22 @@ cdef bint find_plain_reduction(op, void* dtype, Reduction* found) noexcept:
     return found.op < kReduceOps and found.type < kElementTypes and is_defined(found[0])
 
 
+cdef bint is_datatype_of(datatype, void* dtype) noexcept:
+    """Whether it is one of mpi4py's constants, for the same one of NumPy's own numbers."""
+    global last_identity, last_type
+    cdef int number = (<cnp.dtype>dtype).type_num
+    if <PyObject*>datatype != last_identity:
+        if id(datatype) not in PREDEFINED or not datatype or not datatype.handle:
+            return False
+        last_identity, last_type = <PyObject*>datatype, type_of_datatype(datatype)
+    return 0 <= number < NUMBERS and last_type == type_by_number[number] != kElementTypes
+
+
 cdef int find_reduction(op, element, Reduction* found) except -1:
     cdef int index = op_by_identity(op)
+    if (op is MINLOC or op is MAXLOC) and (pair := PAIRS.get(id(element))) is not None:
+        found.op, found.type = kMinLoc if op is MINLOC else kMaxLoc, pair
+        return 1
     found.op = index if index < kReduceOps else op_by_value(op)
     if isinstance(element, cnp.dtype):
         found.type = type_of_dtype(<cnp.dtype>element)

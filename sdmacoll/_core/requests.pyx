@@ -378,7 +378,7 @@ cdef class Methods:
         make_null(self)
 
 
-cdef object Request = type(
+Request = type(
     "Request", (Methods, Base),
     {"__module__": "sdmacoll", "__slots__": ("_task",),
      "__doc__": "The request of a nonblocking call."})

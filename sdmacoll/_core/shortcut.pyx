@@ -6,10 +6,11 @@ start, which posts the same header again.
 """
 
 cimport numpy as cnp
+from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
 
 from .._base.lines cimport CACHE_LINE
 from .._base.native cimport back_off, claim_line, load_system, pause_cpu, u32, u64
-from .._base.reduction cimport Fold, Reduction, element_bytes
+from .._base.reduction cimport Fold, element_bytes
 from .._memory.arenas cimport Arenas
 from .._transport.shm.copy cimport copy_bytes
 from .._transport.shm.reduce cimport reduce
@@ -18,9 +19,10 @@ from .buffers cimport READ, WRITE, Access, bytes_in, is_plain, overlap
 from .collective cimport CollectiveExecutor
 from .layouts cimport layout_of
 from .personal_plans cimport equal_blocks_out, implied_terms, personal_offer
-from .planner cimport ALLGATHER, ALLREDUCE, ALLTOALL, EAGER, INLINE, ON_HOST, Call, make_offer
+from .planner cimport (
+    ALLGATHER, ALLREDUCE, ALLTOALL, EAGER, INLINE, ON_HOST, Call, label_of, make_offer)
 from .reduction_plans cimport reduction_offer
-from .reductions cimport find_plain_reduction
+from .reductions cimport find_plain_reduction, is_datatype_of
 from .signatures cimport FIXED_FORTRAN, type_code
 from .team cimport add_user, leave
 
@@ -59,11 +61,16 @@ cdef bint take_shortcut(Calls calls, Operation operation, sendbuf, recvbuf, op) 
     """Returns whether the call has been made."""
     cdef Span send, recv
     cdef Call call
+    cdef bint is_untyped = is_list(sendbuf)
+    if is_untyped:
+        sendbuf = array_in(sendbuf)
+    if is_list(recvbuf):
+        recvbuf = array_in(recvbuf)
     if not (type(calls.executor) is CollectiveExecutor and find_span(recvbuf, WRITE, &recv)):
         return False
     call.operation, call.root, call.residence = operation, 0, ON_HOST
     call.rank, call.size = calls.arguments.call.rank, calls.arguments.call.size
-    call.total, call.reduction = recv.nbytes, Reduction(0, 0)
+    call.total, call.reduction = recv.nbytes, label_of(None if operation == ALLREDUCE else op)
     call.packed, call.in_place = True, sendbuf is IN_PLACE and operation == ALLREDUCE
     if call.in_place:
         send = recv
@@ -75,12 +82,29 @@ cdef bint take_shortcut(Calls calls, Operation operation, sendbuf, recvbuf, op) 
     if not find_signature(&call, <cnp.ndarray>(recvbuf if call.in_place else sendbuf),
                           <cnp.ndarray>recvbuf):
         return False
+    if is_untyped:
+        call.signature = <u32>call.signature
     if operation == ALLTOALL:
         call.largest //= call.size
         if (call.largest * call.size != call.total
                 or call.largest % cnp.PyArray_ITEMSIZE(<cnp.ndarray>sendbuf)):
             return False
     return run(calls, <CollectiveExecutor>calls.executor, &call, send, recv, op, recvbuf)
+
+
+cdef inline bint is_list(message) noexcept:
+    return type(message) is list or type(message) is tuple
+
+
+cdef inline object array_in(message):
+    """Of [array, datatype], where that is the array's own, or else the message."""
+    if PySequence_Fast_GET_SIZE(message) != 2:
+        return message
+    array = <object>PySequence_Fast_GET_ITEM(message, 0)
+    if cnp.PyArray_CheckExact(array) and is_datatype_of(
+            <object>PySequence_Fast_GET_ITEM(message, 1), dtype_of(array)):
+        return array
+    return message
 
 
 cdef inline bint find_signature(Call* call, cnp.ndarray send, cnp.ndarray recv) noexcept:

@@ -67,6 +67,12 @@ cdef inline Fit fit_of(u64 sent, u64 wanted) noexcept nogil:
     return TRANSPOSED if a ^ b == ORDER else CLASHES
 
 
+cdef inline u32 fixed(u64 signature) noexcept nogil:
+    """Of a reduction's input. Its digest has the type, and elements of different orders would be
+    combined for good."""
+    return <u32>signature | (FIXED_FORTRAN if signature & FORTRAN_ORDER else 0)
+
+
 cdef inline u64 merged(u64 first, u64 second) noexcept nogil:
     """For a message that has blocks of both."""
     cdef u64 code = first >> 32 or second >> 32

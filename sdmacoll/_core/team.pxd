@@ -39,6 +39,7 @@ cdef class Team:
     cdef UcxTransport network  # the same, if it can reach other machines, or None
     cdef readonly object segment
     cdef readonly list processes
+    cdef public object connection  # a weak reference to its communicator's, for errors
     cdef str noun
     cdef double timeout
     cdef int spins

@@ -11,6 +11,7 @@ exit_hooks: list[Callable[[str], None]]
 def part_bytes(size: int, signals: int, payload_bytes: int, notice_bytes: int = 0) -> int: ...
 
 class Team:
+    connection: object
     def __init__(
         self,
         noun: str,

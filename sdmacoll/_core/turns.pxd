@@ -59,6 +59,8 @@ cdef class CollectiveLane(Lane):
     cdef Outcome complete(self) noexcept nogil
     cdef object mismatch_error(self, int peer)
 
+    cdef tuple difference_with(self, int peer)
+    cdef object trouble_with(self, int peer)
     cdef bint is_in(self, Arguments arguments) noexcept
     cdef int abandon(self, error, Arguments arguments) except -1
     cdef void enqueue(self, Queued* queued) noexcept

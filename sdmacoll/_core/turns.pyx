@@ -13,6 +13,9 @@ from .gpu.program cimport Program, agreed_program
 from .lane cimport finish
 from .planner cimport INLINE
 
+from .._base.errors import MismatchError
+from . import explain as words
+
 
 cdef class CollectiveLane(Lane):
     def __cinit__(self):
@@ -41,6 +44,18 @@ cdef class CollectiveLane(Lane):
 
     cdef object mismatch_error(self, int peer):
         raise NotImplementedError
+
+    cdef tuple difference_with(self, int peer):
+        """Our fingerprint and the peer's, if its calls so far differ from ours."""
+        raise NotImplementedError
+
+    cdef object trouble_with(self, int peer):
+        """The exception to raise if the last call goes on in messages, but lacks that peer."""
+        if (difference := self.difference_with(peer)) is not None:
+            ours, theirs = difference
+            return MismatchError(
+                words.mismatch(self.team.processes, self.team.rank, ours, peer, theirs, []))
+        return self.team.failure_of(peer, self.doing())
 
     cdef bint is_writing(self) noexcept:
         return self.phase == BODY or self.phase == ON_THE_GPU

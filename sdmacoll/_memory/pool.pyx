@@ -113,6 +113,38 @@ cdef bint give_back(void* data) noexcept nogil:
     return True
 
 
+cdef u64 take_sparse(u64 nbytes, bint reserves) except 0:
+    """The offset of zeros that hold no array. Unless it `reserves`, use gives them pages."""
+    start()
+    cdef u64 size = round_up(nbytes, page), backed = size if reserves else page
+    cdef int code = 0
+    require_memory(backed)
+    lock_briefly(&lock)
+    cdef Extent* extent = find(&cold, size, page)
+    if extent == NULL:
+        extent = open_arena(size)
+    if extent == NULL:
+        code = errno
+    else:
+        extent = carve(&cold, extent, size, page)
+        extent.used = 0
+    unlock(&lock)
+    if code:
+        raise unmappable(nbytes, code)
+    # Its last page gives the file its length.
+    code = EINTR
+    while code == EINTR:
+        code = posix_fallocate(heap.descriptor, extent.offset + size - backed, backed)
+    if code:
+        cool(extent)
+        raise refusal(backed, code)
+    return extent.offset
+
+
+cdef void give_back_sparse(u64 offset) noexcept:
+    cool(extent_at(data_at(heap, offset)))
+
+
 cdef void note_use(void* data, u64 nbytes) noexcept nogil:
     """An array has been resized where it is."""
     extent_at(data).used = nbytes

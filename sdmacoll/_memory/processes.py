@@ -21,7 +21,7 @@ class Process:
     host: str = HOST
 
 
-@dataclass(frozen=True)
+@dataclass
 class Machine:
     """The ranks of a communicator as this machine sees them, and how this one waits for them."""
 

@@ -48,7 +48,7 @@ def create_segment(boot: Bootstrap, part_bytes: list[int], user_visible: bool = 
     """
     sizes = [-(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE for nbytes in part_bytes]
     *offsets, total = accumulate(sizes, initial=0)
-    most = total if user_visible or _may_refuse_pages() else _MOST_RESERVED
+    most = total if user_visible or may_refuse_pages() else _MOST_RESERVED
     mappings: list[Mapping] = []
 
     def create() -> MemoryFile | None:
@@ -69,7 +69,7 @@ def create_segment(boot: Bootstrap, part_bytes: list[int], user_visible: bool = 
 
 
 @functools.cache
-def _may_refuse_pages() -> bool:
+def may_refuse_pages() -> bool:
     """Only under strict accounting can the first touch of a memory file's page end in SIGBUS."""
     with contextlib.suppress(OSError):
         return Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2"

@@ -28,6 +28,7 @@ cdef struct Part:
 cdef class Transport:
     cdef readonly str name
     cdef readonly Abilities abilities
+    cdef readonly bint maps  # its copies follow typemaps
     cdef int rank
     cdef int size
     cdef Link* links

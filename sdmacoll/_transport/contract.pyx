@@ -41,6 +41,9 @@ cdef class Transport:
         """The engine, and the choices made at set-up."""
         raise NotImplementedError
 
-    def sibling(self):
-        """An unattached transport to the same ranks."""
+    def subset(self, int rank, members):
+        """An unattached transport to those of its ranks, of which this one is then `rank`."""
         raise NotImplementedError
+
+    def sibling(self):
+        return self.subset(self.rank, range(self.size))

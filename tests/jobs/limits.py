@@ -78,7 +78,7 @@ def pairs_that_never_talk_take_no_memory():
     files, real = [], segment.Mapping
     with (
         patch.object(segment, "_MOST_RESERVED", 4096),
-        patch.object(segment, "_may_refuse_pages", lambda: False),
+        patch.object(segment, "may_refuse_pages", lambda: False),
         patch.object(segment, "Mapping", lambda *given: (files.append(given[0]), real(*given))[1]),
     ):
         comm = sdmacoll.Comm(WORLD, timeout=20)

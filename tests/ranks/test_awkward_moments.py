@@ -11,7 +11,7 @@ from support.arrays import same, values, zeros
 from support.paths import connect
 
 import sdmacoll
-from sdmacoll._core import datatypes
+from sdmacoll._core import buffers
 
 pytestmark = [pytest.mark.mpi, pytest.mark.any_route]
 
@@ -65,17 +65,17 @@ def test_on_the_gpu_such_a_request_is_refused(comm):
 
 @pytest.mark.host_memory
 def test_an_interrupt_while_unpacking_loses_nothing(own_path, monkeypatch):
-    def unpack(self, real=datatypes.Packing.unpack):
+    def copy(*arguments, real=buffers.copy_changes):
         if not interrupts:
             interrupts.append(KeyboardInterrupt())
             raise interrupts[0]
-        real(self)
+        real(*arguments)
 
     interrupts = []
-    recv, odd = np.zeros(8, "int32"), MPI.INT32_T.Create_vector(4, 1, 2).Commit()
+    recv, odd = np.zeros(16, "int32")[::2], MPI.INT32_T.Create_vector(4, 1, 2).Commit()
     with connect(own_path) as comm:
         comm.p2p.Send(values(4, comm.rank), comm.rank)
-        monkeypatch.setattr(datatypes.Packing, "unpack", unpack)
+        monkeypatch.setattr(buffers, "copy_changes", copy)
         with contextlib.suppress(KeyboardInterrupt):  # the completer may get there first
             comm.p2p.Irecv([recv, 1, odd]).Wait()
     odd.Free()

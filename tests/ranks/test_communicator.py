@@ -42,7 +42,7 @@ def test_shares_the_handle_and_inherits_the_rest(comm, path):
     request = MPI.COMM_WORLD.isend(comm.rank, (comm.rank + 1) % comm.size)
     assert comm.recv() == (comm.rank - 1) % comm.size
     request.wait()
-    assert comm.stats() == only(path, 0)
+    assert comm.stats() == only(path, 1)
 
 
 def spans(comm):

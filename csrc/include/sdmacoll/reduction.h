@@ -25,6 +25,9 @@ enum ReduceOp : u8 {
   kBxor,
   kAvg,
   kReduceOps,
+  // Only the host has these. An element is then a value of the type and an int, with padding.
+  kMinLoc,
+  kMaxLoc,
 };
 
 enum ElementType : u8 {
@@ -52,7 +55,8 @@ struct Reduction {
 };
 
 SDMACOLL_FN u32 element_bytes(Reduction reduction) {
-  return 1u << (0x433211032103210ull >> 4 * reduction.type & 15);  // a digit for each type
+  const u32 bytes = 1u << (0x433211032103210ull >> 4 * reduction.type & 15);  // a digit for each
+  return reduction.op < kMinLoc ? bytes : bytes < 8 ? 8 : 16;
 }
 
 // The size of a value that is not finished yet.

@@ -14,7 +14,7 @@ from mpi4py import MPI
 from ..._base.errors import Error, MismatchError
 from ..._base.machines import Machines
 from .. import explain
-from ..datatypes import LARGEST_COUNT, Bytes, byte_message, run_of_bytes
+from ..byte_messages import LARGEST_COUNT, Bytes, byte_message, run_of_bytes
 from ..wait import Pace, wait_request
 from .agreement import Agreement, Entry, Heard, Words
 from .folds import Folder
@@ -169,11 +169,11 @@ class MpiCollectives(_Collectives[None]):
         self._refusal: tuple[type[Error], str] | None = None
         self._current: explain.Fingerprint
         self._lent: list[Any] | None = None  # not all of mpi4py's requests keep their buffers
-        self._is_parents = False
+        self.is_parents = False
         _open.add(self)
 
     def close(self, reason: str, orderly: bool) -> None:
-        if self._is_parents:
+        if self.is_parents:
             return
         if not orderly and not self._refusal:
             self.notices.announce(reason)
@@ -182,7 +182,7 @@ class MpiCollectives(_Collectives[None]):
             self.comm.free()
 
     def disown(self) -> None:
-        self._is_parents, self._refusal = True, (Error, explain.inherited("communicator"))
+        self.is_parents, self._refusal = True, (Error, explain.inherited("communicator"))
 
     def give_up(self, error: BaseException) -> None:
         if self._lent is not None:

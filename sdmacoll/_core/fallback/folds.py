@@ -4,7 +4,7 @@ import numpy as np
 
 from ..._base.machines import Machines
 from ..._transport.shm.reduce import fold_arrays
-from ..datatypes import Bytes
+from ..byte_messages import Bytes
 
 
 class Folder:

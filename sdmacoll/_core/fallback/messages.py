@@ -6,18 +6,20 @@ from mpi4py import MPI
 
 from ..._base import log
 from ..._base.errors import TimeoutError
-from ..datatypes import Bytes, byte_message
+from ..byte_messages import Bytes, byte_message
 from ..wait import wait_until
 from .collectives import MpiCollectives
 from .requests import Copies, MpiRequest, adopt
 
 
 class MpiMessages:
-    """It shares the communicator of `collectives`."""
+    """Pieces of objects take the communicator of `collectives`, so `comm` is another."""
 
-    def __init__(self, collectives: MpiCollectives, timeout: float | None) -> None:
-        self._comm, self._timeout = collectives.comm, timeout
-        self._collectives, self._notices = collectives, collectives.notices
+    def __init__(
+        self, comm: MPI.Intracomm, collectives: MpiCollectives, timeout: float | None
+    ) -> None:
+        self._comm, self._timeout = comm, timeout
+        self.collectives, self._notices = collectives, collectives.notices
         self.check_open = collectives.check_open
         self._is_logged = log.is_wanted()
 
@@ -40,12 +42,22 @@ class MpiMessages:
             started = self._comm.Irecv(message, source, tag)
             return self._adopt(started, what, source, outlasts_call, data, copies)
 
+    def close(self) -> None:
+        if not MPI.Is_finalized() and not self.collectives.is_parents:
+            self._comm.free()
+
+    def move_piece(self, call: str, peer: int, sends: bool, piece: Bytes) -> None:
+        comm = self.collectives.comm
+        with byte_message(piece) as message:
+            started = (comm.Isend if sends else comm.Irecv)(message, peer, 0)
+            self._adopt(started, f"{call} through MPI on rank {comm.rank}", peer, True).Wait()
+
     def wait_for_send(self, request: MpiRequest) -> None:
         try:
             request.Wait()
         except BaseException as error:
             if request:  # MPI cannot take a send back
-                self._collectives.give_up(error)
+                self.collectives.give_up(error)
             raise
 
     def wait_for_receive(self, request: MpiRequest, status: MPI.Status | None) -> None:
@@ -88,4 +100,4 @@ class MpiMessages:
         return request
 
     def _write_log(self, what: str) -> None:
-        log.write(self._comm.rank, f"{what}: through MPI, since {self._collectives.reason}")
+        log.write(self._comm.rank, f"{what}: through MPI, since {self.collectives.reason}")

@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 from mpi4py import MPI
 
 from ..._base.errors import Error, TruncationError
-from ..datatypes import Bytes
+from ..byte_messages import Bytes
 from ..grequests import nullify
 from ..wait import wait_until
 from .unpacking import Unpacking, can_unpack_in_time, unpack_on_release

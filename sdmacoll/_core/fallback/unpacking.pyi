@@ -2,7 +2,7 @@ from collections.abc import Callable, Sequence
 
 from mpi4py import MPI
 
-from ..datatypes import Bytes
+from ..byte_messages import Bytes
 
 class Unpacking:
     request: MPI.Grequest

@@ -10,7 +10,7 @@ from mpi4py import MPI
 from ..._base.errors import Error
 from ..._ucx.remote_operations import UPDATES, Atomic
 from .. import explain
-from ..datatypes import Bytes, byte_message
+from ..byte_messages import Bytes, byte_message
 from ..wait import wait_request, wait_until
 from .notices import Notices
 

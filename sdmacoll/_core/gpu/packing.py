@@ -8,12 +8,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from mpi4py import MPI
 from numpy.typing import NDArray
 
 from ..._gpu.context import this_gpu
 from ..._gpu.copies import GpuCopy
-from ..datatypes import Bytes, Element, check_bounds
+from ..byte_messages import Bytes
+from ..datatypes import Element, check_bounds
+from ..flatten import flatten
 from .order import Order
 from .views import GpuView, private_view, widened
 
@@ -21,6 +22,7 @@ Axes = list[tuple[int, int]]  # (length, stride in bytes), the slowest first
 Piece = tuple[int, int, Axes]  # an offset in the packed copy, an address in the view, its axes
 
 _BYTE = np.dtype(np.uint8)
+_MOST_AXES = 64
 
 
 def pack_view(
@@ -34,19 +36,18 @@ def pack_view(
 def pack_elements(
     view: GpuView,
     role: str,
-    element: Element,
-    blocks: list[tuple[int, int]],
+    blocks: list[tuple[Element, int, int]],
     order: Order,
     reads: bool,
     writes: bool,
 ) -> tuple[GpuView, list[GpuCopy]]:
-    """`blocks` are (displacement, count) pairs."""
-    start, axes = _shape_of(element.datatype, role)
+    """Each of `blocks` has an element, an offset in bytes and a count."""
     view, pieces, position = widened(view, role, order), [], 0
-    for displacement, count in blocks:
+    for element, offset, count in blocks:
         if count and element.size:
-            check_bounds(view, role, element, displacement, count)
-            address = view.ctypes.data + displacement * element.extent + start
+            start, axes = _shape_of(element, role)
+            check_bounds(view, role, element, offset, count)
+            address = view.ctypes.data + offset + start
             pieces.append((position, address, [(count, element.extent), *axes]))
             position += count * element.size
     packed = private_view([position], _BYTE)
@@ -101,30 +102,14 @@ def _pack(
     return copies(packs=False) if writes else []
 
 
-def _shape_of(datatype: MPI.Datatype, role: str) -> tuple[int, Axes]:
-    """The offset of a datatype's first byte, and the axes that lead from there to the others."""
-    if datatype.is_predefined and datatype.size == datatype.extent:
-        return 0, [(datatype.size, 1)]
-    inner, kind, facts = datatype.decode()
-    try:
-        if kind not in ("DUP", "RESIZED", "CONTIGUOUS", "VECTOR", "HVECTOR", "SUBARRAY"):
-            raise TypeError(
-                f"{role} is in GPU memory, where a datatype must be made of contiguous, vector, "
-                f"subarray and resized ones, but it has {datatype.name or kind.lower()}. Gather "
-                "the elements into an array first"
-            )
-        start, axes = _shape_of(inner, role)
-        step = inner.extent
-        if kind == "CONTIGUOUS":
-            axes = [(facts["count"], step), *axes]
-        elif kind in ("VECTOR", "HVECTOR"):
-            stride = facts["stride"] * (step if kind == "VECTOR" else 1)
-            axes = [(facts["count"], stride), (facts["blocklength"], step), *axes]
-        elif kind == "SUBARRAY":
-            dimensions = list(zip(facts["sizes"], facts["subsizes"], facts["starts"], strict=True))
-            for size, length, first in dimensions[:: -1 if facts["order"] == MPI.ORDER_C else 1]:
-                start, axes, step = start + first * step, [(length, step), *axes], step * size
-        return start, axes
-    finally:
-        if inner is not datatype and isinstance(inner, MPI.Datatype):
-            inner.free()
+def _shape_of(element: Element, role: str) -> tuple[int, Axes]:
+    """The offset of its first byte, and the axes that lead from there to the others."""
+    axes, runs = flatten(element.datatype, _MOST_AXES)
+    if len(runs) > 1:
+        raise TypeError(
+            f"{role} is in GPU memory, where a datatype must be made of contiguous, vector, "
+            f"subarray and resized ones, but it has {len(runs)} irregular blocks. Gather the "
+            "elements into an array first"
+        )
+    start, nbytes = runs[0].tolist()
+    return start, [*reversed(axes), (nbytes, 1)]

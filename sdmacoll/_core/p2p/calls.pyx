@@ -6,7 +6,7 @@ from libc.limits cimport INT_MAX
 from libc.string cimport memset
 
 from ..._base.native cimport back_off, load_system, u64
-from ..buffers cimport READ, UPDATE, Buffer, new_buffer, overlap, take
+from ..buffers cimport READ, UPDATE, Buffer, may_overlap, new_buffer, take
 from ..clock cimport now
 from ..executor cimport GIL_FREE_BYTES
 from ..habits cimport WORTH_A_THREAD
@@ -17,7 +17,8 @@ from ..mpi_progress cimport drain_mpi, drain_mpi_if_due
 from ..requests cimport check_status, hand_over, open_request, step_back
 from ..team cimport leave
 from ..tickets cimport report_status
-from .message cimport ANY, NOBODY, PROBING, RECEIVING, SENDING, Message, Role
+from ..turns cimport CollectiveLane
+from .message cimport ANY, NOBODY, PIECE, PROBING, RECEIVING, SENDING, Message, Role
 from .messenger cimport Messenger
 from .task cimport Counts, MessageTask
 
@@ -93,8 +94,7 @@ cdef class PointToPoint:
         try:
             self.prepare(send, SENDING, sendbuf, dest, sendtag, "sendbuf")
             self.prepare(recv, RECEIVING, recvbuf, source, recvtag, "recvbuf")
-            if overlap(send.buffer.address, send.buffer.nbytes, recv.buffer.address,
-                       recv.buffer.nbytes):
+            if may_overlap(send.buffer, recv.buffer):
                 send.buffer.make_private()
                 send.message.address = send.buffer.address
             if self.messenger is None:
@@ -131,6 +131,23 @@ cdef class PointToPoint:
     def Iprobe(self, int source=ANY_SOURCE, long tag=ANY_TAG, status=None):
         """Say whether a message could be received now, and describe it in `status`."""
         return self.probe(source, tag, status, False)
+
+    def _move_piece(self, CollectiveLane collectives, str call, int peer, bint sends, piece):
+        """Of the current call in `collectives`, if there is that. It counts as no message."""
+        if self.messenger is None:
+            return self.fallback.move_piece(call, peer, sends, piece)
+        admit(self.messenger)
+        cdef MessageTask task = self.borrow()
+        try:
+            self.prepare(task, SENDING if sends else RECEIVING, piece, peer, 0, "buf")
+            task.message.tag, task.message.helps, task.message.signature = PIECE, True, 0
+            task.collectives = collectives
+            self.submit(task)
+            self.wait_for(task, None)
+        finally:
+            task.collectives = None
+            self.give_back(task)
+            self.end()
 
     cdef inline int perform(self, Role role, buf, int peer, long tag, status) except -1:
         admit(self.messenger)
@@ -310,7 +327,8 @@ cdef class PointToPoint:
     cdef MessageTask new_task(self):
         cdef MessageTask task = MessageTask.__new__(MessageTask)
         task.lane, task.job, task.counts = self.messenger, &task.message.job, self._counts
-        task.buffer = new_buffer("buf", self.order)
+        task.buffer = new_buffer(
+            "buf", self.order, self.messenger is not None and self.messenger.team.transport.maps)
         return task
 
     cdef inline MessageTask borrow(self):

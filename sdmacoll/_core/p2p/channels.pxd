@@ -25,6 +25,7 @@ cdef enum:
     MAPPED = 1  # the place is a heap offset, not an address
     HELPS = 2   # the sender is waiting, and can do a share of the copy
     IN_GPU = 4  # the buffer is in GPU memory, and any place is a GPU's
+    TYPED = 8   # it has a typemap, so that only its own rank can copy it
 
 
 cdef struct Terms:
@@ -81,6 +82,7 @@ cdef class Channels:
     cdef Device device  # once a message has been in GPU memory
     cdef int gpu_error
     cdef u64 largest_payload  # of a near rank
+    cdef vector[char] packed  # a typed payload for a far rank
     cdef Plan plan
     cdef Step steps[2]
 

@@ -12,6 +12,7 @@ from ..._base.native cimport (
     Cursor, Link, kNoSignal, kPut, kQuiet, kRecv, kSend, kSignal, kWindow, ring_bell, store_system)
 from ..._transport.contract cimport BLOCKED, FINISHED, Progress, Transport
 from ..._transport.shm.copy cimport copy_bytes
+from ..._transport.shm.typemap cimport is_typed
 from ..steps cimport add, add_copy, begin
 from ..team cimport is_far, part_bytes
 
@@ -129,7 +130,7 @@ cdef class Channels:
             position = (channel.used[<int>RING] - whole_lines(nbytes)) & (
                 channel.limit[<int>RING] - 1)
         elif envelope.kind == WHOLE and envelope.nbytes:
-            memcpy(envelope.content.bytes, payload, envelope.nbytes)
+            copy_bytes(envelope.content.bytes, payload, envelope.nbytes)
         if channel.is_far:
             self.put_far(peer, count % SLOTS, position, envelope, payload)
             return True
@@ -166,6 +167,10 @@ cdef class Channels:
         cdef Link* link = &self.team.links[peer]
         cdef Link* own = &self.team.links[self.team.rank]
         cdef u64 nbytes = carried(envelope)
+        if nbytes and is_typed(<u64>payload):
+            self.packed.resize(max(nbytes, <u64>self.packed.size()))
+            copy_bytes(self.packed.data(), payload, nbytes)
+            payload = self.packed.data()
         own.base[kSend], own.base[kRecv] = <u64>payload, <u64>&envelope.kind
         link.base[kWindow] = <u64>(link.outbox + CREDIT_WORDS)
         link.base[kRecv] = self.team.place_with(peer)

@@ -7,6 +7,7 @@ from ..planner cimport Route
 cdef enum:
     ANY = -1     # source or tag
     NOBODY = -2  # MPI.PROC_NULL
+    PIECE = -3   # the tag of a piece of an object collective, which no program can receive
 
 
 cdef enum Role:

@@ -10,6 +10,7 @@ from libc.string cimport memmove
 
 from ..._base.native cimport holds, kWhole, load_system, store_system
 from ..._transport.shm.copy cimport copy_bytes
+from ..._transport.shm.typemap cimport is_typed
 from ..chain cimport append, clear, is_empty, remove
 from ..lane cimport finish, hold, release
 from ..planner cimport EAGER
@@ -18,7 +19,7 @@ from ..team cimport PRESENT
 from . cimport gpus
 from .channels cimport (
     BACKLOG, GRANT, OFFER, RING, SLOTS, TAKEN, WHOLE, Channel, backlog_cost, next_arrival)
-from .message cimport ANY, EXACT, LENIENT, NOBODY, PROBING, RECEIVING, SENDING
+from .message cimport ANY, EXACT, LENIENT, NOBODY, PIECE, PROBING, RECEIVING, SENDING
 from .rendezvous cimport (
     FAILED, LONG_COPY, NOT_READY, RESTING, UNMAPPABLE, WORKED, Work, accept, has_work, hear, offer,
     work)
@@ -27,7 +28,8 @@ from ..._base.errors import Error
 
 
 cdef inline bint fits(const Message* wish, int source, int tag) noexcept nogil:
-    return (wish.peer == source or wish.peer == ANY) and (wish.tag == tag or wish.tag == ANY)
+    return (wish.peer == source or wish.peer == ANY) and (
+        wish.tag == tag or (wish.tag == ANY and tag != PIECE))
 
 
 cdef inline Message* first_fit(Node* wishes, int source, int tag) noexcept nogil:
@@ -257,7 +259,10 @@ cdef class Messenger(Lane):
                 if message.gpu_address and not gpus.receive_on_host(message):
                     store_system(&self.halted, True)
                     return
-                memmove(<char*>message.address, payload, message.wanted)
+                if is_typed(message.address | <u64>payload):
+                    copy_bytes(<char*>message.address, payload, message.wanted)
+                else:
+                    memmove(<char*>message.address, payload, message.wanted)
             if source != self.team.rank:
                 self.channels.give_back(source, BACKLOG, backlog_cost(message.length))
             message.route = EAGER

@@ -9,11 +9,12 @@ from ..._memory.arenas cimport Arenas
 from ..._memory.pool cimport share_again
 from ..._transport.contract cimport Abilities
 from ..._transport.shm.copy cimport copy_bytes
+from ..._transport.shm.typemap cimport is_typed
 from ..fences cimport finish_loads
 from ..planner cimport PULL, PUSH, SPLIT, STAGED
 from ..team cimport PRESENT
 from . cimport gpus
-from .channels cimport FRAGMENT, GRANT, HELPS, IN_GPU, MAPPED, OFFER, PUSHED, TAKEN
+from .channels cimport FRAGMENT, GRANT, HELPS, IN_GPU, MAPPED, OFFER, PUSHED, TAKEN, TYPED
 from .message cimport SENDING
 
 
@@ -32,7 +33,7 @@ cdef inline u64 heap_offset(Channels channels, const Message* message) noexcept 
 cdef inline void name_buffer(Channels channels, const Message* message,
                              Envelope* envelope) noexcept nogil:
     cdef u64 offset = heap_offset(channels, message)
-    envelope.flags = MAPPED if offset else 0
+    envelope.flags = MAPPED if offset else TYPED if is_typed(message.address) else 0
     envelope.content.terms.place = offset if offset else message.address
 
 
@@ -71,15 +72,16 @@ cdef bint accept(Channels channels, Message* message, const Envelope* offer) noe
             return False
     cdef const Abilities* can = &channels.team.transport.abilities
     cdef bint send_mapped = offer.flags & MAPPED, recv_mapped = heap_offset(channels, message) != 0
-    cdef bint can_pull = can.pull and (send_mapped or can.any_memory)
-    cdef bint can_push = recv_mapped or can.any_memory
+    cdef bint are_runs = not (offer.flags & TYPED or is_typed(message.address))
+    cdef bint can_pull = can.pull and (send_mapped or (can.any_memory and are_runs))
+    cdef bint can_push = recv_mapped or (can.any_memory and are_runs)
     message.place, message.mapped = offer.content.terms.place, send_mapped
     if offer.flags & IN_GPU:
         can_pull = can_push = False
     if message.wanted == 0:
         message.route = PULL
     elif is_far:  # over TCP, UCX's gets are several times slower than its puts
-        message.route = PUSH if lend(channels, message) else STAGED
+        message.route = PUSH if are_runs and lend(channels, message) else STAGED
     elif can_pull and can_push and offer.flags & HELPS and message.wanted >= SMALLEST_SPLIT:
         message.route, message.end = SPLIT, message.wanted // 2 // CACHE_LINE * CACHE_LINE
     elif can_pull and (send_mapped or not recv_mapped):

@@ -13,7 +13,7 @@ from ..layouts cimport turn_back
 from ..signatures cimport TRANSPOSED, fit_of
 from ..team cimport Team
 from .channels cimport Channels, next_arrival
-from .message cimport ANY, NOBODY, PROBING, RECEIVING, SENDING
+from .message cimport ANY, NOBODY, PIECE, PROBING, RECEIVING, SENDING
 from .messenger cimport Arrival, Messenger
 
 from mpi4py import MPI
@@ -149,7 +149,7 @@ cdef class MessageTask(Task):
                     f"{message.peer} with tag {message.tag}, but its buffer holds "
                     f"{message.nbytes}, so it was truncated. Pass a larger buffer; Probe tells a "
                     "message's size.")
-            elif message.role != PROBING:
+            elif message.role != PROBING and message.tag != PIECE:
                 self.counts.by_route[<int>message.route] += 1
                 self.counts.by_gpu += self.buffer.on_gpu
                 if self.counts.is_logged:
@@ -183,6 +183,9 @@ cdef class MessageTask(Task):
             return messenger.halt_error(self.doing())
         cdef Message message = snapshot_of(self)
         cdef int peer, wanted = message.peer
+        if self.collectives is not None and (
+                error := self.collectives.trouble_with(wanted)) is not None:
+            return error
         if message.role == RECEIVING and message.committed and not (
                 message.awaits_peer or message.owes_word):
             return None  # it has all its bytes, and waits only for its own GPU
@@ -215,6 +218,8 @@ cdef class MessageTask(Task):
 
     cdef str doing(self):
         cdef Message message = snapshot_of(self)
+        if self.collectives is not None:
+            return self.collectives.doing()
         tag = "any tag" if message.tag == ANY else f"tag {message.tag}"
         if message.role == SENDING:
             what = f"send of {message.nbytes} bytes"
@@ -224,6 +229,8 @@ cdef class MessageTask(Task):
 
     cdef str explain(self):
         cdef Message message = snapshot_of(self)
+        if self.collectives is not None:
+            return self.collectives.waiting_for([message.peer])
         who = "any rank" if message.peer == ANY else self.lane.team.name(message.peer)
         if message.peer != ANY and not self.lane.team.has_answered(message.peer):
             return f"{self.doing()} is waiting for {who}{NO_ANSWER}"
@@ -249,7 +256,8 @@ cdef class MessageTask(Task):
         hold(messenger)
         arrival = <Arrival*>messenger.arrivals.after
         while arrival != <Arrival*>&messenger.arrivals and waiting.size() < MOST_LISTED:
-            waiting.push_back(pair[int, int](arrival.source, arrival.envelope.tag))
+            if arrival.envelope.tag != PIECE:
+                waiting.push_back(pair[int, int](arrival.source, arrival.envelope.tag))
             arrival = <Arrival*>arrival.node.after
         release(messenger)
         listed = ", ".join([f"tag {tag} from rank {source}" for source, tag in <list>waiting])

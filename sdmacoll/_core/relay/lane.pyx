@@ -442,6 +442,9 @@ cdef class RelayLane(CollectiveLane):
                 self.heard if message == NULL else message.sent_signature))
         return MismatchError(words.count_mismatch(processes, call, peer, sent, rank, expected))
 
+    cdef tuple difference_with(self, int peer):
+        return self.ledger.first_difference(peer)
+
     cdef object fault_error(self):
         return self.messenger.halt_error(self.doing())
 

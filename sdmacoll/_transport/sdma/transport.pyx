@@ -80,8 +80,8 @@ cdef class SdmaTransport(Transport):
                 queues[name] = <size_t>engine.create_queue(RING_BYTES, FIRST_POSITION)
             self.queues.push_back(<const Queue*><size_t>queues[name])
 
-    def sibling(self):
-        return SdmaTransport(self.rank, self.destinations)
+    def subset(self, int rank, members):
+        return SdmaTransport(rank, [self.destinations[member] for member in members])
 
     def describe(self):
         return "software engine: a host thread executes the SDMA packets; no GPU is involved"

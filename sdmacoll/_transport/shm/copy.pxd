@@ -1,6 +1,7 @@
 from libc.string cimport memcpy
 
 from ..._base.native cimport Plan, Step, kBySize, kGet, kStage, kStreamed, u64
+from .typemap cimport is_typed
 
 
 cdef enum:
@@ -15,7 +16,7 @@ cdef void fan_out(
 
 
 cdef inline void copy_bytes(char* target, const char* source, size_t nbytes) noexcept nogil:
-    if nbytes <= SHORT_COPY:
+    if nbytes <= SHORT_COPY and not is_typed(<u64>target | <u64>source):
         memcpy(target, source, nbytes)
     else:
         fan_out(&target, 1, 0, source, nbytes)

@@ -2,6 +2,8 @@
 
 from libcpp.vector cimport vector
 
+from .typemap cimport copy_typed
+
 
 cdef extern from "copy.h" namespace "sdmacoll" nogil:
     void native_fan_out "sdmacoll::fan_out"(
@@ -19,7 +21,15 @@ STREAM_TO_SELF = stream_to_self = max(private_cache_bytes() * 6, shared_cache_by
 
 cdef void fan_out(
         char** targets, int count, int streamed, const char* source, size_t nbytes) noexcept nogil:
-    native_fan_out(targets, count, streamed, source, nbytes)
+    cdef u64 addresses = <u64>source
+    cdef char* target
+    for target in targets[:count]:
+        addresses |= <u64>target
+    if not is_typed(addresses):
+        native_fan_out(targets, count, streamed, source, nbytes)
+        return
+    for target in targets[:count]:
+        copy_typed(target, source, nbytes)
 
 
 def kernels():

@@ -3,8 +3,10 @@
 cimport numpy as cnp
 from libcpp.vector cimport vector
 
+from ..._base.native cimport u64
 from ..._base.reduction cimport (
-    element_bytes, is_defined, kElementTypes, kReduceOps, partial_bytes)
+    element_bytes, is_defined, kElementTypes, kMaxLoc, kMinLoc, kReduceOps, partial_bytes)
+from .typemap cimport copy_typed, is_typed
 
 cnp.import_array()
 
@@ -15,8 +17,58 @@ cdef extern from "reduce.h" namespace "sdmacoll" nogil:
     void select_reduce_kernel(int index) noexcept
 
 
+cdef extern from "pairs.h" namespace "sdmacoll" nogil:
+    void reduce_pairs(Reduction reduction, const Fold& fold) noexcept
+
+cdef extern from "<alloca.h>" nogil:
+    void* alloca(size_t nbytes) noexcept
+
+cdef enum:
+    PACKED_ELEMENTS = 1024  # at a time
+
+
 cdef void reduce(Reduction reduction, const Fold* fold) noexcept nogil:
-    native_reduce(reduction, fold[0])
+    cdef u64 addresses = 0
+    cdef int index
+    for index in range(fold.source_count):
+        addresses |= <u64>fold.sources[index]
+    for index in range(fold.target_count):
+        addresses |= <u64>fold.targets[index]
+    if is_typed(addresses):
+        reduce_typed(reduction, fold)
+    elif reduction.op < kMinLoc:
+        native_reduce(reduction, fold[0])
+    else:
+        reduce_pairs(reduction, fold[0])
+
+
+cdef void reduce_typed(Reduction reduction, const Fold* whole) noexcept nogil:
+    """Scattered sources and targets pass through the stack, a piece at a time."""
+    cdef int sources = whole.source_count, count = sources + whole.target_count, index
+    cdef u64 taken = partial_bytes(reduction) if whole.from_partials else element_bytes(reduction)
+    cdef u64 given = partial_bytes(reduction) if whole.to_partials else element_bytes(reduction)
+    cdef char** starts = <char**>alloca(2 * count * sizeof(char*))
+    cdef char** pieces = starts + count
+    cdef Fold fold = whole[0]
+    cdef u64 done = 0
+    fold.sources, fold.targets, fold.streamed = <const char**>pieces, pieces + sources, 0
+    for index in range(count):
+        starts[index] = <char*>whole.sources[index] if index < sources else (
+            whole.targets[index - sources])
+        if is_typed(<u64>starts[index]):
+            pieces[index] = <char*>alloca(PACKED_ELEMENTS * max(taken, given))
+    while done < whole.elements:
+        fold.elements = min(whole.elements - done, <u64>PACKED_ELEMENTS)
+        for index in range(count):
+            if not is_typed(<u64>starts[index]):
+                pieces[index] = starts[index] + done * (taken if index < sources else given)
+            elif index < sources:
+                copy_typed(pieces[index], starts[index] + done * taken, fold.elements * taken)
+        reduce(reduction, &fold)
+        for index in range(sources, count):
+            if is_typed(<u64>starts[index]):
+                copy_typed(starts[index] + done * given, pieces[index], fold.elements * given)
+        done += fold.elements
 
 
 def kernels():
@@ -47,7 +99,8 @@ def fold_arrays(reduction, sources, targets, *, int ranks=0, bint from_partials=
     """
     cdef Reduction how
     how.op, how.type = reduction
-    if how.op >= kReduceOps or how.type >= kElementTypes or not is_defined(how):
+    if how.type >= kElementTypes or not (
+            how.op in (kMinLoc, kMaxLoc) or (how.op < kReduceOps and is_defined(how))):
         raise ValueError(f"there is no kernel for the reduction {reduction}")
     sources, targets = list(sources), list(targets)
     cdef size_t taken = partial_bytes(how) if from_partials else element_bytes(how)

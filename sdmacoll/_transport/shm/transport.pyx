@@ -69,7 +69,7 @@ cdef class ShmTransport(Transport):
     cdef int error_peer
 
     def __init__(self, int rank, pids, str no_cross_memory):
-        self.name = "shm"
+        self.name, self.maps = "shm", True
         self.rank, self.size, self.pids = rank, len(pids), pids
         self.no_cross_memory = no_cross_memory
         self.abilities.inline_bytes = INLINE_BYTES
@@ -79,8 +79,8 @@ cdef class ShmTransport(Transport):
         self.abilities.chunk = STAGING_CHUNK
         self.abilities.depth = STAGING_DEPTH
 
-    def sibling(self):
-        return ShmTransport(self.rank, self.pids, self.no_cross_memory)
+    def subset(self, int rank, members):
+        return self.among(rank, [self.pids[member] for member in members])
 
     def among(self, int rank, pids):
         """The same, for a larger communicator whose other ranks it is never asked to reach."""

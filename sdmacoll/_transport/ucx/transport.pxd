@@ -18,7 +18,7 @@ cdef class Network:
 @cython.final
 cdef class UcxTransport(Transport):
     cdef Network network
-    cdef Transport near
+    cdef readonly Transport near
     cdef vector[Peer*] peers
     cdef vector[char] is_far
     cdef object ids

@@ -12,6 +12,7 @@ class Network:
     def connections(self) -> int: ...
 
 class UcxTransport(Transport):
+    near: Transport
     kept: list[object]
     def __init__(
         self,

@@ -118,19 +118,21 @@ cdef class UcxTransport(Transport):
         for peer in peers:
             self.peers.push_back(<Peer*><size_t>peer)
         self.id, self.kept, self.longest_silence = next(ids), [], settings.SILENCE.get()
-        self.abilities = near.abilities
+        self.abilities, self.maps = near.abilities, near.maps
         self.abilities.queued = True
 
     def __dealloc__(self):
         if self.mailboxes.address:
             munmap(<void*>self.mailboxes.address, self.mailboxes.bytes)
 
-    def sibling(self):
-        peers = [<size_t>peer for peer in self.peers]
-        return UcxTransport(self.network, self.near.sibling(), peers, self.is_far, self.ids)
+    def subset(self, int rank, members):
+        return UcxTransport(
+            self.network, self.near.subset(rank, members),
+            [<size_t>self.peers[member] for member in members],
+            [self.is_far[member] for member in members], self.ids)
 
     def renumber(self, ids):
-        """Give later siblings these ids."""
+        """Give these ids to the transports that are made from it."""
         self.ids = ids
 
     def describe(self):

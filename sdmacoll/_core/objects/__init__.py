@@ -1,0 +1,1 @@
+"""The lower-case collectives, which move Python objects."""
