@@ -23,7 +23,7 @@ def job(ranks, *arguments, **options):
 @pytest.mark.parametrize("place", PLACES)
 def test_a_rank_that_is_interrupted_in_a_set_up_is_named(place):
     output = job(3, "goes_in_set_up", "Split", "interrupt", **place).stdout
-    loss = r"set-up of a communicator on rank \d needs .*gave up with KeyboardInterrupt"
+    loss = r"Dup, Split or the like\) on rank \d needs .*gave up with KeyboardInterrupt"
     assert reports(output, loss) == [0, 2], output
     assert reports(output, "refused and freed") == [0, 1, 2]
 

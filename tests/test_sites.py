@@ -1,5 +1,6 @@
 """Other sites' Pythons, MPIs and UCX, which scripts/sites installs, each run a short job."""
 
+import json
 import re
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ INTEL = {
     "I_MPI_FABRICS": "shm",
     "I_MPI_ROOT": f"{SITES}/intel",
 }
+COLLECTIVE = "barrier|bcast|gather|scatter|alltoall|reduce|scan"
 TWO = ["-np", "2"]
 CASES = {  # the site's folder, the launcher's options, the variables, and what the job must report
     "conda-forge": ("conda", TWO, {}, r"Python 3\.14.*MPICH.*PETSc, by shm"),
@@ -54,3 +56,22 @@ def test_a_site_takes_the_tuned_path(tmp_path, name, options, env, facts):
     assert len(output.splitlines()) == 2, output
     output = job("-m", "sdmacoll.allgather", "--device", "cpu")
     assert re.search(rf"transport: {facts.split()[-1]}.*PASS", output, re.DOTALL), output
+
+
+@pytest.mark.parametrize(
+    "library", ["mpi4py_fft", "openmdao", "pylops_mpi", "ultranest", "h5py", "petsc"]
+)
+def test_a_public_library_gives_the_same_answer_under_the_launcher(tmp_path, library):
+    def job(*options):
+        command = [folder / "mpiexec", *TWO, folder / "python", *options]
+        return succeeded(run([*command, JOBS / "libraries.py", library], cwd=tmp_path, deadline=200))
+
+    if not (folder := SITES / "conda" / "bin").exists():
+        pytest.skip("scripts/sites has not installed it")
+    answer = job()
+    assert re.search(r"\d", answer)
+    assert job("-m", "sdmacoll", "--profile=calls.json").startswith(f"{answer}sdmacoll: sums")
+    rows = json.loads((tmp_path / "calls.json").read_text())["calls"]
+    collectives = [row for row in rows if re.search(COLLECTIVE, row["call"], re.IGNORECASE)]
+    ours = sum(row["calls"] for row in collectives if row["path"] == "shm")
+    assert ours >= 0.95 * sum(row["calls"] for row in collectives) > 0

@@ -52,22 +52,26 @@ def _deriving(
                 raise
         connection = self._connected()
         connection.calls.meet(Operation.NEW_COMMUNICATOR)
-        if may_stall or not connection.lanes:
+        if may_stall or not connection.lanes or (not check and (args or kwargs)):
             construct = functools.partial(make, self, *args, **kwargs)
             made = derive(self, self._options.timeout, connection.as_parent(self), construct)
         else:
             made = make(self, *args, **kwargs)
-        made = _adopt(made, self._options)
-        if not connection.lanes:
-            if made:
-                made._connected(connection.as_parent(self))
-        elif not made:
-            connection.derive([], None)
-        else:
-            is_twin = make in (MPI.Intracomm.Dup, MPI.Intracomm.Clone)
-            members = list(range(self.size)) if is_twin else ranks_in(self, made)
-            made._connection = connection.derive(members, made.p2p)
-            made._calls = made._connection.calls
+        try:
+            made = _adopt(made, self._options)
+            if not connection.lanes:
+                if made:
+                    made._connected(connection.as_parent(self))
+            elif not made:
+                connection.derive([], None)
+            else:
+                is_twin = make in (MPI.Intracomm.Dup, MPI.Intracomm.Clone)
+                members = list(range(self.size)) if is_twin else ranks_in(self, made)
+                made._connection = connection.derive(members, made.p2p)
+                made._calls = made._connection.calls
+        except (KeyboardInterrupt, SystemExit) as error:
+            connection.as_parent(self).give_up(error)
+            raise
         return made
 
     return cast(Method, method)

@@ -23,6 +23,7 @@ from .gpu.views import GpuView
 
 cnp.import_array()
 
+cdef type Datatype = MPI.Datatype
 cdef object BYTE = MPI.BYTE, BOTTOM = MPI.BOTTOM
 
 
@@ -44,7 +45,9 @@ def unpack(TypeMap typemap not None, cnp.ndarray packed not None, owner):
 
 
 cdef inline bint is_plain_type(datatype) except -1:
-    return datatype is None or element_of(datatype).is_dense
+    if not isinstance(datatype, (Datatype, str)):
+        return True  # its memory may be wrong too, which is the better error
+    return element_of(datatype).is_dense
 
 
 @cython.final

@@ -16,6 +16,7 @@ from mpi4py import MPI
 
 import sdmacoll
 from sdmacoll._base.abort import abort
+from sdmacoll._api import lanes
 from sdmacoll._base.bootstrap import Bootstrap
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -43,7 +44,8 @@ def goes_in_set_up(what, how):
     comm = sdmacoll.Comm(WORLD)
     call = {"Split": comm.Split, "window": lambda: comm.window(5)}[what]
     if RANK == 1:
-        with mock.patch.object(Bootstrap, "share", go), pytest.raises(KeyboardInterrupt):
+        step = {"Split": (lanes, "_share"), "window": (Bootstrap, "share")}[what]
+        with mock.patch.object(*step, go), pytest.raises(KeyboardInterrupt):
             call()
     else:
         report_loss(call)

@@ -43,7 +43,7 @@ def one_mapping(boot, *arguments):
 def connect(boot, transport):
     comm = sdmacoll.Comm.__new__(sdmacoll.Comm, MPI.COMM_SELF)
     options = connection.Options(DEADLINE, transport)
-    comm._connection = connection.Connection(boot, options, comm.p2p)
+    comm._connection = connection.Connection.set_up(boot, options, comm.p2p)
     comm._calls = comm._connection.calls
     return comm
 

@@ -55,7 +55,7 @@ def test_every_atomic_agrees_with_numpy(comm, path):
             assert remote.atomic_fetch_add(1, 0) == new
             comm.Barrier()
             assert win.local.tolist() == [0, comm.allgather(new)[comm.rank - 1], 0]
-    assert comm.stats() == only(path, 4 * 12, barriers=4)
+    assert comm.stats() == only(path, 4 * 12, barriers=8)
 
 
 @pytest.mark.host_memory
