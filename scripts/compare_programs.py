@@ -39,7 +39,9 @@ def main():
             command = [*shlex.split(options.mpirun), sys.executable]
             command += [*["-m", "sdmacoll"] * is_launched, *program]
             began = time.perf_counter()
-            output = subprocess.check_output(command, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})
+            output = subprocess.check_output(
+                command, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+            )
             times[is_launched].append(time.perf_counter() - began)
             outputs.add(output)
         if len(outputs) > 1:

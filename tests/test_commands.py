@@ -166,3 +166,11 @@ def test_in_an_unbuilt_checkout_the_message_says_what_to_type(tmp_path):
         assert job.returncode == 1
         assert "core is not built" in job.stdout
         assert "scripts/demo" in job.stdout
+
+
+def test_bench_times_everyday_calls():
+    output = succeeded(mpirun(2, "-m", "sdmacoll.bench", "everyday", "--samples", "1", "--json"))
+    rows = {row["name"]: row for row in json.loads(output)["results"]}
+    assert all(row["ratio"] == row["mpi_seconds"] / row["seconds"] for row in rows.values())
+    assert rows["allreduce, a float"]["path"] == rows["Allreduce, MAXLOC"]["path"] == "shm"
+    assert rows["Scan, inherited"]["path"] == ""

@@ -41,7 +41,9 @@ def test_it_takes_a_script_a_module_or_code(tmp_path):
 
 @pytest.mark.parametrize("before", ["", "from mpi4py import MPI; "], ids=["before", "after"])
 def test_install_does_the_same(before):
-    succeeded(mpirun(2, "-c", f"{before}import sdmacoll; sdmacoll.install(); sdmacoll.install(){COUNTED}"))
+    succeeded(
+        mpirun(2, "-c", f"{before}import sdmacoll; sdmacoll.install(); sdmacoll.install(){COUNTED}")
+    )
 
 
 def test_futures_own_launcher_runs_under_it():
@@ -61,13 +63,17 @@ def test_the_timeout_names_the_call():
     code = "from mpi4py import MPI; c = MPI.COMM_WORLD; c.recv() if c.rank else c.allgather(0)"
     process = mpirun(2, *LAUNCH, "--timeout", "1", "-c", code, deadline=20)
     assert process.returncode == 1
-    assert "after 1 s: call 1 (allgather of objects) on rank 0 is waiting for rank 1" in process.stdout
+    assert (
+        "after 1 s: call 1 (allgather of objects) on rank 0 is waiting for rank 1" in process.stdout
+    )
 
 
 @pytest.mark.parametrize("flag", [[], ["--shared-arrays"]])
 def test_shared_arrays(flag):
     code = "import numpy, sdmacoll._memory.pool as pool; a = numpy.ones(9999)"
-    output = succeeded(run([sys.executable, *LAUNCH, *flag, "-c", f"{code}; print(pool.owns(a.ctypes.data))"]))
+    output = succeeded(
+        run([sys.executable, *LAUNCH, *flag, "-c", f"{code}; print(pool.owns(a.ctypes.data))"])
+    )
     assert output == f"{bool(flag)}\n"
 
 
@@ -145,6 +151,8 @@ def test_the_plain_examples_give_the_same_answers_on_our_path(program, tmp_path)
     expected = succeeded(mpirun(2, program))
     output = succeeded(mpirun(2, *LAUNCH, f"--profile={tmp_path / 'out.json'}", program))
     assert output.startswith(expected)
-    paths = {row["call"]: row["path"] for row in json.loads((tmp_path / "out.json").read_text())["calls"]}
+    paths = {
+        row["call"]: row["path"] for row in json.loads((tmp_path / "out.json").read_text())["calls"]
+    }
     assert paths.pop("Sendrecv", "mpi") == "mpi"
     assert set(paths.values()) == {"shm"}

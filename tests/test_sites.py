@@ -64,7 +64,9 @@ def test_a_site_takes_the_tuned_path(tmp_path, name, options, env, facts):
 def test_a_public_library_gives_the_same_answer_under_the_launcher(tmp_path, library):
     def job(*options):
         command = [folder / "mpiexec", *TWO, folder / "python", *options]
-        return succeeded(run([*command, JOBS / "libraries.py", library], cwd=tmp_path, deadline=200))
+        return succeeded(
+            run([*command, JOBS / "libraries.py", library], cwd=tmp_path, deadline=200)
+        )
 
     if not (folder := SITES / "conda" / "bin").exists():
         pytest.skip("scripts/sites has not installed it")

@@ -26,7 +26,6 @@ from .rendezvous import Parent, remember
 TRANSPORTS = ("auto", "shm", "sdma", "ucx")
 
 
-
 @dataclass(frozen=True)
 class Options:
     timeout: float | None
@@ -124,7 +123,9 @@ class Connection:
         if lanes is None or p2p is None:
             return None
         rank, logs = lanes.machine.rank, self.calls.is_logged
-        return Connection(self._options, p2p, rank, machines, serial, self._no_requests, logs, lanes)
+        return Connection(
+            self._options, p2p, rank, machines, serial, self._no_requests, logs, lanes
+        )
 
     def as_parent(self, comm: MPI.Intracomm) -> Parent:
         if self.lanes:

@@ -59,7 +59,7 @@ class _AnyRequest(type):
         return isinstance(instance, _Plain)
 
 
-class _TimedRequest(_Plain, metaclass=_AnyRequest):  # type: ignore[misc, valid-type]
+class _TimedRequest(_Plain, metaclass=_AnyRequest):
     """MPI.Request itself takes no new methods."""
 
 

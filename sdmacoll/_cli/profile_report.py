@@ -35,7 +35,7 @@ def _merged(reports: list[Report]) -> dict[str, Any]:
     split = {site[:2] for site in sites.values()}
     waiting: dict[tuple[str, str], Counter[tuple[int, int]]] = {key: Counter() for key in split}
     for (site, late, theirs), seconds in all_waits(summaries).items():
-        waiting[sites[site][:2]][late, theirs] += seconds  # type: ignore[assignment]
+        waiting[sites[site][:2]][late, theirs] += seconds
 
     def most_awaited(seconds: Counter[tuple[int, int]]) -> dict[str, Any] | None:
         for (rank, site), waited in seconds.most_common(1):

@@ -74,7 +74,9 @@ def waits_of(own: NDArray[np.float64], everyone: NDArray[np.float64]) -> Counter
     entries = np.where(everyone[:, :, 0] <= own[:, 1], everyone[:, :, 0], -np.inf)
     last = everyone[entries.argmax(axis=0), np.arange(len(own))]
     seconds: Counter[Key] = Counter()
-    for (began, _, site, _), (came, _, theirs, late) in zip(own.tolist(), last.tolist(), strict=True):
+    for (began, _, site, _), (came, _, theirs, late) in zip(
+        own.tolist(), last.tolist(), strict=True
+    ):
         if came > began:
             seconds[int(site), int(late), int(theirs)] += came - began
     return seconds

@@ -76,7 +76,9 @@ def _record(result: Measurement, name: str) -> dict[str, object]:
 
 def everyday_row(timing: Timing) -> str:
     name, theirs, ours, path = timing
-    return f"{name:<32}{theirs * 1e6:>11.2f}{ours * 1e6:>11.2f}{theirs / ours:>8.2f}  {path}".rstrip()
+    return (
+        f"{name:<32}{theirs * 1e6:>11.2f}{ours * 1e6:>11.2f}{theirs / ours:>8.2f}  {path}".rstrip()
+    )
 
 
 def everyday_json(facts: dict[str, str], ranks: int, timings: list[Timing]) -> str:

@@ -1,3 +1,4 @@
+from .._memory.parts import Parts
 from .._memory.processes import Machine
 from .._memory.segment import Segment
 from .._transport.contract import Transport
@@ -6,4 +7,6 @@ from .turns import CollectiveLane
 class CollectiveExecutor(CollectiveLane):
     @staticmethod
     def part_bytes(transport: Transport, size: int) -> int: ...
-    def __init__(self, machine: Machine, transport: Transport, segment: Segment) -> None: ...
+    def __init__(
+        self, machine: Machine, transport: Transport, segment: Segment | Parts
+    ) -> None: ...

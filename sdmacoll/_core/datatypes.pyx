@@ -1,4 +1,4 @@
-"""MPI datatypes, each compiled once into axes over runs of bytes, which is kept until it is freed."""
+"""MPI datatypes, each compiled once into axes over runs of bytes, and kept until it is freed."""
 
 cimport cython
 from libc.string cimport memcpy

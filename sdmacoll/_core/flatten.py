@@ -54,7 +54,9 @@ def _regular(inner: MPI.Datatype, kind: str, facts: dict[str, Any]) -> Layout:
 
 def _irregular(inner: MPI.Datatype, kind: str, facts: dict[str, Any]) -> Runs:
     places = np.array(facts["displacements"], np.int64)
-    lengths = np.broadcast_to(facts.get("blocklengths", facts.get("blocklength")), places.shape)
+    lengths = np.broadcast_to(
+        facts.get("blocklength") or facts.get("blocklengths", 0), places.shape
+    )
     if kind != "STRUCT":
         return _blocks(inner, places * (1 if kind.startswith("H") else inner.extent), lengths)
     parts = enumerate(facts["datatypes"])
@@ -89,7 +91,7 @@ def _distributed(inner: MPI.Datatype, facts: dict[str, Any]) -> Runs:
 def _repeated(layout: Layout, count: int, stride: int) -> Layout:
     axes, runs = layout
     if not axes and len(runs) == 1 and runs[0, 1] == stride:
-        return axes, runs * [1, count]
+        return axes, runs * np.array([1, count], np.int64)
     return ([*axes, (count, stride)], runs) if count != 1 else layout
 
 

@@ -1,6 +1,6 @@
 """The shared memory of a derived communicator, cut from its ranks' heaps.
 
-Peers have those mapped already, so making it takes no file, socket or mapping, and it has pages only
+Peers have those mapped already, so it takes no file, socket or mapping, and has pages only
 where it is used. A part starts with a word for each rank of the machine, which that rank sets once
 it has let go. When all have, the part is cleared for the next communicator.
 """

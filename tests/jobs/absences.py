@@ -15,8 +15,8 @@ import pytest
 from mpi4py import MPI
 
 import sdmacoll
-from sdmacoll._base.abort import abort
 from sdmacoll._api import lanes
+from sdmacoll._base.abort import abort
 from sdmacoll._base.bootstrap import Bootstrap
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

@@ -70,7 +70,12 @@ with connect(path) as comm:
     for piece, pattern in pieces(buffer[:HUGE], 0, 5):
         assert np.array_equal(piece, pattern + other[: len(piece)])
 
-    assert comm.stats() == only(path, 7)
+    outgoing = {"long": fill(buffer[:HUGE], 1, 6)} if comm.rank else None
+    del buffer, halves, own, piece
+    objects = comm.gather(outgoing)
+    assert comm.rank or (len(objects[1]["long"]) == HUGE and holds(objects[1]["long"], 1, 6))
+
+    assert comm.stats() == only(path, 8)
     # Mapped peers' pages count as ours; nothing else of this size may have been allocated.
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     assert peak < HUGE * (2 if arrays else 1) + (400 << 20), peak

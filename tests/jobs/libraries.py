@@ -31,7 +31,7 @@ def ultranest():
     def likelihood(points):
         return -0.5 * (((points - 0.5) / 0.1) ** 2).sum(axis=1)
 
-    np.random.seed(RANK)  # noqa: NPY002
+    np.random.seed(RANK)
     sampler = ReactiveNestedSampler(["a", "b"], likelihood, vectorized=True)
     result = sampler.run(min_num_live_points=100, show_status=False, viz_callback=None)
     return result["logz"], result["ncall"]

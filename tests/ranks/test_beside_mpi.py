@@ -155,7 +155,9 @@ def test_requests_that_mpi_carries_may_end_through_a_copy(copy):
         comm, request = parent.Idup()
         request.Wait()
         for turn in range(50):
-            request = comm.Iallreduce(data.values(4, comm.rank, turn), total := np.zeros(4, "int32"))
+            request = comm.Iallreduce(
+                data.values(4, comm.rank, turn), total := np.zeros(4, "int32")
+            )
             copy(request).Wait()
             assert (total == sum(data.values(4, peer, turn) for peer in range(comm.size))).all()
             request = comm.Ibcast(shared := data.values(4, comm.rank, turn))

@@ -7,7 +7,9 @@ import pickle
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -23,7 +25,10 @@ from support.arrays import (
 from support.paths import NETWORK_PATHS, connect, counter_of, device_of, only, set_up_gpu
 
 import sdmacoll
+from sdmacoll._api import lanes
+from sdmacoll._base.bootstrap import Bootstrap
 from sdmacoll._gpu.context import this_gpu
+from sdmacoll._memory.arenas import own_heap
 from sdmacoll._transport.ucx.transport import release_memory
 
 pytestmark = [pytest.mark.mpi, pytest.mark.any_route]
@@ -304,3 +309,48 @@ def test_what_mpi_would_refuse_is_an_mpi_exception_too(comm):
         copied = pickle.loads(pickle.dumps(caught.value))
         assert isinstance(copied, kind)
         assert (copied.Get_error_class(), str(copied)) == (error_class, str(caught.value))
+
+
+def footprint():
+    """Descriptors, shared mappings, and the bytes that the heap has."""
+    maps = Path("/proc/self/maps").read_text().count("sdmacoll-segment")
+    return (
+        len(os.listdir("/proc/self/fd")),
+        maps,
+        os.fstat(own_heap().file.fileno()).st_blocks * 512,
+    )
+
+
+@pytest.mark.host_memory
+def test_derived_communicators_take_only_the_pages_that_they_use(own_path):
+    with (
+        connect(own_path) as comm,
+        mock.patch.object(Bootstrap, "share", side_effect=AssertionError),
+    ):
+        comm.Dup().Free()
+        descriptors, mappings, nbytes = footprint()
+        twins = [comm.Dup() for _ in range(20)]
+        assert footprint()[:2] <= (descriptors + 8 * (own_path in NETWORK_PATHS), mappings)
+        assert footprint()[2] - nbytes < 20 * (32 << 10)
+        for turn, twin in enumerate(twins):
+            twin.Bcast(buffer := values(100_000, twin.rank, turn))
+            assert same(buffer, values(100_000, 0, turn))
+            twin.Free()
+        for turn in range(60):  # on memory that others have left
+            with comm.Split(turn % 2 and comm.rank % 2, -comm.rank) as part:
+                ranks = part.allgather(comm.rank)
+                send, recv = values(3, comm.rank, turn), zeros(3, "int32")
+                part.p2p.Sendrecv(send, (part.rank + 1) % part.size, recvbuf=recv)
+                assert same(recv, values(3, ranks[part.rank - 1], turn))
+        assert own_path in NETWORK_PATHS or footprint()[2] - nbytes < 1 << 20
+
+
+@pytest.mark.host_memory
+def test_a_rank_without_memory_for_a_derived_communicator(own_path):
+    refusal = mock.patch.object(lanes, "Part", side_effect=MemoryError("none left"))
+    with connect(own_path) as comm:
+        words = "rank 0 has no memory" if comm.rank else "none left"
+        with nullcontext() if comm.rank else refusal, pytest.raises(MemoryError, match=words):
+            comm.Dup()
+        with comm.Dup() as twin:
+            assert twin.allreduce(comm.rank) == sum(range(comm.size))

@@ -1,4 +1,4 @@
-"""Derived datatypes, strided views, pairs and programs' own ops. MPI's own packing is the oracle."""
+"""Derived datatypes, strided views, pairs and programs' own ops. MPI is the oracle."""
 
 import tracemalloc
 
@@ -93,7 +93,9 @@ def test_random_datatypes(comm, made, seed):
     assert RANK < SIZE - 1 or same(recv, unpacked(blank, count * SIZE, datatype, firsts))
     recv, flat = memory(RANK, 1, 1), np.empty(nbytes, np.uint8)
     comm.Scatter(typed(send), [flat, MPI.BYTE] if RANK % 2 else typed(recv))
-    assert same(flat if RANK % 2 else packed(recv, count, datatype), sent[0][RANK * nbytes :][:nbytes])
+    assert same(
+        flat if RANK % 2 else packed(recv, count, datatype), sent[0][RANK * nbytes :][:nbytes]
+    )
     comm.Bcast([flat, MPI.BYTE] if RANK == 2 else typed(recv := memory(RANK, 1, RANK)))
     assert same(flat if RANK == 2 else packed(recv, count, datatype), sent[0][:nbytes])
     comm.p2p.Sendrecv(typed(send), (RANK + 1) % SIZE, recvbuf=typed(recv := memory(RANK, 1, 1)))
@@ -149,7 +151,9 @@ def test_alltoallw_transposes_slabs(comm, made, shape):
     rows, columns = whole[first[0] : end[0]].copy(), whole[:, first[1] : end[1]]
     sent, received = list(slabs(made, rows.shape, 1)), list(slabs(made, columns.shape, 0))
     ones, nothing = [1] * SIZE, [0] * SIZE
-    comm.Alltoallw([place(rows), sent], [recv := zeros(columns.shape, "int32"), ones, nothing, received])
+    comm.Alltoallw(
+        [place(rows), sent], [recv := zeros(columns.shape, "int32"), ones, nothing, received]
+    )
     assert same(recv, columns)
     back = zeros(rows.shape, "int32")
     comm.Ialltoallw([recv, (ones, nothing), received], [back, (None, None), sent]).Wait()

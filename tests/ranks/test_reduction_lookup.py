@@ -38,7 +38,8 @@ def test_other_spellings():
         assert names(MPI.Op(MPI.MAX), element) == ("MAX", name)
     for element in (mixed, MPI.LONG_DOUBLE, np.dtype("g"), MPI.DOUBLE_INT):
         assert names(MPI.SUM, element) is None
-    assert names(MPI.MINLOC, MPI.DOUBLE_INT) is None
+    assert names(MPI.MINLOC, MPI.DOUBLE_INT) == ("MINLOC", "float64")
+    assert names(MPI.MINLOC, MPI.LONG_DOUBLE_INT) is None
     for datatype in (pair, same, mixed):
         datatype.Free()
 

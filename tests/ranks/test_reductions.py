@@ -244,7 +244,7 @@ def last_wins():
 
 
 @pytest.mark.any_route
-def test_other_ops_and_types_go_to_mpi(path, last_wins):
+def test_other_ops_and_types(path, last_wins):
     with connect(path) as comm:
         rank, size = comm.rank, comm.size
         out, own = zeros((4 * size, 2), "int32"), np.zeros(4, "int32")
@@ -261,7 +261,8 @@ def test_other_ops_and_types_go_to_mpi(path, last_wins):
         long = np.full(size, rank + 1, np.longdouble)
         comm.Reduce_scatter(MPI.IN_PLACE, long, [1] * size)
         assert long[0] == size * (size + 1) / 2
-        assert comm.stats() == {"shm": 0, "sdma": 0, "ucx": 0, "mpi": 4}
+        ours = (path != "mpi") * ((size <= 4) + (not ON_GPU))  # the first call, and MINLOC
+        assert (comm.stats()["mpi"], sum(comm.stats().values())) == (4 - ours, 4)
 
 
 @pytest.mark.any_route

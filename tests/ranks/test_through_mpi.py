@@ -79,7 +79,9 @@ def test_the_layouts_of_nonblocking_broadcasts_are_checked_too(path):
     with connect(path) as comm:
         comm.Ibcast(np.zeros((2, 3), order="F")).Wait()
         comm.Ibcast(np.zeros((2, 3), order="F" if RANK else "C")).Wait()
-        with pytest.raises(sdmacoll.MismatchError, match=r"layout in call 2 .*0's travel in C order"):
+        with pytest.raises(
+            sdmacoll.MismatchError, match=r"layout in call 2 .*0's travel in C order"
+        ):
             list(map(sdmacoll.Comm.Barrier, [comm] * 2))  # the root hears of it from the others
 
 

@@ -249,15 +249,15 @@ def test_waiting_keeps_mpi_moving(comm):
 def test_a_waiter_sleeps(path):
     """A busy machine can inflate one round's CPU time, but a waiter that spins fails them all."""
     with connect(path) as comm:
-        shares = []
-        while len(shares) < 4 and comm.allreduce(min(shares, default=1) >= 0.1):
+        shares, most = [], 0.25 if path == "mpi" else 0.1  # MPI has nothing to sleep on
+        while len(shares) < 4 and WORLD.allreduce(min(shares, default=1) >= most):
             comm.Barrier()
             cpu, start = time.process_time(), time.monotonic()
             if comm.rank == 0:
                 time.sleep(0.6)
             comm.Barrier()
             shares.append((time.process_time() - cpu) / max(time.monotonic() - start, 0.6))
-        assert min(shares) < 0.1, shares
+        assert min(shares) < most, shares
 
 
 @pytest.mark.host_memory

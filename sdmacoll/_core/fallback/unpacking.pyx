@@ -84,7 +84,8 @@ cdef class Unpacking:
         pass
 
     def on_cancel(self, completed):
-        self._must_cancel = self._is_cancellable = True  # later, since MPICH holds a lock that Cancel needs
+        # Later, since MPICH holds a lock that Cancel needs.
+        self._must_cancel = self._is_cancellable = True
 
 
 def _watch():

@@ -97,7 +97,8 @@ cdef object allreduce(Exchange exchange, obj, op):
     cdef list pieces = exchange.put(obj, 0)
     cdef const Head* own = sent_slot(exchange, 0)
     cdef const Head* theirs
-    cdef bint is_open_to_all = exchange.op != USERS and uses_tree, are_short = True, are_alike = True
+    cdef bint is_open_to_all = exchange.op != USERS and uses_tree
+    cdef bint are_short = True, are_alike = True
     cdef int peer
     exchange.open(ALLGATHER if is_open_to_all else GATHER, 0)
     for peer in range(exchange.size * is_open_to_all):

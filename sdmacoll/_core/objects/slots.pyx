@@ -159,7 +159,8 @@ cdef inline bint pack_number(obj, Head* head) except -1:
     elif type(obj) is bool:
         head.kind, head.word = BOOLEAN, obj is True
     elif (number := SCALARS.get(type(obj))) is not None:
-        head.kind, head.type_number, head.word = SCALAR, number, (<cnp.dtype>DTYPES[number]).itemsize
+        head.kind, head.type_number = SCALAR, number
+        head.word = (<cnp.dtype>DTYPES[number]).itemsize
         copy_scalar(obj, head + 1)
     else:
         return obj is None

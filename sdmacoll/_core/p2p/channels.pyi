@@ -1,3 +1,4 @@
+from ..._memory.parts import Parts
 from ..._memory.processes import Machine
 from ..._memory.segment import Segment
 from ..._transport.contract import Transport
@@ -5,4 +6,6 @@ from ..._transport.contract import Transport
 class Channels:
     @staticmethod
     def part_bytes(transport: Transport, near_ranks: int) -> int: ...
-    def __init__(self, machine: Machine, transport: Transport, segment: Segment) -> None: ...
+    def __init__(
+        self, machine: Machine, transport: Transport, segment: Segment | Parts
+    ) -> None: ...

@@ -137,8 +137,8 @@ cdef inline void move_lines(const Block* block, char* first, u64 count, u64 line
     if lines > 1:
         there = Grid(first, block.axes[0].stride, block.axes[1].stride)
         here = Grid(packed, width, count * width)
-        count, lines = lines, count
-    copy_items(there if unpacks else here, here if unpacks else there, lines, count, width)
+    copy_items(there if unpacks else here, here if unpacks else there, count if lines > 1 else 1,
+               lines if lines > 1 else count, width)
 
 
 cdef void move_block(const Block* block, u64 start, u64 nbytes, char* packed,

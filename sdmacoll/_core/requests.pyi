@@ -1,0 +1,3 @@
+from mpi4py import MPI
+
+class Request(MPI.Request): ...
