@@ -20,7 +20,7 @@ INTEL = {
 COLLECTIVE = "barrier|bcast|gather|scatter|alltoall|reduce|scan"
 TWO = ["-np", "2"]
 CASES = {  # the site's folder, the launcher's options, the variables, and what the job must report
-    "conda-forge": ("conda", TWO, {}, r"Python 3\.14.*MPICH.*PETSc, by shm"),
+    "conda-forge": ("conda", TWO, {}, r"Python 3\.13.*MPICH.*PETSc, by shm"),
     "oldest, Open MPI 4.1": (
         "oldest",
         ["--allow-run-as-root", "--oversubscribe", "--mca", "plm_rsh_agent", "false", *TWO],
