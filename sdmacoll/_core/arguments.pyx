@@ -12,8 +12,8 @@ from .messages cimport datatype_in, is_in_place, read_numbers
 from .planner cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, BCAST, GATHER, GATHERV, MPI_REDUCTION,
     ON_HOST, REDUCE, REDUCE_SCATTER, SCATTER, SCATTERV, block_bytes, block_offset, bytes_from,
-    has_own_counts, has_root, is_personal, is_reduction, label_of, received_bytes, received_offset,
-    result_bytes, sends_to, sent_bytes, sent_offset)
+    combines, has_own_counts, has_root, is_personal, is_reduction, label_of, received_bytes,
+    received_offset, result_bytes, sends_to, sent_bytes, sent_offset)
 from .reductions cimport find_reduction, refuse_swapped
 from .signatures cimport FITS, FORTRAN_ORDER, ORDER, TRANSPOSED, Fit, fit_of, fixed, types_clash
 
@@ -116,7 +116,7 @@ cdef class Arguments:
         """Compare the signature in a peer's call with ours, and note a block that needs turning."""
         cdef const Call* call = &self.call
         cdef Fit fit = FITS
-        if is_reduction(call.operation) or call.operation == MPI_REDUCTION:
+        if combines(call.operation):
             return fit_of(theirs, call.signature) == FITS
         if bytes_from(call, peer):
             fit = fit_of(theirs, self.wanted)

@@ -3,7 +3,7 @@
 from itertools import permutations
 
 from .board cimport Header, header_of, terms_after
-from .planner cimport MPI_REDUCTION, SCATTER, Call, allows_room, block_bytes, is_reduction, sends_to
+from .planner cimport SCATTER, Call, allows_room, block_bytes, combines, sends_to
 
 from .._base.errors import MismatchError
 from . import explain as words
@@ -27,7 +27,7 @@ cdef object disagreement(Board board, list processes, Arguments arguments, const
 cdef str signature_mismatch(list processes, dict fingerprint, Arguments arguments, int peer,
                             u64 theirs):
     cdef const Call* call = &arguments.call
-    if is_reduction(call.operation) or call.operation == MPI_REDUCTION or sends_to(call, peer):
+    if combines(call.operation) or sends_to(call, peer):
         return words.signature_mismatch(
             processes, fingerprint, call.rank, call.signature, peer, theirs)
     return words.signature_mismatch(

@@ -116,6 +116,11 @@ cdef inline bint is_reduction(Operation operation) noexcept nogil:
     return operation >= REDUCE
 
 
+cdef inline bint combines(Operation operation) noexcept nogil:
+    """Whether all ranks' inputs must have one layout."""
+    return is_reduction(operation) or operation == MPI_REDUCTION
+
+
 cdef inline bint has_common_counts(Operation operation) noexcept nogil:
     return operation == ALLGATHERV or operation == REDUCE_SCATTER
 

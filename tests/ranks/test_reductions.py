@@ -273,7 +273,7 @@ def test_bad_arguments_leave_the_communicator_usable(comm):
     for error, words, attempt in [
         (TypeError, "BAND", lambda: comm.Allreduce(MPI.IN_PLACE, floats, MPI.BAND)),
         (TypeError, "AVG", lambda: comm.Iallreduce(MPI.IN_PLACE, integers, sdmacoll.AVG)),
-        (TypeError, "allreduce is mpi4py's", lambda: comm.allreduce(0.5, sdmacoll.AVG)),
+        (TypeError, "objects have no sdmacoll.AVG", lambda: comm.allreduce(0.5, sdmacoll.AVG)),
         (TypeError, "MAX", lambda: comm.Allreduce(MPI.IN_PLACE, xp.ones(2, "c8"), MPI.MAX)),
         (TypeError, "op", lambda: comm.Allreduce(MPI.IN_PLACE, floats, sum)),
         (TypeError, "f4", lambda: comm.Allreduce(MPI.IN_PLACE, swapped)),

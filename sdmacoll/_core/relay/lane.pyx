@@ -22,7 +22,7 @@ from ..p2p.message cimport EXACT, PROBING, RECEIVING, ROOMY, SENDING, Message, R
 from ..p2p.messenger cimport Messenger
 from ..planner cimport (
     BARRIER, BCAST, EAGER, GATHER, GATHERV, ON_HOST, PUSH, SCATTER, SCATTERV, Call, allows_room,
-    block_bytes, bytes_from, has_common_counts, is_reduction, received_bytes)
+    block_bytes, bytes_from, combines, has_common_counts, is_reduction, received_bytes)
 from ..signatures cimport merged
 from ..turns cimport (
     DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, RELAYING, WAITING, CollectiveLane, Outcome,
@@ -351,7 +351,7 @@ cdef class RelayLane(CollectiveLane):
             return True
         for peer in range(self.call.size):
             if peer != self.call.rank and (
-                    is_reduction(self.call.operation) or bytes_from(self.call, peer)):
+                    combines(self.call.operation) or bytes_from(self.call, peer)):
                 if not (<Arguments>self.arguments).accepts(peer, self.heard):
                     self.culprit = peer
                     return False
