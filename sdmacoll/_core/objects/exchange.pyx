@@ -11,11 +11,12 @@ from functools import partial
 cimport cython
 
 from ..mpi_progress cimport drain_mpi_if_due
-from ..planner cimport ALLGATHER, ALLTOALL, BCAST
+from ..planner cimport ALLGATHER, ALLGATHERV, ALLTOALL, BCAST
 from ..shortcut cimport take_shortcut
 from .slots cimport bytes_used, failure_of, pack, receive_pieces, unpack
 
 import numpy as np
+from mpi4py.MPI import BYTE
 
 from ..._base.errors import Error
 from ..explain import LABELS
@@ -23,6 +24,9 @@ from ..explain import LABELS
 cnp.import_array()
 
 cdef object NOTHING = np.empty(0, np.uint8)
+
+cdef enum:
+    PULLED_BYTES = 256 << 10
 
 
 cdef Exchange begin(comm, Calls calls, Name name, int op=0):
@@ -115,15 +119,23 @@ cdef class Exchange:
         return receive_pieces(head, self.mover_of_pieces(peer, False)) if head.is_long else None
 
     cdef list broadcast_pieces(self, const Head* head, list pieces, int root):
-        """Returns them, given the root's."""
-        if head.is_long and self.rank != root:
+        """Returns this rank's copies of the root's."""
+        if not head.is_long:
+            return None
+        if self.rank != root:
             return receive_pieces(head, partial(self.broadcast_piece, root))
-        for piece in pieces or ():
-            self.broadcast_piece(root, piece)
-        return pieces
+        return [self.broadcast_piece(root, piece) for piece in pieces]
 
     def broadcast_piece(self, int root, piece):
-        self.go_on(BCAST, None, piece, root)
+        """Returns a copy on the root. Peers on its machine read a long one while it makes that."""
+        if piece.nbytes < PULLED_BYTES or len(self.calls.machines) > 1:
+            self.go_on(BCAST, None, piece, root)
+            return piece.copy() if self.rank == root else piece
+        copy, counts = np.empty_like(piece) if self.rank == root else piece, [0] * self.size
+        counts[root] = piece.nbytes
+        self.go_on(
+            ALLGATHERV, [piece if self.rank == root else NOTHING, BYTE], [copy, counts, BYTE], 0)
+        return copy
 
     cdef int send(self, obj, int peer) except -1:
         pieces = self.put(obj, 0)

@@ -24,15 +24,15 @@ cdef object bcast(Exchange exchange, obj, int root):
         except BaseException as error:
             exchange.give_up(error)
             raise
-    return exchange.take(head, pieces, exchange.rank == root)
+    return exchange.take(head, pieces, False)
 
 
-cdef list take_all(Exchange exchange, dict pieces):
+cdef list take_all(Exchange exchange, dict pieces, bint copies_own=True):
     """`pieces` are those of the long ones, by rank, or None if there are none."""
     cdef int peer
     return [
         exchange.take(received_slot(exchange, peer), None if pieces is None else pieces.get(peer),
-                      peer == exchange.rank)
+                      copies_own and peer == exchange.rank)
         for peer in range(exchange.size)]
 
 
@@ -106,7 +106,7 @@ cdef list allgather(Exchange exchange, obj):
         except BaseException as error:
             exchange.give_up(error)
             raise
-    return take_all(exchange, pieces)
+    return take_all(exchange, pieces, False)
 
 
 def fill_from(list gathered, broadcast, piece):
@@ -120,7 +120,7 @@ def fill_from(list gathered, broadcast, piece):
 cdef dict gather_pieces(Exchange exchange, list own):
     cdef const Head* head
     cdef int peer, rank = exchange.rank
-    counts, pieces, start = [0] * exchange.size, {rank: own}, 0
+    counts, pieces, start = [0] * exchange.size, {}, 0
     for peer in range(exchange.size):
         head = received_slot(exchange, peer)
         if head.is_long and head.word <= GATHERED_BYTES:
@@ -132,7 +132,8 @@ cdef dict gather_pieces(Exchange exchange, list own):
         head, first = received_slot(exchange, peer), firsts[start:start + counts[peer]]
         start += counts[peer]
         if head.is_long and peer == rank:
-            exchange.broadcast_pieces(head, own[counts[peer] != 0:], peer)
+            pieces[peer] = [piece.copy() for piece in own[:counts[peer] != 0]] + (
+                exchange.broadcast_pieces(head, own[counts[peer] != 0:], peer))
         elif counts[peer] and head.kind != ARRAY and not head.buffers:
             pieces[peer] = [first]
         elif head.is_long:
