@@ -21,7 +21,12 @@ NETWORK = ["csrc/host/wire.cpp", "csrc/host/zone.cpp"]
 CPP_SOURCES = {
     "sdmacoll._core.gpu.bridge": ["csrc/host/bridge.cpp", "csrc/host/decoder.cpp", *NETWORK],
     "sdmacoll._gpu.proxy_thread": ["csrc/host/decoder.cpp", "csrc/host/proxy_engine.cpp"],
-    "sdmacoll._transport.ucx.transport": NETWORK,
+    "sdmacoll._transport.net.networks": [
+        *NETWORK,
+        "csrc/host/net_mpi.cpp",
+        "csrc/host/net_ucx.cpp",
+    ],
+    "sdmacoll._transport.net.transport": NETWORK,
     "sdmacoll._transport.shm.copy": ["csrc/host/copy.cpp"],
     "sdmacoll._transport.shm.reduce": [
         "csrc/host/reduce.cpp",

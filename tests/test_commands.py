@@ -101,7 +101,7 @@ def test_info_says_what_is_usable_and_why_not():
     assert re.search(r"auto: +uses ucx(.|\n)*transports: +.*tcp/eth0", output)
     no_ucx = {"SDMACOLL_UCX_TLS": "none_such", "UCX_LOG_LEVEL": "fatal"}
     output = succeeded(mpirun(2, "-m", "sdmacoll.info", hosts="1+1", env=no_ucx))
-    assert "uses MPI, as rank 0 could not start UCX" in output
+    assert re.search("uses mpi: .*, as rank 0 could not start UCX", output)
 
 
 SUMS = ["allreduce", "reduce", "reduce_scatter", "reduce_scatter_block"]

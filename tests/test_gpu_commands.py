@@ -122,7 +122,8 @@ def test_a_command_takes_the_gpu_and_says_what_ran(simulate, command, engine, tr
 
 
 def test_a_command_says_when_gpu_arrays_pass_through_the_host(simulate):
-    output = succeeded(simulate(2, "-m", "sdmacoll.p2p", "--rounds", "2", env=BY_MPI))
+    env = BY_MPI | {"MPI4PY_RC_THREAD_LEVEL": "funneled"}
+    output = succeeded(simulate(2, "-m", "sdmacoll.p2p", "--rounds", "2", env=env))
     assert "GPU arrays pass through a host copy" in output
     assert "PASS" in output
 

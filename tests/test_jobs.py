@@ -51,7 +51,7 @@ def test_peers_of_a_rank_that_goes_say_why_and_the_job_fails(transport, how, rea
 def test_the_same_through_mpi(how, reason, mpi):
     job = scenario(3, "one_rank_goes_through_mpi", how, mpi=mpi)
     assert job.returncode != 0
-    loss = rf"call 2 \(Allgather .* through MPI .*rank 1 \(pid .* which exited with {reason}"
+    loss = rf"call 2 \(Allgather .*rank 1 \(pid .* which exited with {reason}"
     assert reports(job.stdout, loss) == [0, 2], job.stdout
 
 
@@ -85,7 +85,7 @@ def test_exit_without_freeing_is_clean(transport, how):
 @pytest.mark.parametrize("how", ["plain", "finalize"])
 def test_exit_without_freeing_is_clean_through_mpi(how):
     output = succeeded(scenario(2, "untidy_exit", "auto", how, env=BY_MPI))
-    assert reports(output, "sum 10") == [0, 1]  # MPI may remark on the window that it still has
+    assert sorted(output.splitlines()) == ["rank 0: sum 10", "rank 1: sum 10"]
 
 
 @pytest.mark.parametrize(("transport", "env"), [("shm", {}), ("sdma", {}), ("auto", BY_MPI)])
@@ -98,10 +98,14 @@ def test_all_ranks_stage_if_one_may_not_read_its_peers():
     assert reports(output, r"\['staged'\].*process_vm_readv: Operation not permitted") == [0, 1, 2]
 
 
-def test_all_ranks_use_mpi_if_one_cannot_share_memory():
-    output = succeeded(scenario(3, "denied", "memfd_create"))
-    assert reports(output, "'mpi': 1} rank 1 could not create a memory file") == [0, 1, 2]
-    assert output.count("RuntimeWarning: sdmacoll is using MPI") == 1
+def test_all_ranks_use_the_network_if_one_cannot_share_memory():
+    output = succeeded(scenario(3, "denied", "sendmsg", env={"SDMACOLL_NETWORK": "mpi"}))
+    assert reports(output, "'mpi': 1} MPI's own messages to every other rank") == [0, 1, 2]
+    assert output.count("shares no memory: rank 1 could not pass shared memory") == 1
+
+
+def test_memory_is_shared_without_memfd_create():
+    assert reports(succeeded(scenario(3, "denied", "memfd_create")), "'shm': 1") == [0, 1, 2]
 
 
 def test_many_arrays_need_few_descriptors_and_a_refused_allocation_reaches_all_ranks():
@@ -124,7 +128,7 @@ def test_set_up_keeps_the_timeout_and_can_be_tried_again():
     assert reports(output, "recovered") == [0, 1]
 
 
-@pytest.mark.parametrize("call", ["Barrier", "Dup", "close"])
+@pytest.mark.parametrize("call", ["Barrier", "Dup"])
 def test_the_timeout_holds_through_mpi(call):
     job = scenario(2, "abandoned_across_machines", call, env=BY_MPI)
     assert reports(job.stdout, "timed out after 1 s") == [0]

@@ -24,7 +24,7 @@ def lines(process):
 @pytest.mark.parametrize("mpi", MPIS)
 @pytest.mark.parametrize(
     "case",
-    ["world", "own_start", "thread_level", "left_to_right", "no_mpi", "pkl5", "futures", "workers"],
+    "world handles own_start thread_level left_to_right no_mpi pkl5 futures workers".split(),  # noqa: SIM905
 )
 def test_a_program_behaves_as_without_it(case, mpi):
     ranks, program = 2 + 2 * (case == "left_to_right"), [JOBS / "launched.py", case, "--timeout"]
@@ -85,6 +85,7 @@ def test_shared_arrays(flag):
         (["absent.py"], "the script 'absent.py' does not exist"),
         (["--timeout", "soon", "x.py"], "'soon' is not a number of seconds"),
         (["--profile=/absent/x.json", "-c", "0"], "cannot write to /absent/x.json"),
+        (["-u", "x.py"], "own options before -m sdmacoll"),
         (["--fast", "x.py"], "unrecognized arguments: --fast"),
     ],
 )
@@ -143,6 +144,31 @@ def test_the_profile(tmp_path, hosts, end):
     assert (late["rank"], late["file"], late["line"]) == (1, str(script), 11)
     assert re.search(rf"^Allreduce +{ours} +2200 +34.38 KiB( +\d+\.\d+){{3}}$", table, re.M)
     assert re.search(r"Most waited for: rank \d, .* at .*a b.py:\d+", table)
+
+
+AWKWARD = """
+import atexit, contextlib, numpy as np
+from mpi4py import MPI
+comm, a = MPI.COMM_WORLD, np.ones(10)
+atexit.register(comm.Barrier)
+with contextlib.suppress(Exception):
+    comm.gather(1 if comm.rank else (lambda: 0))
+for _ in range(1100):
+    comm.allreduce(op=MPI.SUM, sendobj=a)
+comm.Bcast([a, 3])
+comm.Alltoall([a, 4, MPI.DOUBLE], [a.copy(), 4, MPI.DOUBLE])
+comm.Reduce([a, None, MPI.DOUBLE], a.copy())
+class Mine(MPI.Request): pass
+assert issubclass(MPI.Prequest, MPI.Request) and not isinstance(MPI.REQUEST_NULL, Mine)
+"""
+
+
+def test_the_profile_of_an_awkward_program(tmp_path):
+    succeeded(mpirun(2, *LAUNCH, "--profile=out.json", "-c", AWKWARD, cwd=tmp_path))
+    rows = json.loads((tmp_path / "out.json").read_text())["calls"]
+    sizes = {row["call"]: row["bytes"] // row["calls"] for row in rows}
+    assert [sizes[name] for name in ("Bcast", "Alltoall", "Reduce", "Barrier")] == [24, 64, 80, 0]
+    assert sizes["allreduce"] > 160
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: path.stem)

@@ -50,7 +50,7 @@ JOBS = [  # ranks, MPI, paths, and keywords
     (2, "mpich", "shm staged mpi", ""),
     pytest.param(3, "mpich", "sdma", "", marks=matrix),
     (3, "mpich", "sdma", f"{DATA} or {SUMS}"),
-    (1, "mpich", "shm mpi", ""),
+    (1, "mpich", "shm", ""),
     pytest.param(5, "mpich", "shm", SUMS, id="5-mpich-shm-brief"),
 ]
 BRIEF = "(every_threshold and first) or (mpi4py and 1) or lands_before or replayed_with or computes"

@@ -183,6 +183,8 @@ struct TagInfo {
   X(ucp_atomic_op_nbx, void*, void*, int, const void*, size_t, uint64_t, void*, \
     const RequestParams*) \
   X(ucp_tag_send_nbx, void*, void*, const void*, size_t, uint64_t, const RequestParams*) \
+  X(ucp_tag_send_sync_nbx, void*, void*, const void*, size_t, uint64_t, const RequestParams*) \
+  X(ucp_tag_recv_nbx, void*, void*, void*, size_t, uint64_t, uint64_t, const RequestParams*) \
   X(ucp_tag_probe_nb, void*, void*, uint64_t, uint64_t, int, TagInfo*) \
   X(ucp_tag_msg_recv_nbx, void*, void*, void*, size_t, void*, const RequestParams*) \
   X(ucp_stream_send_nbx, void*, void*, const void*, size_t, const RequestParams*) \

@@ -1,9 +1,8 @@
 #include "wire.h"
 
-#include <poll.h>
-
 #include <algorithm>
 #include <chrono>
+#include <cstdlib>
 #include <cstring>
 
 #include "thread.h"
@@ -11,20 +10,13 @@
 
 namespace sdmacoll {
 
-using namespace ucx;
-
 namespace {
 
-constexpr unsigned kHandler = 0;
 constexpr u64 kInvitation = ~0ull;  // in place of a zone
 constexpr double kStandbySeconds = 1e-3;
-// UCX's descriptor stays silent for some completions, and its keepalive needs progress.
-constexpr int kBusyMilliseconds = 1, kIdleMilliseconds = 100;
-constexpr size_t kSpareBuffers = 8, kSmallestBuffer = 256;
-
-void record_failure(void* peer, void*, Status status) {
-  static_cast<Peer*>(peer)->failure = status;
-}
+// MPI does not say when a part of a slice has moved, so for this long one counts as moving.
+constexpr double kSliceSeconds = 20e-3;
+constexpr size_t kSpareBuffers = 8, kSmallestBuffer = 256, kSlicesAtOnce = 16;
 
 }  // namespace
 
@@ -32,31 +24,22 @@ double seconds_now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-Wire::Wire(Calls* ucp, void* context, void* watched_worker, void* rma_worker, u64 name)
-    : ucp(ucp), context(context), workers_{watched_worker, rma_worker}, name_(name) {}
-
-Status Wire::start() {
-  const HandlerParams params{UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
-                                 UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
-                             kHandler, UCP_AM_FLAG_WHOLE_MSG, on_message, this};
-  Status status = ucp->ucp_worker_set_am_recv_handler(workers_[kWatched], &params);
-  for (int track = 0; track < kTracks && status == UCS_OK; ++track) {
-    status = ucp->ucp_worker_get_efd(workers_[track], descriptors_ + track);
-  }
-  if (status == UCS_OK) thread_ = std::thread(&Wire::run, this);
-  return status;
+int Wire::start(bool with_thread) {
+  const int code = net.start(this);
+  if (!code && with_thread) thread_ = std::thread(&Wire::run, this);
+  return code;
 }
 
 void Wire::stop() {
   stopping_ = true;
-  ucp->ucp_worker_signal(workers_[kWatched]);
-  thread_.join();
-  lock.lock();  // for good: UCX's libraries are about to be finalised
+  net.wake();
+  if (thread_.joinable()) thread_.join();
+  lock.lock();  // for good: the network's libraries are about to be finalised
 }
 
-Peer* Wire::meet(u64 name, const std::string& watched_address, const std::string& rma_address) {
-  const std::lock_guard guard(lock);
-  return &peers_.try_emplace(name, Peer{{watched_address, rma_address}}).first->second;
+Peer* Wire::meet(u64 name, const Peer& peer) {
+  const Guard guard(*this);
+  return &peers_.try_emplace(name, peer).first->second;
 }
 
 bool Wire::attend() {
@@ -64,43 +47,77 @@ bool Wire::attend() {
     attended_ = true;
     rouse();
   }
+  const WithoutGil released(*this);
   const std::unique_lock guard(lock, std::try_to_lock);
-  return guard && progress(rma_users || !working_.empty());
+  return guard && (progress(rma_users || !working_.empty()) ||
+                   (!rma && !moving_.empty() && seconds_now() < slice_started_at_ + kSliceSeconds));
 }
 
 void Wire::stop_attending() {
+  if (!thread_.joinable()) attend();
   attended_ = false;
   ring_bell(&standby_);  // if that is missed, the thread is back within kStandbySeconds
 }
 
 u64 Wire::connections() {
-  const std::lock_guard guard(lock);
+  const Guard guard(*this);
   return std::count_if(peers_.begin(), peers_.end(),
-                       [](const auto& named) { return named.second.endpoints[kWatched]; });
+                       [](const auto& named) { return named.second.sent; });
 }
 
 void Wire::call_on_release(void (*callback)()) {
-  const std::lock_guard guard(lock);
+  const Guard guard(*this);
   on_release = callback;
 }
 
-void* Wire::endpoint(Peer& peer, Track track) {
-  if (!peer.endpoints[track] && peer.failure == UCS_OK) {
-    EndpointParams params{};
-    params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
-                        UCP_EP_PARAM_FIELD_ERR_HANDLER;
-    params.address = peer.addresses[track].data();
-    params.err_mode = track == kWatched ? UCP_ERR_HANDLING_MODE_PEER : UCP_ERR_HANDLING_MODE_NONE;
-    params.err_handler = {record_failure, &peer};
-    const Status status = ucp->ucp_ep_create(workers_[track], &params, peer.endpoints + track);
-    if (status != UCS_OK) peer.failure = status;
+Bulk* Wire::open_bulk(Peer& peer, Bell* bell, bool is_send, u64 tag, size_t scratch_bytes) {
+  char* const scratch = scratch_bytes ? static_cast<char*>(std::malloc(scratch_bytes)) : nullptr;
+  if (scratch_bytes && !scratch) return nullptr;
+  if (is_send) {
+    const Guard guard(*this);
+    do tag = last_tag_ = net.tag_after(last_tag_);
+    while (!open_tags_.insert(tag).second);
+  }
+  return new Bulk{0, tag, scratch, &peer, bell, is_send};
+}
+
+Condition Wire::move_slice(Bulk* bulk, u64 address, u64 bytes) {
+  const Guard guard(*this);
+  const Condition landed{&bulk->slices, bulk->slices + 1};
+  void* const data = reinterpret_cast<void*>(address);
+  bulk->request = bulk->is_send ? net.send_bulk(*bulk->peer, bulk->tag, data, bytes)
+                                : net.receive_bulk(*bulk->peer, bulk->tag, data, bytes);
+  if (!settle(*bulk)) {
+    moving_.push_back(bulk);
+    slice_started_at_ = seconds_now();
     rouse();
   }
-  return peer.failure == UCS_OK ? peer.endpoints[track] : nullptr;
+  return landed;
+}
+
+bool Wire::settle(Bulk& bulk) {
+  bulk.is_active = !net.settle(*bulk.peer, bulk.request);
+  if (bulk.is_active) return false;
+  if (!bulk.peer->failure) store_system(&bulk.slices, bulk.slices + 1);
+  if (bulk.bell) ring_bell(bulk.bell);
+  if (bulk.is_closed) destroy(&bulk);
+  return true;
+}
+
+void Wire::close_bulk(Bulk* bulk) {
+  const Guard guard(*this);
+  bulk->is_closed = true;
+  if (!bulk->is_active) destroy(bulk);
+}
+
+void Wire::destroy(Bulk* bulk) {
+  if (bulk->is_send) open_tags_.erase(bulk->tag);
+  std::free(bulk->scratch);
+  delete bulk;
 }
 
 bool Wire::may_use_rma(Peer& peer) {
-  if (!peer.is_invited && endpoint(peer, kRma)) {
+  if (!peer.is_invited && rma->connect(peer)) {
     peer.is_invited = true;
     send(peer, pack({0, 0, kInvitation}));
   }
@@ -127,17 +144,12 @@ Bytes Wire::pack(const Parcel& parcel, const void* first, const void* second) {
 }
 
 void Wire::send(Peer& peer, Bytes bytes) {
-  void* outcome = nullptr;
-  if (void* const to = endpoint(peer, kWatched)) {
-    bytes.parcel().sender = name_;
-    bytes.parcel().number = peer.sent++;
-    RequestParams params = kPlain;
-    params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
-    params.flags = UCP_AM_SEND_FLAG_EAGER;
-    outcome = ucp->ucp_am_send_nbx(to, kHandler, nullptr, 0, bytes.data.get(), bytes.size, &params);
-  }
-  if (settle(peer, outcome)) return recycle(std::move(bytes));
-  sending_.push_back({&peer, outcome, std::move(bytes)});
+  bytes.parcel().sender = peer.own_name;
+  bytes.parcel().number = peer.sent++;
+  void* request = net.send(peer, bytes.data.get(), bytes.size);
+  if (net.settle(peer, request)) return recycle(std::move(bytes));
+  ++peer.unsettled;
+  sending_.push_back({&peer, request, std::move(bytes)});
   rouse();
 }
 
@@ -145,22 +157,16 @@ void Wire::recycle(Bytes bytes) {
   if (spare_.size() < kSpareBuffers) spare_.push_back(std::move(bytes));
 }
 
-bool Wire::settle(Peer& peer, void*& outcome) {
-  auto status = static_cast<Status>(reinterpret_cast<intptr_t>(outcome));
-  if (is_request(outcome)) {
-    status = ucp->ucp_request_check_status(outcome);
-    if (status == UCS_INPROGRESS) return false;
-    ucp->ucp_request_free(outcome);
-  }
-  if (peer.failure == UCS_OK) peer.failure = status;
-  outcome = nullptr;
-  return true;
+bool Wire::is_sending_bulk(const Peer& peer, const Bell* bell) const {
+  return std::any_of(moving_.begin(), moving_.end(), [&](const Bulk* bulk) {
+    return bulk->is_send && bulk->peer == &peer && bulk->bell == bell;
+  });
 }
 
 void Wire::add(Zone* zone, u64 id) { zones_[id] = zone; }
 
-void Wire::remove(u64 id) {
-  working_.erase(std::remove(working_.begin(), working_.end(), zones_[id]), working_.end());
+void Wire::remove(u64 id, const Bell* bell) {
+  for (Bulk* bulk : moving_) bulk->bell = bulk->bell == bell ? nullptr : bulk->bell;
   zones_.erase(id);
 }
 
@@ -171,26 +177,29 @@ void Wire::note_work(Zone* zone) {
   rouse();
 }
 
-Status Wire::on_message(void* wire, const void*, size_t, void* data, size_t length, const void*) {
-  Wire& self = *static_cast<Wire*>(wire);
-  Parcel parcel;
-  if (length < sizeof parcel) return UCS_OK;
-  std::memcpy(&parcel, data, sizeof parcel);
-  const auto found = self.peers_.find(parcel.sender);
-  if (found == self.peers_.end() || length != sizeof parcel + parcel.bytes[0] + parcel.bytes[1]) {
-    return UCS_OK;
+void Wire::note_leaving(Zone* zone) {
+  {
+    const std::lock_guard guard(leaving_lock_);
+    leaving_.push_back(zone);
+    has_leaving_ = true;
   }
+  net.wake();
+}
+
+void Wire::receive(const char* data, size_t length) {
+  Parcel parcel;
+  if (length < sizeof parcel) return;
+  std::memcpy(&parcel, data, sizeof parcel);
+  const auto found = peers_.find(parcel.sender);
+  if (found == peers_.end() || length != sizeof parcel + parcel.bytes[0] + parcel.bytes[1]) return;
   Peer& peer = found->second;
   peer.heard_at = seconds_now();
   if (parcel.number != peer.received) {
-    peer.early.emplace(parcel.number, std::string(static_cast<char*>(data), length));
-    return UCS_OK;
+    peer.early.emplace(parcel.number, std::string(data, length));
+    return;
   }
-  self.deliver(peer, static_cast<char*>(data));
-  while (const auto next = peer.early.extract(++peer.received)) {
-    self.deliver(peer, next.mapped().data());
-  }
-  return UCS_OK;
+  deliver(peer, data);
+  while (const auto next = peer.early.extract(++peer.received)) deliver(peer, next.mapped().data());
 }
 
 void Wire::deliver(Peer& from, const char* data) {
@@ -205,29 +214,45 @@ void Wire::deliver(Peer& from, const char* data) {
 }
 
 bool Wire::progress(bool with_rma) {
-  bool moved = ucp->ucp_worker_progress(workers_[kWatched]);
-  if (with_rma) moved |= ucp->ucp_worker_progress(workers_[kRma]) != 0;
+  heard_liveness = false;
+  bool moved = net.progress(with_rma) && !heard_liveness;
   for (; !inviters_.empty(); inviters_.pop_back()) may_use_rma(*inviters_.back());
   for (size_t i = sending_.size(); i--;) {
-    if (!settle(*sending_[i].peer, sending_[i].outcome)) continue;
+    if (!net.settle(*sending_[i].peer, sending_[i].request)) continue;
+    --sending_[i].peer->unsettled;
     std::swap(sending_[i], sending_.back());
     recycle(std::move(sending_.back().bytes));
     sending_.pop_back();
   }
+  for (size_t left = std::min(moving_.size(), kSlicesAtOnce); left--;) {
+    if (settle(*moving_.front())) {
+      moving_.pop_front();
+      moved = true;
+    } else {
+      moving_.splice(moving_.end(), moving_, moving_.begin());
+    }
+  }
+  if (has_leaving_.load(std::memory_order_relaxed)) {
+    const std::lock_guard guard(leaving_lock_);
+    for (; !leaving_.empty(); leaving_.pop_back()) leaving_.back()->begin_leaving();
+    has_leaving_ = false;
+  }
   for (size_t i = working_.size(); i--;) {
-    if (!working_[i]->work(moved)) working_.erase(working_.begin() + i);
+    Zone* const zone = working_[i];
+    if (zone->work(moved)) continue;
+    working_.erase(working_.begin() + i);
+    zone->retire_if_released();
   }
   return moved;
 }
 
 void Wire::rouse() {  // `asleep_` is set under the lock, so whoever has left work since sees it
-  if (asleep_.load(std::memory_order_relaxed) && asleep_.exchange(false)) {
-    ucp->ucp_worker_signal(workers_[kWatched]);
-  }
+  if (asleep_.load(std::memory_order_relaxed) && asleep_.exchange(false)) net.wake();
 }
 
 void Wire::run() {
-  become_background_thread("sdmacoll-ucx");
+  become_background_thread("sdmacoll-net");
+  double moved_at = seconds_now();
   while (!stopping_) {
     arm_bell(&standby_);
     if (attended_.exchange(false)) {
@@ -235,21 +260,17 @@ void Wire::run() {
       continue;
     }
     std::unique_lock guard(lock);
-    bool is_busy = progress(true);
-    for (int track = 0; track < kTracks && !is_busy; ++track) {
-      is_busy = ucp->ucp_worker_arm(workers_[track]) != UCS_OK;
-    }
-    const int milliseconds =
-        sending_.empty() && working_.empty() ? kIdleMilliseconds : kBusyMilliseconds;
+    const bool is_busy = progress(true) || !net.arm();
+    const bool has_work = !(sending_.empty() && working_.empty() && moving_.empty());
+    moved_at = is_busy ? seconds_now() : std::max(moved_at, slice_started_at_);
     asleep_ = !is_busy;
     guard.unlock();
     if (is_busy) {
       back_off();  // the lock is not fair, and a caller may be waiting for it
       continue;
     }
-    pollfd ready[] = {{descriptors_[kWatched], POLLIN, 0}, {descriptors_[kRma], POLLIN, 0}};
-    poll(ready, kTracks, milliseconds);
-    asleep_ = false;
+    net.sleep(has_work, seconds_now() - moved_at);
+    if (!asleep_.exchange(false)) moved_at = seconds_now();
   }
 }
 

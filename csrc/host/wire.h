@@ -1,32 +1,26 @@
-// This process's end of the network: its UCX workers, an ordered stream of parcels to each other
-// process, and the thread that keeps them progressing. What parcels mean is in zone.h.
+// This process's end of a network: an ordered stream of parcels to each other process, bulk
+// transfers, and the thread that keeps them progressing. What parcels mean is in zone.h.
 #pragma once
 
 #include <atomic>
-#include <map>
+#include <list>
 #include <memory>
 #include <mutex>
-#include <string>
 #include <thread>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
-#include "bell.h"
-#include "ucx_calls.h"
+#include "net.h"
 
 namespace sdmacoll {
 
 class Zone;
 
-// Parcels go through endpoints that detect failure. On those UCX has no atomics, and its puts over
-// TCP are five times slower, so RMA has plain ones. Each kind has a worker, since UCX cannot tell
-// two kinds of endpoint between the same workers apart.
-enum Track { kWatched, kRma, kTracks };
-
-// One UCX active message is this, followed by the bytes of its pieces.
+// One short message is this, followed by the bytes of its pieces.
 struct Parcel {
   u64 sender;
-  u64 number;  // UCX promises no order
+  u64 number;  // no network promises an order
   u64 zone;
   u32 kind;
   int rank;  // the sender's, in the zone
@@ -41,29 +35,36 @@ struct Bytes {
   Parcel& parcel() const { return *reinterpret_cast<Parcel*>(data.get()); }
 };
 
-// Another process.
-struct Peer {
-  std::string addresses[kTracks];
-  void* endpoints[kTracks];
-  ucx::Status failure;  // UCS_OK while it can be reached
-  double heard_at;
-  u64 sent, received;
-  bool is_invited, has_invited;  // to use RMA
-  std::map<u64, std::string> early;
+// One side of a long message, which moves a slice at a time.
+struct Bulk {
+  u64 slices;  // that are complete. One that fails never counts
+  u64 tag;
+  char* scratch;  // a slice's room, for a side whose own buffer will not do
+  Peer* peer;
+  Bell* bell;
+  bool is_send, is_active, is_closed;
+  void* request;
 };
 
 double seconds_now();
 
+// MPI runs Python callbacks with its own lock held, so no thread may hold the GIL while it waits
+// for MPI, or for a thread that is in MPI.
+struct Gil {
+  void* (*release)();  // null if this thread does not hold it
+  void (*retake)(void* state);
+};
+
 // It lasts as long as the process. The lock guards all of it and of its zones, and whoever holds
-// the lock never waits for the GIL or for a peer.
+// the lock never waits for a peer.
 class Wire {
  public:
-  Wire(ucx::Calls* ucp, void* context, void* watched_worker, void* rma_worker, u64 name);
+  explicit Wire(Net* net, Gil gil = {}) : net(*net), rma(net->rma()), gil(gil) {}
 
   // These take the lock themselves.
-  ucx::Status start();
+  int start(bool with_thread);  // without it, only waiting threads make progress
   void stop();
-  Peer* meet(u64 name, const std::string& watched_address, const std::string& rma_address);
+  Peer* meet(u64 name, const Peer& peer);
   // A waiting thread calls `attend` in its loop, which returns whether anything moved. Our thread
   // then stands back, since waking it for each packet would cost more than the packet.
   bool attend();
@@ -72,53 +73,83 @@ class Wire {
   u64 connections();
   void call_on_release(void (*callback)());  // it runs on any thread, with the lock held
 
+  // A send gets a tag that no other open one has, and ignores `tag`. Null if there is no memory.
+  Bulk* open_bulk(Peer& peer, Bell* bell, bool is_send, u64 tag, size_t scratch_bytes);
+  Condition move_slice(Bulk* bulk, u64 address, u64 bytes);
+  void close_bulk(Bulk* bulk);  // a slice that is under way goes on
+
+  void note_leaving(Zone* zone);  // never waits for the lock, as a finalizer may call it
+
   // These need it held.
-  void* endpoint(Peer& peer, Track track);  // null if the peer has failed
+  void receive(const char* data, size_t length);
   // UCX's TCP transport crashes if a worker makes an endpoint to a peer whose put has half arrived.
   // So each side makes its own and then invites the other. Returns whether the peer has done so.
   bool may_use_rma(Peer& peer);
   Bytes pack(const Parcel& parcel, const void* first = nullptr, const void* second = nullptr);
   void send(Peer& peer, Bytes bytes);
+  bool is_sending_bulk(const Peer& peer, const Bell* bell) const;
   void add(Zone* zone, u64 id);
-  void remove(u64 id);
+  void remove(u64 id, const Bell* bell);
   void note_work(Zone* zone);
-  // Whether the outcome of a UCX call is final. A failure is the peer's from then on.
-  bool settle(Peer& peer, void*& outcome);
+  void rouse();
 
-  ucx::Calls* const ucp;
-  void* const context;
+  Net& net;
+  Rma* const rma;  // or null
+  const Gil gil;   // over MPI
   std::mutex lock;
   void (*on_release)() = nullptr;
+  bool heard_liveness = false;  // which is no progress, or a waiter that asks would never sleep
   std::atomic<bool> exiting{false};
   std::atomic<int> rma_users{0};  // windows and loans, which peers may be writing
 
  private:
   struct Sending {
     Peer* peer;
-    void* outcome;
+    void* request;
     Bytes bytes;
   };
 
-  static ucx::Status on_message(void* wire, const void*, size_t, void* data, size_t length,
-                                const void*);
   void deliver(Peer& from, const char* data);
   void recycle(Bytes bytes);
+  bool settle(Bulk& bulk);
+  void destroy(Bulk* bulk);
   bool progress(bool with_rma);
-  void rouse();
   void run();
 
-  void* const workers_[kTracks];
-  const u64 name_;
   std::unordered_map<u64, Peer> peers_;
   std::unordered_map<u64, Zone*> zones_;
   std::vector<Zone*> working_;
+  std::mutex leaving_lock_;
+  std::vector<Zone*> leaving_;
+  std::atomic<bool> has_leaving_{false};
   std::vector<Peer*> inviters_;  // answered outside UCX's callback
   std::vector<Sending> sending_;
   std::vector<Bytes> spare_;
-  int descriptors_[kTracks];
+  std::list<Bulk*> moving_;
+  std::unordered_set<u64> open_tags_;
+  u64 last_tag_ = 0;
+  double slice_started_at_ = 0;
   std::thread thread_;
   std::atomic<bool> attended_{false}, asleep_{false}, stopping_{false};
   Bell standby_{};
+};
+
+class WithoutGil {
+ public:
+  explicit WithoutGil(const Wire& wire)
+      : gil_(wire.gil), state_(gil_.release ? gil_.release() : nullptr) {}
+  ~WithoutGil() noexcept(false) {  // Python ends a daemon thread here, by unwinding
+    if (state_) gil_.retake(state_);
+  }
+
+ private:
+  const Gil& gil_;
+  void* const state_;
+};
+
+class Guard : WithoutGil, std::lock_guard<std::mutex> {
+ public:
+  explicit Guard(Wire& wire) : WithoutGil(wire), lock_guard(wire.lock) {}
 };
 
 }  // namespace sdmacoll

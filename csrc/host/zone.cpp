@@ -4,15 +4,14 @@
 #include <cstring>
 #include <utility>
 
-namespace sdmacoll {
+#include "atomics.h"
 
-using namespace ucx;
-using Guard = std::lock_guard<std::mutex>;
+namespace sdmacoll {
 
 namespace {
 
 // Few slices are in flight, so that parcels to the same process get a turn.
-constexpr u64 kSlice = 8 << 20;
+constexpr u64 kSlice = 8 << 20, kParcelSlice = 256 << 10;
 constexpr size_t kMostInFlight = 4;
 constexpr double kAskEvery = 20e-3, kAskGap = 1e-3, kPatience = 0.25;
 
@@ -25,42 +24,26 @@ T* at(u64 address) {
 
 Zone::Zone(Wire* wire, u64 id, int rank, const std::vector<Peer*>& peers, const Layout& layout)
     : wire_(*wire), id_(id), rank_(rank), peers_(peers), layout_(layout) {
-  const Guard guard(wire_.lock);
+  const Guard guard(wire_);
   wire_.add(this, id);
   wire_.rma_users += layout.window.bytes != 0;
-}
-
-Zone::~Zone() {
-  const Guard guard(wire_.lock);
-  wire_.remove(id_);
-  wire_.rma_users -= layout_.window.bytes != 0;
-  for (auto& [rank, to] : contacts_) {
-    if (to.key) wire_.ucp->ucp_rkey_destroy(to.key);
-  }
 }
 
 Zone::Contact& Zone::contact(int rank) {
   Contact& found = contacts_[rank];
   found.peer = peers_[rank];
+  if (!wire_.rma) found.window = kInWindow;
   return found;
 }
 
 void Zone::learn_window(int rank, u64 address, const std::string& key) {
-  const Guard guard(wire_.lock);
+  const Guard guard(wire_);
   contact(rank).window = address;
   contact(rank).packed_key = key;
 }
 
-void* Zone::unpack(Contact& to, const void* packed_key) {
-  void* key = nullptr;
-  if (void* const endpoint = wire_.endpoint(*to.peer, kRma)) {
-    to.peer->failure = wire_.ucp->ucp_ep_rkey_unpack(endpoint, packed_key, &key);
-  }
-  return key;
-}
-
 void* Zone::window_key(Contact& to) {
-  if (!to.key) to.key = unpack(to, to.packed_key.data());
+  if (!to.key && wire_.rma) to.key = wire_.rma->unpack_key(*to.peer, to.packed_key.data());
   return to.key;
 }
 
@@ -74,7 +57,7 @@ void Zone::put_signal(int rank, const Cargo* pieces, int count, u64 counter) {
     parcel.places[i] = pieces[i].place;
     parcel.bytes[i] = static_cast<u32>(pieces[i].bytes);
   }
-  const Guard guard(wire_.lock);
+  const Guard guard(wire_);
   Contact& to = contact(rank);
   to.last_parcel = ++to.ordered.issued;
   Bytes bytes = wire_.pack(parcel, sources[0], sources[1]);
@@ -83,16 +66,17 @@ void Zone::put_signal(int rank, const Cargo* pieces, int count, u64 counter) {
 }
 
 void Zone::transfer(int rank, bool is_put, u64 local, u64 place, u64 bytes) {
-  const Guard guard(wire_.lock);
+  const Guard guard(wire_);
   Contact& to = contact(rank);
   ++to.ordered.issued;
+  if (is_put && !wire_.rma) to.last_parcel = to.ordered.issued;
   enqueue(to, to.ordered,
           {is_put ? Operation::kPut : Operation::kGet, local, to.window + (place & ~kInWindow),
            bytes, window_key(to)});
 }
 
 Condition Zone::quiet(int rank) {
-  const Guard guard(wire_.lock);
+  const Guard guard(wire_);
   Contact& to = contact(rank);
   Stream& stream = to.ordered;
   if (to.last_quiet != stream.issued) {
@@ -107,7 +91,7 @@ Condition Zone::quiet(int rank) {
 }
 
 Condition Zone::atomic(int rank, int operation, u64 place, u64 width, u64 operand, u64 reply) {
-  const Guard guard(wire_.lock);
+  const Guard guard(wire_);
   Contact& to = contact(rank);
   to.operand = operand;
   to.reply = reply;
@@ -119,40 +103,31 @@ Condition Zone::atomic(int rank, int operation, u64 place, u64 width, u64 operan
 }
 
 u64 Zone::atomic_reply(int rank) {
-  const Guard guard(wire_.lock);
+  const Guard guard(wire_);
   return contact(rank).reply;
 }
 
 Condition Zone::push(int rank, u64 source, u64 address, u64 bytes, const void* packed) {
-  const Guard guard(wire_.lock);
+  const Guard guard(wire_);
   Contact& to = contact(rank);
-  void* const key = unpack(to, packed);
+  void* const key = wire_.rma->unpack_key(*to.peer, packed);
   enqueue(to, to.pushes, {Operation::kPut, source, address, bytes, key});
   enqueue(to, to.pushes, {Operation::kFinish, ++to.pushes.issued, 0, 0, key});
   return {&to.pushes.completed, to.pushes.issued};
 }
 
+Bulk* Zone::open_bulk(int rank, bool is_send, u64 tag, size_t scratch_bytes) {
+  return wire_.open_bulk(*peers_[rank], layout_.bell, is_send, tag, scratch_bytes);
+}
+
 bool Zone::lend(u64 address, u64 bytes, Loan* loan) {
-  const MemoryParams params{UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
-                            at<void>(address), bytes, 0};
-  *loan = {};
-  if (wire_.ucp->ucp_mem_map(wire_.context, &params, &loan->memory) != UCS_OK) {
-    loan->memory = nullptr;
-    return false;
-  }
-  ++wire_.rma_users;
-  if (wire_.ucp->ucp_rkey_pack(wire_.context, loan->memory, &loan->key, &loan->key_bytes)) {
-    loan->key = nullptr;
-    take_back(loan);
-  }
+  wire_.rma_users += wire_.rma->lend(address, bytes, loan);
   return loan->memory;
 }
 
 void Zone::take_back(Loan* loan) {
-  if (loan->key) wire_.ucp->ucp_rkey_buffer_release(loan->key);
-  wire_.ucp->ucp_mem_unmap(wire_.context, loan->memory);
+  wire_.rma->take_back(loan);
   --wire_.rma_users;
-  *loan = {};
 }
 
 void Zone::enqueue(Contact& to, Stream& stream, Operation operation) {
@@ -170,7 +145,7 @@ bool Zone::pump(Contact& to, Stream& stream) {
   while (true) {
     auto& outcomes = stream.outcomes;
     const auto end = std::remove_if(outcomes.begin(), outcomes.end(), [&](void*& outcome) {
-      return wire_.settle(*to.peer, outcome);
+      return wire_.net.settle(*to.peer, outcome);
     });
     moved |= end != outcomes.end();
     outcomes.erase(end, outcomes.end());
@@ -181,42 +156,39 @@ bool Zone::pump(Contact& to, Stream& stream) {
 
 // Takes the first operation a step further, if it can.
 bool Zone::start(Contact& to, Stream& stream, Operation& operation) {
-  Calls& ucp = *wire_.ucp;
+  Peer& peer = *to.peer;
   const bool is_barrier =
       operation.kind == Operation::kSend || operation.kind == Operation::kFinish;
-  void* const endpoint =
-      is_barrier && stream.landing == kLanded ? nullptr : wire_.endpoint(*to.peer, kRma);
-  if (endpoint && !wire_.may_use_rma(*to.peer)) return false;
+  Rma* const rma = wire_.rma && !(is_barrier && stream.landing == kLanded) &&
+                           wire_.rma->connect(peer) ? wire_.rma : nullptr;
+  if (rma && !wire_.may_use_rma(peer)) return false;
   if (is_barrier && stream.landing == kUnflushed) {
     stream.landing = kUnread;
-    if (endpoint) stream.outcomes.push_back(ucp.ucp_ep_flush_nbx(endpoint, &kPlain));
+    if (rma) stream.outcomes.push_back(rma->flush(peer));
     return true;
   }
-  if (stream.outcomes.size() >= (is_barrier ? 1 : kMostInFlight)) return false;
+  if (peer.failure) stream.replies = 0;
+  if (stream.outcomes.size() + stream.replies >= (is_barrier ? 1 : kMostInFlight)) return false;
   if (is_barrier && stream.landing == kUnread) {
     stream.landing = kLanded;
-    if (endpoint) {
-      stream.outcomes.push_back(ucp.ucp_get_nbx(endpoint, &stream.read_back, 1, stream.last_put,
-                                                stream.last_key, &kPlain));
+    if (rma) {
+      stream.outcomes.push_back(
+          rma->get(peer, &stream.read_back, 1, stream.last_put, stream.last_key));
     }
     return true;
   }
 
   if (operation.kind == Operation::kSend) {
-    wire_.send(*to.peer, std::move(operation.parcel));
+    wire_.send(peer, std::move(operation.parcel));
   } else if (operation.kind == Operation::kFinish) {
-    if (operation.key) ucp.ucp_rkey_destroy(operation.key);
+    if (operation.key) wire_.rma->destroy_key(operation.key);
     complete(to, stream, operation.local);
-  } else if (endpoint && operation.kind == Operation::kAtomic) {
-    // It always fetches, since the reply is the cheapest proof that it is done.
-    RequestParams params = kPlain;
-    params.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REPLY_BUFFER;
-    params.datatype = operation.bytes << UCP_DATATYPE_SHIFT;
-    params.reply_buffer = &to.reply;
-    stream.outcomes.push_back(ucp.ucp_atomic_op_nbx(endpoint, static_cast<int>(operation.local),
-                                                    &to.operand, 1, operation.remote, operation.key,
-                                                    &params));
-  } else if (endpoint) {
+  } else if (!wire_.rma) {
+    return start_parcel(to, stream, operation);
+  } else if (rma && operation.kind == Operation::kAtomic) {
+    stream.outcomes.push_back(rma->atomic(peer, static_cast<int>(operation.local), operation.bytes,
+                                          &to.operand, &to.reply, operation.remote, operation.key));
+  } else if (rma) {
     const u64 bytes = std::min(operation.bytes, kSlice);
     void* const local = at<void>(operation.local);
     if (operation.kind == Operation::kPut && bytes) {
@@ -224,21 +196,63 @@ bool Zone::start(Contact& to, Stream& stream, Operation& operation) {
       stream.last_put = operation.remote + bytes - 1;
       stream.last_key = operation.key;
     }
-    stream.outcomes.push_back(
-        operation.kind == Operation::kPut
-            ? ucp.ucp_put_nbx(endpoint, local, bytes, operation.remote, operation.key, &kPlain)
-            : ucp.ucp_get_nbx(endpoint, local, bytes, operation.remote, operation.key, &kPlain));
-    operation.local += bytes;
-    operation.remote += bytes;
-    operation.bytes -= bytes;
-    if (operation.bytes) return true;
+    stream.outcomes.push_back(operation.kind == Operation::kPut
+                                  ? rma->put(peer, local, bytes, operation.remote, operation.key)
+                                  : rma->get(peer, local, bytes, operation.remote, operation.key));
+    if (operation.advance(bytes)) return true;
   }
   stream.queue.pop_front();
   return true;
 }
 
+// Likewise for a put, get or atomic where there is no RMA.
+bool Zone::start_parcel(Contact& to, Stream& stream, Operation& operation) {
+  if (to.peer->unsettled >= kMostInFlight) return false;
+  const u32 bytes = std::min(operation.bytes, kParcelSlice);
+  const Update update{operation.local, operation.bytes, to.operand, to.reply};
+  Parcel parcel{0, 0, id_, kRead, rank_, operation.local, {operation.remote, bytes}};
+  const void* body = nullptr;
+  if (operation.kind == Operation::kPut) {
+    parcel = {0, 0, id_, kWrite, rank_, kNoCounter, {operation.remote}, {bytes}};
+    body = at<void>(operation.local);
+  } else if (operation.kind == Operation::kAtomic) {
+    parcel = {0, 0, id_, kUpdate, rank_, 0, {operation.remote}, {sizeof update}};
+    body = &update;
+  }
+  stream.replies += operation.kind != Operation::kPut;
+  wire_.send(*to.peer, wire_.pack(parcel, body));
+  if (!operation.advance(bytes)) stream.queue.pop_front();
+  return true;
+}
+
+// Both sides of those gets and atomics.
+void Zone::serve(const Parcel& parcel, const char* body) {
+  Contact& from = contact(parcel.rank);
+  if (parcel.kind == kReadReply) {
+    std::memcpy(at<void>(parcel.word), body, parcel.bytes[0]);
+    --from.ordered.replies;
+  } else if (parcel.kind == kUpdateReply) {
+    from.reply = parcel.word;
+    --from.pushes.replies;
+  } else if (parcel.kind == kRead) {
+    const Parcel reply{0, 0, id_, kReadReply, rank_, parcel.word, {}, {u32(parcel.places[1])}};
+    const char* const source = locate(parcel.places[0], parcel.places[1]);
+    if (source) wire_.send(*from.peer, wire_.pack(reply, source));
+  } else {
+    Update update;
+    std::memcpy(&update, body, sizeof update);
+    // A compare-and-swap has the expected value as its operand, and the new one in its reply.
+    const bool swaps = update.operation == ucx::UCP_ATOMIC_OP_CSWAP;
+    if (char* const word = locate(parcel.places[0], update.width)) {
+      const u64 old = update_word(word, update.width, static_cast<int>(update.operation),
+                                  swaps ? update.reply : update.operand, update.operand);
+      wire_.send(*from.peer, pack(kUpdateReply, old));
+    }
+  }
+}
+
 void Zone::complete(Contact& to, Stream& stream, u64 ticket) {
-  if (to.peer->failure == UCS_OK) store_system(&stream.completed, ticket);
+  if (!to.peer->failure) store_system(&stream.completed, ticket);
   ring_bell(layout_.bell);
 }
 
@@ -251,12 +265,15 @@ char* Zone::locate(u64 place, u64 bytes) const {
 
 void Zone::receive(const Parcel& parcel, const char* body) {
   if (static_cast<size_t>(parcel.rank) >= peers_.size()) return;
+  wire_.heard_liveness |= parcel.kind == kAsk || parcel.kind == kStatus || parcel.kind == kBusy;
   if (parcel.kind == kWrite) {
     write(parcel, body);
   } else if (parcel.kind == kConfirmed) {
     complete(contact(parcel.rank), contact(parcel.rank).ordered, parcel.word);
   } else if (parcel.kind == kStatus || parcel.kind == kBusy) {
     mirror(parcel, body);
+  } else if (parcel.kind >= kRead) {
+    if (!wire_.rma) serve(parcel, body);
   } else {
     questions_.push_back(parcel);
     wire_.note_work(this);
@@ -282,19 +299,41 @@ void Zone::answer(const Parcel& parcel) {
   } else if (parcel.kind == kRelease) {
     for (const int child : children()) wire_.send(*peers_[child], pack(kRelease));
     is_released_ = true;
-    if (wire_.on_release) wire_.on_release();
   } else if (parcel.kind == kConfirm) {
     wire_.send(*to.peer, pack(kConfirmed, parcel.word));
   } else if (!to.ordered.is_idle()) {  // news of our leaving must not overtake our last signals
     wire_.send(*to.peer, pack(kBusy));
   } else {
-    const auto size = static_cast<u32>(layout_.status.bytes);
-    Bytes bytes = wire_.pack({0, 0, id_, kStatus, rank_, wire_.exiting, {}, {size}});
-    u64* const words = reinterpret_cast<u64*>(&bytes.parcel() + 1);
-    for (u32 i = 0; i < size / sizeof(u64); ++i) {
-      words[i] = load_system(at<u64>(layout_.status.address) + i);  // a stamp, then what it guards
+    wire_.send(*to.peer, pack_status());
+  }
+}
+
+Bytes Zone::pack_status() const {
+  const auto size = static_cast<u32>(layout_.status.bytes);
+  Bytes bytes = wire_.pack({0, 0, id_, kStatus, rank_, wire_.exiting, {}, {size}});
+  u64* const words = reinterpret_cast<u64*>(&bytes.parcel() + 1);
+  for (u32 i = 0; i < size / sizeof(u64); ++i) {
+    words[i] = load_system(at<u64>(layout_.status.address) + i);  // a stamp, then what it guards
+  }
+  return bytes;
+}
+
+void Zone::withdraw_bulks() {
+  std::vector<int> receivers;
+  const WithoutGil released(wire_);
+  std::unique_lock guard(wire_.lock);
+  for (auto& [rank, to] : contacts_) {
+    if (!wire_.is_sending_bulk(*to.peer, layout_.bell)) continue;
+    receivers.push_back(rank);
+    to.last_parcel = ++to.ordered.issued;
+    enqueue(to, to.ordered, {Operation::kSend, 0, 0, 0, nullptr, pack_status()});
+  }
+  guard.unlock();
+  const double until = seconds_now() + kPatience;
+  for (const int rank : receivers) {
+    for (const Condition heard = quiet(rank); !holds(heard) && seconds_now() < until; back_off()) {
+      wire_.attend();
     }
-    wire_.send(*to.peer, std::move(bytes));
   }
 }
 
@@ -313,8 +352,9 @@ void Zone::mirror(const Parcel& parcel, const char* body) {
 }
 
 Standing Zone::inquire(int rank, double longest_silence) {
-  const Guard guard(wire_.lock);
+  const Guard guard(wire_);
   Contact& to = contact(rank);
+  if (is_retired_) return kExited;
   const double now = seconds_now();
   // A receive from any source asks every rank, so the interval grows with their number.
   const double interval = std::max(kAskEvery, kAskGap * contacts_.size());
@@ -328,19 +368,19 @@ Standing Zone::inquire(int rank, double longest_silence) {
     to.silence = 0;
     wire_.send(*to.peer, pack(kAsk));
   }
-  if (to.peer->failure != UCS_OK) return kBroken;
+  if (to.peer->failure) return kBroken;
   if (to.is_asking && to.silence > longest_silence) return kSilent;
   return to.has_exited ? kExited : kAnswering;
 }
 
 bool Zone::has_answered(int rank) {
-  const Guard guard(wire_.lock);
+  const Guard guard(wire_);
   const Contact& to = contact(rank);
   return !to.is_asking || seconds_now() < to.asked_at + kPatience;
 }
 
-Status Zone::failure(int rank) {
-  const Guard guard(wire_.lock);
+int Zone::failure(int rank) {
+  const Guard guard(wire_);
   return peers_[rank]->failure;
 }
 
@@ -353,8 +393,7 @@ std::vector<int> Zone::children() const {
   return ranks;
 }
 
-void Zone::leave() {
-  const Guard guard(wire_.lock);
+void Zone::begin_leaving() {
   is_leaving_ = true;
   for (auto& [rank, to] : contacts_) {
     if (!to.ordered.is_settled()) {  // a queued put needs the flush too
@@ -364,9 +403,16 @@ void Zone::leave() {
   wire_.note_work(this);
 }
 
-bool Zone::is_released() {
-  const Guard guard(wire_.lock);
-  return is_released_;
+void Zone::retire_if_released() {
+  if (!is_released_) return;
+  Wire& wire = wire_;
+  wire.remove(id_, layout_.bell);
+  wire.rma_users -= layout_.window.bytes != 0;
+  for (auto& [rank, to] : contacts_) {
+    if (to.key) wire.rma->destroy_key(std::exchange(to.key, nullptr));
+  }
+  is_retired_ = true;  // its owner may delete it from here on
+  if (wire.on_release) wire.on_release();
 }
 
 bool Zone::work(bool& moved) {

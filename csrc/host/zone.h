@@ -5,6 +5,7 @@
 // gets, and a parcel that follows them waits until they have landed. On InfiniBand and RoCE a flush
 // shows only that the target's network card has them, and a parcel takes another queue pair. So
 // after the flush we read the last byte back, which the card answers behind the earlier writes.
+// Over a network without RMA, those and atomics are parcels too.
 #pragma once
 
 #include <deque>
@@ -36,18 +37,10 @@ struct Layout {
   Bell* bell;  // rung whenever anything arrives or completes
 };
 
-// A receive buffer that is registered for one sender's put.
-struct Loan {
-  void* memory;
-  void* key;
-  size_t key_bytes;
-};
-
 class Zone {
  public:
-  // All the public methods but the last two take the wire's lock.
+  // These take the wire's lock.
   Zone(Wire* wire, u64 id, int rank, const std::vector<Peer*>& peers, const Layout& layout);
-  ~Zone();
   void learn_window(int rank, u64 address, const std::string& key);
 
   // Copies the pieces now. They land together, and then the counter moves.
@@ -57,33 +50,52 @@ class Zone {
   // Each of these returns what holds once the operation is complete. It never does if that failed.
   Condition quiet(int rank);
   Condition atomic(int rank, int operation, u64 place, u64 width, u64 operand, u64 reply);
-  Condition push(int rank, u64 source, u64 address, u64 bytes, const void* key);
+  Condition push(int rank, u64 source, u64 address, u64 bytes, const void* key);  // to a loan
   u64 atomic_reply(int rank);
 
+  Bulk* open_bulk(int rank, bool is_send, u64 tag, size_t scratch_bytes);
+  // A bulk send cannot be cancelled. Before its buffer may change, its receiver gets our status.
+  void withdraw_bulks();
   bool lend(u64 address, u64 bytes, Loan* loan);
   void take_back(Loan* loan);
 
   // Asks for a fresh mirror of the rank's status, now and then, and says what is known so far.
   Standing inquire(int rank, double longest_silence);
   bool has_answered(int rank);  // or has hardly had the time to
-  ucx::Status failure(int rank);
+  int failure(int rank);
 
-  // UCX checks no bounds, so the memory must outlive all ranks' use. They count their departures
+  // RMA checks no bounds, so the memory must outlive all ranks' use. They count their departures
   // up a tree, and its root sends the release down.
-  void leave();
-  bool is_released();
+  void leave() { wire_.note_leaving(this); }  // these two take no lock
+  bool is_released() const { return is_retired_; }
 
+  // These need it held.
   void receive(const Parcel& parcel, const char* body);
   bool work(bool& moved);  // returns whether any is left
+  void begin_leaving();
+  void retire_if_released();
 
  private:
-  enum Kind : u32 { kWrite, kConfirm, kConfirmed, kAsk, kStatus, kBusy, kLeft, kRelease };
+  enum Kind : u32 {
+    kWrite, kConfirm, kConfirmed, kAsk, kStatus, kBusy, kLeft, kRelease,
+    kRead, kReadReply, kUpdate, kUpdateReply,  // where there is no RMA
+  };
+
+  struct Update {
+    u64 operation, width, operand, reply;
+  };
 
   struct Operation {
     enum { kPut, kGet, kAtomic, kSend, kFinish } kind;
     u64 local, remote, bytes;  // a kAtomic's `local` is its operation, and a kFinish's its ticket
     void* key;                 // which a kFinish destroys
     Bytes parcel;
+
+    bool advance(u64 moved) {  // returns whether any bytes are left
+      local += moved;
+      remote += moved;
+      return bytes -= moved;
+    }
   };
 
   enum Landing { kLanded, kUnflushed, kUnread };  // of the puts so far
@@ -91,12 +103,13 @@ class Zone {
   struct Stream {
     std::deque<Operation> queue;
     std::vector<void*> outcomes;
+    size_t replies;  // that are yet to come
     Landing landing;
     u64 last_put;  // the address of its last byte
     void* last_key;
     char read_back;
     u64 issued, completed;
-    bool is_idle() const { return queue.empty() && outcomes.empty(); }
+    bool is_idle() const { return queue.empty() && outcomes.empty() && !replies; }
     bool is_settled() const { return is_idle() && landing == kLanded; }
   };
 
@@ -114,12 +127,14 @@ class Zone {
   };
 
   Contact& contact(int rank);
-  void* unpack(Contact& to, const void* packed_key);
   void* window_key(Contact& to);
   Bytes pack(Kind kind, u64 word = 0) const;
+  Bytes pack_status() const;
   void enqueue(Contact& to, Stream& stream, Operation operation);
   bool pump(Contact& to, Stream& stream);
   bool start(Contact& to, Stream& stream, Operation& operation);
+  bool start_parcel(Contact& to, Stream& stream, Operation& operation);
+  void serve(const Parcel& parcel, const char* body);
   void complete(Contact& to, Stream& stream, u64 ticket);
   char* locate(u64 place, u64 bytes) const;
   void write(const Parcel& parcel, const char* body);
@@ -137,6 +152,7 @@ class Zone {
   std::vector<Parcel> questions_;  // answered outside UCX's callback, as that may need an endpoint
   size_t children_gone_ = 0;
   bool is_leaving_ = false, is_released_ = false;
+  std::atomic<bool> is_retired_{false};  // the wire no longer knows it
 };
 
 }  // namespace sdmacoll

@@ -15,7 +15,6 @@ from .._base import log
 from .._base.blocking import is_in_use
 from .._base.bootstrap import ranks_in
 from .._base.errors import Error, MpiValueError
-from .._base.machines import Machines
 from .._core.calls import Calls
 from .._core.gpu.collective import GpuCollectives
 from .._core.methods import Collectives
@@ -24,7 +23,7 @@ from .._core.planner import Operation
 from .._core.window import Tally, Window
 from .arrays import ArraySpec, Shape
 from .connection import Connection, Options
-from .rendezvous import Parent, check_launcher, derive, derive_among, rendezvous
+from .rendezvous import check_launcher, derive, derive_among, rendezvous
 from .windows import open_window
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -52,17 +51,14 @@ def _deriving(
                 raise
         connection = self._connected()
         connection.calls.meet(Operation.NEW_COMMUNICATOR)
-        if may_stall or not connection.lanes or (not check and (args or kwargs)):
+        if may_stall or (not check and (args or kwargs)):
             construct = functools.partial(make, self, *args, **kwargs)
             made = derive(self, self._options.timeout, connection.as_parent(self), construct)
         else:
             made = make(self, *args, **kwargs)
         try:
             made = _adopt(made, self._options)
-            if not connection.lanes:
-                if made:
-                    made._connected(connection.as_parent(self))
-            elif not made:
+            if not made:
                 connection.derive([], None)
             else:
                 is_twin = make in (MPI.Intracomm.Dup, MPI.Intracomm.Clone)
@@ -70,7 +66,7 @@ def _deriving(
                 made._connection = connection.derive(members, made.p2p)
                 made._calls = made._connection.calls
         except (KeyboardInterrupt, SystemExit) as error:
-            connection.as_parent(self).give_up(error)
+            connection.lanes.collectives.team.give_up(error)
             raise
         return made
 
@@ -108,10 +104,7 @@ def _deriving_later(start: Method) -> Method:
     @functools.wraps(start)
     def method(self: "Comm", /, *args: Any, **kwargs: Any) -> Any:
         made, request = start(self, *args, **kwargs)
-        made = _adopt(made, self._options)
-        calls = self._calls_without_set_up()
-        made._machines, made._has_threads = calls.machines, calls.has_threads
-        return made, request
+        return _adopt(made, self._options), request
 
     return cast(Method, method)
 
@@ -119,9 +112,13 @@ def _deriving_later(start: Method) -> Method:
 def _adopt(made: MPI.Intracomm, options: Options) -> Any:
     if not made:
         return made
-    comm = made if isinstance(made, Comm) else Comm.__new__(Comm, made)
+    comm = made if isinstance(made, Comm) else _unconnected(_class_for(made, Intracomm), made)
     comm._options, comm._owns_handle = options, True
     return comm
+
+
+def _class_for(comm: MPI.Intracomm | None, otherwise: type["Comm"]) -> type["Comm"]:
+    return next((ours for mpi, ours in _TOPOLOGIES if isinstance(comm, mpi)), otherwise)
 
 
 def _unconnected(cls: type[CommT], comm: MPI.Intracomm | None) -> CommT:
@@ -133,7 +130,7 @@ def _unconnected(cls: type[CommT], comm: MPI.Intracomm | None) -> CommT:
 
 def wrap_world(raw: MPI.Intracomm) -> "Comm":
     """MPI need not be running yet, as it must be for mpi4py to copy a handle."""
-    world = _unconnected(Comm, None)
+    world = _unconnected(Intracomm, None)
     ctypes.memmove(MPI._addressof(world), MPI._addressof(raw), MPI._sizeof(raw))
     world._options, world._is_world = Options.checked(None, "auto"), True
     return world
@@ -161,9 +158,6 @@ class Comm(Collectives, MPI.Intracomm):
     _calls: Calls | None  # what the compiled methods read
     _early_calls: Calls | None
     _connection: Connection | None
-    # These two are the original's, in a duplicate that is not set up yet.
-    _machines: Machines | None = None
-    _has_threads = False
     _options = Options(None, "auto")
     _owns_handle = False
     _is_world = False  # it stands in for MPI.COMM_WORLD
@@ -176,9 +170,9 @@ class Comm(Collectives, MPI.Intracomm):
             raise TypeError(
                 f"expected an MPI.Intracomm, such as MPI.COMM_WORLD, not {type(comm).__name__}"
             )
-        if cls is Comm:
-            cls = next((ours for mpi, ours in _TOPOLOGIES if isinstance(comm, mpi)), Comm)
-        return _unconnected(cls, comm)
+        self = _unconnected(_class_for(comm, Comm) if cls is Comm else cls, comm)
+        self._owns_handle = comm is None  # mpi4py's constructors then give it one
+        return self
 
     def __init__(
         self,
@@ -225,11 +219,11 @@ class Comm(Collectives, MPI.Intracomm):
         if self._early_calls:
             counts["mpi"] = self._early_calls.by_mpi
         if self._connection:
-            gpu_path = "ucx" if self._connection.path == "ucx" else "sdma"
+            gpu_path = "sdma" if self._connection.path == "shm" else self._connection.path
             counts[self._connection.path] += self._transfers.count - self._transfers.on_gpu
             counts[gpu_path] += self._transfers.on_gpu
+            counts["mpi"] += self._connection.calls.by_mpi
             for calls in (self._connection.calls, self.p2p._counts):
-                counts["mpi"] += calls.by_mpi
                 counts[self._connection.path] += sum(calls.routes().values()) - calls.by_gpu
                 counts[gpu_path] += calls.by_gpu
         return counts
@@ -290,16 +284,12 @@ class Comm(Collectives, MPI.Intracomm):
         """Set-up blocks, so until it has happened nonblocking calls go to MPI, on every rank."""
         if self._calls is None and self._early_calls is None:
             self._refuse_null()
-            self._early_calls = Calls(
-                self.rank, self.size, self._options.timeout, has_threads=self._has_threads
-            )
-            self._early_calls.machines = self._machines
+            self._early_calls = Calls(self.rank, self.size, self._options.timeout)
             self._early_calls.is_logged = log.is_wanted()
         return cast(Calls, self._calls or self._early_calls)
 
     def _set_up_gpu(self) -> GpuCollectives:
         connection = self._connected()
-        assert connection.lanes
         parent = connection.as_parent(self)
         with rendezvous(self, self._options.timeout, "the GPUs", parent) as boot:
             return GpuCollectives(boot, connection.lanes.collectives.team, connection.crew(boot))
@@ -314,11 +304,11 @@ class Comm(Collectives, MPI.Intracomm):
                 MPI.ERR_COMM, "the communicator is MPI.COMM_NULL, so it has no ranks"
             )
 
-    def _connected(self, parent: Parent | None = None) -> Connection:
+    def _connected(self) -> Connection:
         if self._connection is None:
             self._refuse_null()
             check_launcher()
-            with rendezvous(self, self._options.timeout, parent=parent) as boot:
+            with rendezvous(self, self._options.timeout) as boot:
                 self._connection = Connection.set_up(boot, self._options, self.p2p)
             self._calls = self._connection.calls
             if self in (MPI.COMM_WORLD, MPI.COMM_SELF):
@@ -328,27 +318,42 @@ class Comm(Collectives, MPI.Intracomm):
     def _release(self, free_handle: Callable[[MPI.Intracomm], None]) -> None:
         if self._is_world:
             return free_handle(self)  # which MPI refuses
+        is_ours = self._owns_handle and self and not MPI.Is_finalized() and not is_in_use(self)
+        # Attributes' callbacks may still communicate, but Disconnect waits for the other ranks.
+        frees_first = is_ours and free_handle is MPI.Intracomm.Free
         try:
+            if frees_first:
+                free_handle(self)
+        finally:
             if self._connection:
-                if not self._owns_handle:
+                if not is_ours:
                     _live.pop((self.handle, self._connection.serial), None)
                 self._connection.close("freed the communicator", orderly=True)
-        finally:
-            if self._owns_handle and self and not MPI.Is_finalized() and not is_in_use(self):
-                free_handle(self)
+        if is_ours and not frees_first:
+            free_handle(self)
 
 
-class Cartcomm(Comm, MPI.Cartcomm):
+class Intracomm(Comm):
+    """One that the program did not ask to be a Comm. As in mpi4py, its type copies a handle."""
+
+    __module__ = _MPI4PY
+
+    def __new__(cls, comm: MPI.Intracomm | None = None) -> Any:
+        plain = next((mpi for mpi, ours in _TOPOLOGIES if ours is cls), MPI.Intracomm)
+        return super().__new__(cls) if comm is None else plain(comm)
+
+
+class Cartcomm(Intracomm, MPI.Cartcomm):
     __module__ = _MPI4PY
 
     Sub = _deriving(MPI.Cartcomm.Sub)
 
 
-class Graphcomm(Comm, MPI.Graphcomm):
+class Graphcomm(Intracomm, MPI.Graphcomm):
     __module__ = _MPI4PY
 
 
-class Distgraphcomm(Comm, MPI.Distgraphcomm):
+class Distgraphcomm(Intracomm, MPI.Distgraphcomm):
     __module__ = _MPI4PY
 
 

@@ -13,9 +13,6 @@ from .._base.cpus import cpu_mask, is_oversubscribed
 from .._base.errors import Error, MismatchError, SetupError
 from .._base.machines import Machines, machines_of
 from .._core.calls import Calls
-from .._core.fallback.collectives import MpiCollectives
-from .._core.fallback.messages import MpiMessages
-from .._core.fallback.notices import Notices
 from .._core.gpu.crew import Crew
 from .._core.p2p.calls import PointToPoint
 from .._core.team import watch_finalize
@@ -44,43 +41,35 @@ class Options:
 
 
 class Connection:
-    """Exactly one of `lanes` and `fallback` is set."""
-
     def __init__(
         self,
         options: Options,
         p2p: PointToPoint,
-        rank: int,
+        lanes: Lanes,
         machines: Machines,
         serial: int,
         no_requests: str | None,
         is_logged: bool,
-        carrier: Lanes | MpiMessages,
     ) -> None:
-        """All ranks have the same `serial`. `no_requests` is why p2p can have none."""
-        self.machines, self.serial = machines, serial
-        self.lanes = carrier if isinstance(carrier, Lanes) else None
-        self._messages = None if isinstance(carrier, Lanes) else carrier
-        self.fallback = self._messages.collectives if self._messages else None
-        self.serves_gpus = self.lanes is not None and options.transport != "shm"
+        """All ranks have the same `serial`. `no_requests` is why there can be no thread for any."""
+        self.lanes, self.machines, self.serial = lanes, machines, serial
         self._options, self._no_requests, self._children = options, no_requests, 0
         self._crew: Crew | None = None
-        size, timeout, gpus = sum(map(len, machines)), options.timeout, self.serves_gpus
-        executor = self.lanes.collectives if self.lanes else None
-        self.calls = Calls(rank, size, timeout, executor, self.fallback, not no_requests, gpus)
-        self.calls.machines = machines
+        team, timeout = lanes.collectives.team, options.timeout
+        self.path = team.transport.name
+        # The GPU's proxy thread calls the network.
+        gpus = options.transport != "shm" and not (no_requests and self.path == "mpi")
+        self.serves_gpus = gpus
+        self.calls = Calls(team.rank, team.size, timeout, lanes.collectives, not no_requests, gpus)
         self.calls.is_logged = p2p._counts.is_logged = is_logged
-        messenger = self.lanes.messages if self.lanes else None
-        p2p._connect(size, messenger, self._messages, no_requests, timeout, gpus)
-        if messenger:
-            messenger.team.connection = weakref.ref(self)
+        p2p._connect(lanes.messages, no_requests, timeout, gpus)
+        lanes.messages.team.connection = weakref.ref(self)
         if is_logged:
-            here = next(ranks for ranks in machines if rank in ranks)
-            crowded = bool(self.lanes and self.lanes.machine.crowded)
             log.write(
-                rank,
-                f"a communicator of {size} ranks, {len(here)} of them on this machine"
-                f"{', who outnumber its CPUs' * crowded}, uses {self.path}: {self.describe()}",
+                team.rank,
+                f"a communicator of {team.size} ranks, {len(lanes.machine.near_ranks())} of them on "
+                f"this machine{', who outnumber its CPUs' * lanes.machine.crowded}, uses "
+                f"{self.path}: {self.describe()}",
             )
 
     @classmethod
@@ -100,52 +89,32 @@ class Connection:
         here = next(ranks for ranks in machines if boot.rank in ranks)
         crowded = is_oversubscribed(dict(cpus[rank] for rank in here))
         set_own_core(not crowded)
-        if options.transport == "ucx":
-            machines = [[rank] for rank in range(boot.size)]
-        carrier: Lanes | MpiMessages
-        try:
-            carrier = _join(boot, options, machines, crowded)
-            remember(boot.comm, carrier.machine.processes)
-        except SetupError as error:
-            carrier = _fall_back(boot, options, machines, error)
+        lanes, machines = _join(boot, options, machines, crowded)
+        remember(boot.comm, lanes.machine.processes)
         no_requests = _why_no_requests(thread_levels)
-        return cls(options, p2p, boot.rank, machines, serial, no_requests, log.is_wanted(), carrier)
+        return cls(options, p2p, lanes, machines, serial, no_requests, log.is_wanted())
 
     def derive(self, members: list[int], p2p: PointToPoint | None) -> "Connection | None":
         """Collective, through our own lanes. `members` are the ranks here of the new communicator
         that this rank is in, if any."""
-        assert self.lanes
         self._children += 1
         serial = hash((self.serial, self._children, *members[:1]))
         machines = _among(self.machines, members)
-        is_near = is_on_one_machine(machines) and self._options.transport != "ucx"
+        is_near = len(machines) == 1 and self._options.transport != "ucx"
         lanes = derive_lanes(self.lanes, self.calls, members, machines, is_near, serial)
         if lanes is None or p2p is None:
             return None
-        rank, logs = lanes.machine.rank, self.calls.is_logged
-        return Connection(
-            self._options, p2p, rank, machines, serial, self._no_requests, logs, lanes
-        )
+        logs = self.calls.is_logged
+        return Connection(self._options, p2p, lanes, machines, serial, self._no_requests, logs)
 
     def as_parent(self, comm: MPI.Intracomm) -> Parent:
-        if self.lanes:
-            return Parent.of_team(comm, self.lanes.collectives.team)
-        assert self.fallback
-        return Parent.through_mpi(comm, self.fallback)
-
-    @property
-    def path(self) -> str:
-        return self.lanes.collectives.team.transport.name if self.lanes else "mpi"
+        return Parent(comm, self.lanes.collectives.team)
 
     def describe(self) -> str:
-        if self.lanes:
-            return self.lanes.collectives.team.transport.describe()
-        assert self.fallback
-        return self.fallback.reason
+        return self.lanes.collectives.team.transport.describe()
 
     def crew(self, boot: Bootstrap) -> Crew:
         """Collective: the ranks' GPUs, with the engine that they agree on at the first call."""
-        assert self.lanes
         if len(set(boot.share(self.serial))) > 1:
             raise Error(
                 "two wrappers of one MPI communicator are setting up their GPUs at once, and MPI "
@@ -162,39 +131,34 @@ class Connection:
             reason, orderly = f"gave up freeing the communicator with {error!r}", False
             raise
         finally:
-            if self.lanes:
-                self.lanes.collectives.close(reason, orderly)
-                self.lanes.messages.close(reason, orderly)
-            if self._messages:
-                self._messages.collectives.close(reason, orderly)
-                self._messages.close()
+            self.lanes.collectives.close(reason, orderly)
+            self.lanes.messages.close(reason, orderly)
 
 
-def is_on_one_machine(machines: Machines) -> bool:
-    return len(machines) == 1
-
-
-def _join(boot: Bootstrap, options: Options, machines: Machines, crowded: bool) -> Lanes:
-    if options.transport != "ucx" and is_on_one_machine(machines):
-        return join_machine(boot, options.transport, crowded, options.timeout)
-    if options.transport in ("shm", "sdma"):
-        raise SetupError("the communicator spans machines")
-    return join_network(boot, machines, crowded, options.timeout)
-
-
-def _fall_back(
-    boot: Bootstrap, options: Options, machines: Machines, error: SetupError
-) -> MpiMessages:
-    if options.transport != "auto":
-        raise Error(
-            f"transport {options.transport!r} is unusable: {error}. With transport='auto', a "
-            "communicator uses the best that works."
-        ) from None
-    if is_on_one_machine(machines) and boot.rank == 0:
-        warnings.warn(f"sdmacoll is using MPI: {error}", RuntimeWarning, stacklevel=5)
-    first, second = boot.blocking(MPI.Intracomm.Dup), boot.blocking(MPI.Intracomm.Dup)
-    collectives = MpiCollectives(first, options.timeout, machines, Notices(boot), str(error))
-    return MpiMessages(second, collectives, options.timeout)
+def _join(
+    boot: Bootstrap, options: Options, machines: Machines, crowded: bool
+) -> tuple[Lanes, Machines]:
+    """Ranks that cannot share memory each count as a machine."""
+    transport, timeout = options.transport, options.timeout
+    alone = [[rank] for rank in range(boot.size)]
+    try:
+        if transport == "ucx":
+            return join_network(boot, alone, crowded, timeout, demands_ucx=True), alone
+        if len(machines) == 1:
+            return join_machine(boot, transport, crowded, timeout), machines
+        if transport != "auto":
+            raise SetupError("the communicator spans machines")
+        return join_network(boot, machines, crowded, timeout), machines
+    except SetupError as error:
+        if transport != "auto":
+            raise Error(
+                f"transport {transport!r} is unusable: {error}. With transport='auto', a "
+                "communicator uses the best that works."
+            ) from None
+        lanes = join_network(boot, alone, crowded, timeout)
+        if boot.rank == 0:
+            warnings.warn(f"sdmacoll shares no memory: {error}", RuntimeWarning, stacklevel=5)
+        return lanes, alone
 
 
 def _among(machines: Machines, members: list[int]) -> Machines:

@@ -21,10 +21,10 @@ from .._memory.parts import Part, Parts, join_parts
 from .._memory.processes import Machine, meet_processes, name_processes
 from .._memory.segment import Segment, create_segment
 from .._transport.contract import Transport
+from .._transport.net import connect as net
+from .._transport.net.transport import NetTransport, release_memory
 from .._transport.sdma import connect as sdma
 from .._transport.shm import connect as shm
-from .._transport.ucx import connect as ucx
-from .._transport.ucx.transport import UcxTransport, release_memory
 
 T = TypeVar("T")
 
@@ -45,11 +45,15 @@ def join_machine(boot: Bootstrap, name: str, crowded: bool, timeout: float | Non
 
 
 def join_network(
-    boot: Bootstrap, machines: Machines, crowded: bool, timeout: float | None
+    boot: Bootstrap,
+    machines: Machines,
+    crowded: bool,
+    timeout: float | None,
+    demands_ucx: bool = False,
 ) -> Lanes:
     numbers = {rank: number for number, ranks in enumerate(machines) for rank in ranks}
     near = list(machines[numbers[boot.rank]])
-    peers = ucx.meet_peers(boot)
+    choice = net.choose_network(boot, demands_ucx)
     processes = name_processes(boot)
 
     def meet(local: Bootstrap) -> Transport:
@@ -59,7 +63,7 @@ def join_network(
         return shm.connect(local, met).among(boot.rank, [process.pid for process in processes])
 
     is_far = [number != numbers[boot.rank] for _, number in sorted(numbers.items())]
-    transport = ucx.connect(boot, _on_each_machine(boot, near, meet), peers, is_far)
+    transport = net.connect(boot, _on_each_machine(boot, near, meet), choice, is_far)
     machine = Machine(boot.rank, processes, crowded, timeout)
     sizes = _part_bytes(transport, len(near))
     front, back = machine_segment(boot, machine, [sum(sizes)] * boot.size).split(sizes[0])
@@ -81,7 +85,7 @@ def derive_lanes(
         processes = [old.processes[member] for member in members]
         machine = Machine(members.index(old.rank), processes, old.crowded, old.timeout)
         transport = parent.collectives.team.transport
-        if isinstance(transport, UcxTransport):
+        if isinstance(transport, NetTransport):
             release_memory()
             transport.renumber(itertools.count(serial % (1 << 62)))
             transport = transport.near if is_near else transport
@@ -118,7 +122,7 @@ def _share(calls: Calls, words: NDArray[np.int64], failure: MemoryError | None) 
 
 def _part_bytes(transport: Transport, near_ranks: int) -> tuple[int, int]:
     """For a rank's collectives, and for its messages."""
-    executor = RelayLane if isinstance(transport, UcxTransport) else CollectiveExecutor
+    executor = RelayLane if isinstance(transport, NetTransport) else CollectiveExecutor
     return executor.part_bytes(transport, near_ranks), Channels.part_bytes(transport, near_ranks)
 
 
@@ -130,7 +134,7 @@ def _open(
     back: Segment | Parts,
 ) -> Lanes:
     collectives: CollectiveLane
-    if isinstance(transport, UcxTransport):
+    if isinstance(transport, NetTransport):
         numbers = {rank: number for number, ranks in enumerate(machines) for rank in ranks}
         collectives = RelayLane(machine, transport, front, [n for _, n in sorted(numbers.items())])
     else:

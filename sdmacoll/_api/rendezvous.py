@@ -14,7 +14,6 @@ from .._base.blocking import Testable, Wait, call_blocking, is_in_use, uses_thre
 from .._base.bootstrap import Bootstrap, ranks_in
 from .._base.errors import Error, PeerLostError, TimeoutError
 from .._base.installation import launcher_mismatch
-from .._core.fallback.collectives import MpiCollectives
 from .._core.team import Team, ending_of
 from .._core.wait import wait_request
 from .._memory.processes import Process
@@ -33,17 +32,7 @@ class Parent:
     """A communicator through which all ranks have just agreed to enter the set-up."""
 
     comm: MPI.Intracomm
-    processes: list[Process]
-    failure_of: Callable[[int, str], Error | None]
-    give_up: Callable[[BaseException], None]
-
-    @classmethod
-    def of_team(cls, comm: MPI.Intracomm, team: Team) -> "Parent":
-        return cls(comm, team.processes, team.failure_of, team.give_up)
-
-    @classmethod
-    def through_mpi(cls, comm: MPI.Intracomm, fallback: MpiCollectives) -> "Parent":
-        return cls(comm, fallback.notices.processes, fallback.notices.loss_of, fallback.give_up)
+    team: Team
 
 
 @contextmanager
@@ -157,7 +146,7 @@ def _wait(
 
 def _give_up(parent: Parent | None, error: BaseException) -> None:
     if parent:
-        parent.give_up(error)
+        parent.team.give_up(error)
 
 
 @contextmanager
@@ -189,8 +178,8 @@ def check_launcher() -> None:
 
 def _failure(members: Members, parent: Parent, doing: str) -> Error | None:
     for rank, peer in enumerate(ranks_in(parent.comm, members)):
-        is_watched = _is_watched(members, rank, parent.processes[peer])
-        if is_watched and (failure := parent.failure_of(peer, doing)) is not None:
+        is_watched = _is_watched(members, rank, parent.team.processes[peer])
+        if is_watched and (failure := parent.team.failure_of(peer, doing)) is not None:
             return failure
     return None
 

@@ -9,15 +9,13 @@ from mpi4py import MPI
 
 from .._base.bootstrap import Bootstrap
 from .._base.errors import Error, MismatchError
-from .._core.fallback.windows import MpiWindow
 from .._core.gpu.window import GpuWindow
 from .._core.one_sided import WindowExecutor
 from .._core.planner import Operation
 from .._core.team import Team, part_bytes
 from .._core.window import Tally, Window
-from .._memory.memfile import require_memory
-from .._transport.ucx.connect import fresh_ids, share_window
-from .._transport.ucx.transport import UcxTransport
+from .._transport.net.connect import fresh_ids, share_window
+from .._transport.net.transport import NetTransport
 from . import cupy_arrays
 from .arrays import ArraySpec
 from .connection import Connection
@@ -44,34 +42,25 @@ def open_window(
         )
     if spec.on_gpu and not connection.serves_gpus:
         raise Error(
-            "a window in GPU memory needs a communicator that uses neither MPI nor transport "
-            "'shm'; use device='cpu', which GPU arrays can be put into too"
+            "a window in GPU memory needs a communicator that keeps GPU arrays there, which this "
+            "one does not; use device='cpu', which GPU arrays can be put into too"
         )
     connection.calls.meet(Operation.NEW_WINDOW)
     with rendezvous(comm, timeout, "a window", connection.as_parent(comm)) as boot:
         lengths = _agree(boot, spec, signals)
         sizes = [length * spec.dtype.itemsize for length in lengths]
-        executor = fallback = gpu = None
-        if connection.lanes and spec.on_gpu:
+        gpu = None
+        if spec.on_gpu:
             crew = connection.crew(boot)
             executor = _share_memory(boot, connection.lanes, [0] * boot.size, 0)
             gpu = GpuWindow(boot, executor.team, crew, sizes, signals)
             local = gpu_array(gpu.block, spec.shape, spec.dtype)
-        elif connection.lanes:
+        else:
             executor = _share_memory(boot, connection.lanes, sizes, signals)
             local = spec.over(executor.local_bytes(spec.nbytes))
-        else:
-            assert connection.fallback
-            notices = connection.fallback.notices
-            boot.attempt("reserve memory", lambda: require_memory(spec.nbytes))
-            fallback = boot.blocking(
-                lambda ours: MpiWindow(ours.Dup(), spec.nbytes, signals, timeout, notices)
-            )
-            local = spec.over(fallback.local)
-    if executor:
-        executor.team.connection = weakref.ref(connection)
+    executor.team.connection = weakref.ref(connection)
     tally.is_logged = connection.calls.is_logged
-    return Window(local, boot.rank, lengths, signals, timeout, tally, executor, fallback, gpu)
+    return Window(local, boot.rank, lengths, signals, timeout, tally, executor, gpu)
 
 
 def _agree(boot: Bootstrap, spec: ArraySpec, signals: int) -> list[int]:
@@ -93,10 +82,10 @@ def _share_memory(boot: Bootstrap, lanes: Lanes, sizes: list[int], signals: int)
     parts = [part_bytes(near, signals, nbytes) for nbytes in sizes]
     segment = machine_segment(boot, lanes.machine, parts, user_visible=True)
     parent = lanes.collectives.team.transport
-    if isinstance(parent, UcxTransport):
+    if isinstance(parent, NetTransport):
         parent.renumber(fresh_ids(boot))
     transport = parent.sibling()
     team = Team("window", lanes.machine, transport, segment, signals, exposed=sizes[boot.rank])
-    if isinstance(transport, UcxTransport):
+    if isinstance(transport, NetTransport):
         share_window(boot, transport)
     return WindowExecutor(team)

@@ -67,6 +67,12 @@ def _cache_folder(text: str) -> Path | None:
     return None if text == "none" or text.startswith("~") else Path(text)  # "~": there is no home
 
 
+def _network(text: str) -> str:
+    if text not in ("auto", "ucx", "mpi"):
+        raise ValueError("expected auto, ucx or mpi")
+    return text
+
+
 def _engine(text: str) -> str:
     if text not in ("auto", "hardware", "proxy", "host"):
         raise ValueError("expected auto, hardware, proxy or host")
@@ -78,6 +84,9 @@ TIMEOUT = Setting(
 )
 SILENCE = Setting(
     "SDMACOLL_SILENCE", "none", _limit, "seconds without an answer after which a far rank is lost"
+)
+NETWORK = Setting(
+    "SDMACOLL_NETWORK", "auto", _network, "what carries calls between machines: auto, ucx or mpi"
 )
 LOG = Setting("SDMACOLL_LOG", "off", _log_level, "debug logs each choice and call")
 CMA = Setting("SDMACOLL_CMA", "1", _switch, "0 stages ordinary arrays without process_vm_readv")
@@ -102,6 +111,7 @@ GPU_DIRECT = Setting(
 ALL = (
     TIMEOUT,
     SILENCE,
+    NETWORK,
     LOG,
     CMA,
     POOL,

@@ -21,8 +21,8 @@ from .._base.machines import Machines, machines_of
 from .._base.sizes import format_bytes
 from .._gpu.context import this_gpu
 from .._memory.processes import HOST
+from .._transport.net import ucx
 from .._transport.shm.copy import STREAM_TO_SELF, kernels
-from .._transport.ucx import connect as ucx
 from .._ucx import abi
 from .common import cpu_name, mpi_library, mpi_name, say, say_facts
 from .devices import crew_of, describe_gpu, describe_runtime, why_no_gpu
@@ -56,7 +56,7 @@ def main(options: Namespace) -> int:
     )
     with Comm(world) as comm:
         connection = comm._connected()
-        auto = connection.path if connection.lanes else f"MPI, as {connection.describe()}"
+        auto = f"{connection.path}: {connection.describe()}"
     verdicts = {name: _try(name) for name in ("shm", "sdma", "ucx")}
     _say_topology(machines)
     say("\ntransports")

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import pickle
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,6 +22,7 @@ from .profile_report import Totals, write_report
 from .profile_waits import Entries, Waits
 
 _LOCAL = ("Get_", "Set_", "Is_", "Delete_", "Call_", "py2f", "toint", "stats", "Abort", "_")
+_PAYLOADS = ("buf", "sendbuf", "obj", "sendobj", "recvbuf")
 _TESTS = ("Wait", "Test", "wait", "test")
 _LIST_TESTS = [f"{name}{which}" for name in _TESTS for which in ("all", "any", "some")]
 _Plain = MPI.Request
@@ -56,7 +58,10 @@ class Profile:
 
 class _AnyRequest(type):
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, _Plain)
+        return issubclass(type(instance), cls)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, _Plain) if cls is _TimedRequest else super().__subclasscheck__(kind)
 
 
 class _TimedRequest(_Plain, metaclass=_AnyRequest):
@@ -86,7 +91,7 @@ def start_profile(world: Comm, path: str, failures: list[BaseException]) -> None
 
 
 def _is_ours(caller: Any) -> bool:
-    return bool(caller.f_globals.get("__name__", "").startswith("sdmacoll._"))
+    return bool(caller and caller.f_globals.get("__name__", "").startswith("sdmacoll._"))
 
 
 def _timed(profile: Profile, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -94,26 +99,31 @@ def _timed(profile: Profile, name: str, method: Callable[..., Any]) -> Callable[
     is_constructor = name in vars(Comm) or name in vars(Cartcomm)
     waits = is_collective and not name.startswith("I")
 
-    @functools.wraps(method)
-    def timed(comm: Comm, /, *args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(1)
-        if not profile.is_on or _is_ours(caller):
-            return method(comm, *args, **kwargs)
-        before = _counts(comm)
-        began = monotonic()
-        result = method(comm, *args, **kwargs)
+    def record(comm: Comm, caller: Any, before: tuple[int, ...], began: float, nbytes: Any) -> None:
         ended, path = monotonic(), "mpi"
+        by_mpi, by_gpu, sequence = _counts(comm)
         if comm._connection and (is_collective or is_constructor):
-            by_mpi, by_gpu = _counts(comm)
             path = comm._connection.path if by_mpi == before[0] else "mpi"
             path = "sdma" if by_gpu != before[1] and path == "shm" else path
-        profile.add(name, path, _bytes_in(name, [*args, *kwargs.values()], result), ended - began)
-        if waits:
+        profile.add(name, path, nbytes(), ended - began)
+        if waits and sequence != before[2]:  # as on all ranks, even those on which it has raised
             entries = vars(comm).get("_entries") or vars(comm).setdefault(
                 "_entries", Entries(comm, profile.waits)
             )
-            site = name, path, caller.f_code.co_filename, caller.f_lineno
-            entries.add(comm, began, ended, site)
+            where = (caller.f_code.co_filename, caller.f_lineno) if caller else ("at exit", 0)
+            with suppress(Error):  # the program's next call says that
+                entries.add(comm, began, ended, (name, path, *where))
+
+    @functools.wraps(method)
+    def timed(comm: Comm, /, *args: Any, **kwargs: Any) -> Any:
+        caller, result = sys._getframe().f_back, None
+        if not profile.is_on or _is_ours(caller):
+            return method(comm, *args, **kwargs)
+        before, began = _counts(comm), monotonic()
+        try:
+            result = method(comm, *args, **kwargs)
+        finally:
+            record(comm, caller, before, began, lambda: _bytes_in(comm, name, args, kwargs, result))
         return _TimedRequest(result) if type(result) is _Plain else result
 
     return timed
@@ -124,42 +134,51 @@ def _timed_test(profile: Profile, name: str, test: Callable[..., Any]) -> Callab
     def timed(*args: Any, **kwargs: Any) -> Any:
         began = monotonic()
         result = test(*args, **kwargs)
-        if profile.is_on and not _is_ours(sys._getframe(1)):
+        if profile.is_on and not _is_ours(sys._getframe().f_back):
             profile.add(f"Request.{name}", "", 0, monotonic() - began)
         return result
 
     return timed
 
 
-def _counts(comm: Comm) -> tuple[int, int]:
-    return (comm._calls.by_mpi, comm._calls.by_gpu) if comm._calls else (0, 0)
+def _counts(comm: Comm) -> tuple[int, int, int]:
+    calls = comm._calls
+    return (calls.by_mpi, calls.by_gpu, calls.sequence) if calls else (0, 0, 0)
 
 
-def _bytes_in(name: str, arguments: list[Any], result: Any) -> int:
+def _bytes_in(comm: Comm, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> int:
     """Of the first buffer that the call has, or of the object that it sends or else receives."""
+    given = [*args, *(kwargs[key] for key in _PAYLOADS if key in kwargs)]
     with suppress(Exception):  # it is no buffer that we know, or is an object that was not sent
         if name[0].isupper():
-            return next(filter(None, map(_message_bytes, arguments[:2])), 0)
-        if name in ("recv", "bcast", "scatter"):
+            for index, message in enumerate(given[:2]):
+                has_blocks = re.search("lltoall$|_block$|" + ["catter$", "ather$"][index], name)
+                if nbytes := _message_bytes(message, comm.size if has_blocks else 1):
+                    return nbytes
+        elif name in ("recv", "bcast", "scatter"):
             return _pickled_bytes(result)
-        if name.endswith(("send", "sendrecv", "gather", "alltoall", "reduce", "scan")):
-            return _pickled_bytes(arguments[0])
+        elif name.endswith(("send", "sendrecv", "gather", "alltoall", "reduce", "scan")):
+            return _pickled_bytes(given[0])
     return 0
 
 
-def _message_bytes(message: Any) -> int:
+def _message_bytes(message: Any, blocks: int) -> int:
     if not isinstance(message, (list, tuple)):
         return getattr(message, "nbytes", 0) or (
             memoryview(message).nbytes if _is_buffer(message) else 0
         )
-    if len(message) < 3:
-        return _message_bytes(message[0])
-    counts = message[1][0] if isinstance(message[1], tuple) and len(message) == 3 else message[1]
-    if isinstance(datatypes := message[-1], str):
-        datatypes = MPI.Datatype.fromcode(datatypes)
-    if not isinstance(datatypes, MPI.Datatype):
+    memory, counts, datatypes = message[0], message[1], message[-1]
+    if len(message) < 4 and isinstance(counts, tuple):
+        counts = counts[0]
+    if counts is None or isinstance(counts, (MPI.Datatype, str)):
+        return _message_bytes(memory, 1)
+    if isinstance(datatypes, (list, tuple)) and isinstance(datatypes[0], MPI.Datatype):
+        counts = [1] * len(datatypes) if len(message) == 2 else counts
         return sum(int(count) * it.size for count, it in zip(counts, datatypes, strict=True))
-    return datatypes.size * int(sum(counts) if hasattr(counts, "__len__") else counts)
+    if isinstance(datatypes, str):
+        datatypes = MPI.Datatype.fromcode(datatypes)
+    size = datatypes.size if isinstance(datatypes, MPI.Datatype) else memory.itemsize
+    return int(size * (sum(counts) if hasattr(counts, "__len__") else counts * blocks))
 
 
 def _is_buffer(message: Any) -> bool:

@@ -74,6 +74,8 @@ def _parse(words: list[str]) -> tuple[Namespace, list[str]]:
         command[:1] = command[0][:2], command[0][2:]
     if not command or command in (["-m"], ["-c"]):
         parser.error("name a script, or -m and a module, or -c and some code")
+    if command[0] not in ("-m", "-c", "-") and command[0].startswith("-"):
+        parser.error(f"{command[0]} is not ours; put Python's own options before -m sdmacoll")
     if command[0] not in ("-m", "-c", "-") and not os.path.exists(command[0]):
         parser.error(f"the script {command[0]!r} does not exist, as seen from {os.getcwd()}")
     return options, command

@@ -111,7 +111,7 @@ def _route_of(comm: Comm, workload: Workload) -> str:
 
     before = routes()
     workload.run(1)
-    return next(iter(routes() - before), "put" if comm._connected().lanes else "mpi")
+    return next(iter(routes() - before), "put")
 
 
 def _calls_per_sample(comm: Comm, workload: Workload, touch: bool) -> int:

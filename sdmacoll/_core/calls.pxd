@@ -21,8 +21,7 @@ cdef class CollectiveTask(Task):
 @cython.final
 cdef class Calls:
     cdef CollectiveLane executor
-    cdef object fallback, timeout
-    cdef readonly bint has_threads
+    cdef object timeout
     cdef bint may_overlap, serves_gpus
     cdef readonly GpuCollectives gpu
     cdef bint maps  # its blocking calls follow typemaps
@@ -33,16 +32,14 @@ cdef class Calls:
     cdef CollectiveTask last_on_gpu
     cdef bint busy
     cdef public bint is_logged
-    cdef u64 sequence  # of the last call
+    cdef readonly u64 sequence  # of the last call
     cdef u64 by_route[5]
     cdef readonly u64 by_mpi
     cdef readonly u64 by_gpu  # which count in their routes too
-    cdef public object machines  # the ranks of each, for reductions through MPI; None for one
 
     cdef int gather(self, Operation operation, u64 signature=*) except -1
     cdef int perform_uncounted(self, comm, Operation operation, sendbuf, recvbuf, int root,
                                op) except -1
-    cdef int fail(self, error) except -1
     cdef int apply_op(self, Arguments arguments, op) except -1
     cdef int perform(self, comm, Operation operation, sendbuf, recvbuf, int root, stream, op=*,
                      counts=*) except -1
@@ -52,9 +49,7 @@ cdef class Calls:
     cdef object start_in_mpi(self, comm, Arguments arguments)
     cdef bint stays_on_gpu(self, comm, Arguments arguments, Residence residence) except -1
     cdef inline int run_on_host(self, Arguments arguments) except -1
-    cdef int run_in_mpi(self, Arguments arguments, bint moves_data) except -1
-    cdef u64 number_in_mpi(self) noexcept
-    cdef object starter(self, comm, Arguments arguments, u64 sequence)
+    cdef object starter(self, comm, Arguments arguments)
     cdef int run_on_gpu(self, Arguments arguments) except -1
     cdef void count_on_gpu(self, Route route) noexcept
     cdef inline int run(self, Arguments arguments) except -1

@@ -1,5 +1,3 @@
-from .._base.machines import Machines
-from .fallback.collectives import MpiCollectives
 from .gpu.collective import GpuCollectives
 from .planner import Operation
 from .turns import CollectiveLane
@@ -7,9 +5,8 @@ from .turns import CollectiveLane
 class Calls:
     by_mpi: int
     by_gpu: int
-    has_threads: bool
+    sequence: int
     is_logged: bool
-    machines: Machines | None
     gpu: GpuCollectives | None
     def __init__(
         self,
@@ -17,8 +14,7 @@ class Calls:
         size: int,
         timeout: float | None,
         executor: CollectiveLane | None = None,
-        fallback: MpiCollectives | None = None,
-        has_threads: bool = False,
+        may_overlap: bool = False,
         serves_gpus: bool = False,
     ) -> None: ...
     def routes(self) -> dict[str, int]: ...

@@ -10,9 +10,7 @@ from .board cimport fingerprint_of
 from .buffers cimport READ
 from .chain cimport remove
 from .habits cimport WORTH_A_THREAD
-from .handoff cimport (
-    assume_usual, entry_of, hand_to, messages_for_mpi, mpi_can_reduce, start_own_reduction,
-    take_heard)
+from .handoff cimport assume_usual, hand_to, messages_for_mpi
 from .lane cimport admit, drive_lightly, finish
 from .mover cimport attend
 from .mpi_progress cimport drain_mpi, drain_mpi_if_due
@@ -116,18 +114,17 @@ cdef int run_without_mover(CollectiveLane lane, Arguments arguments) except -1:
 
 @cython.final
 cdef class Calls:
-    """One communicator's collectives. They go to `executor`, or to `fallback` if there is none.
-    Nonblocking ones go to MPI unless there is an executor and every rank `has_threads`. GPU arrays
-    pass through host memory unless there is an executor and `serves_gpus`."""
+    """One communicator's collectives. Until it is set up it has no `executor`, and only nonblocking
+    ones. Those go to MPI unless they `may_overlap`. GPU arrays pass through host memory unless it
+    `serves_gpus`."""
 
     def __init__(self, int rank, int size, timeout, CollectiveLane executor=None,
-                 fallback=None, bint has_threads=False, bint serves_gpus=False):
-        self.executor, self.fallback, self.timeout = executor, fallback, timeout
-        self.has_threads, self.may_overlap = has_threads, has_threads and executor is not None
-        self.serves_gpus = serves_gpus and executor is not None
+                 bint may_overlap=False, bint serves_gpus=False):
+        self.executor, self.timeout = executor, timeout
+        self.may_overlap, self.serves_gpus = may_overlap, serves_gpus
         self.maps = executor is not None and executor.team.transport.maps
         self.arguments = new_arguments(rank, size, Order(timeout), self.maps)
-        self.arguments.applies_ops = executor is not None
+        self.arguments.applies_ops = True
         self.inner = new_arguments(rank, size, None)
 
     def routes(self):
@@ -142,20 +139,14 @@ cdef class Calls:
 
     def note_refusal(self, error):
         """This rank stays in step, but its peers may be waiting in the call that it refused."""
+        if self.executor is None:
+            return
         if isinstance(error, ConversionError):
-            self.fail(MismatchError(f"its {error}."))
-        elif self.executor is not None and self.executor.team.refusal is None:
+            self.executor.team.fail(MismatchError(f"its {error}."))
+        elif self.executor.team.refusal is None:
             self.executor.team.remark(
                 f"{self.whereabouts(self.executor.team.rank)}, and whose next call raised "
                 + words.cause(error).rstrip("."))
-
-    cdef int fail(self, error) except -1:
-        """This rank is out of step for good."""
-        if self.executor is not None:
-            self.executor.team.fail(error)
-        elif self.fallback is not None:
-            self.fallback.give_up(error)
-        return 0
 
     def share(self, str label, sendbuf, recvbuf):
         """An Allgather for sdmacoll's own ends, which `label` names."""
@@ -185,10 +176,7 @@ cdef class Calls:
         try:
             # A header may be from a rank that has since given up. A second one shows it has not.
             for _ in range(2):
-                if self.executor is None:
-                    self.run_in_mpi(arguments, False)
-                else:
-                    self.run(arguments)
+                self.run(arguments)
         except BaseException as error:
             self.give_up(error, arguments)
             raise
@@ -301,18 +289,14 @@ cdef class Calls:
             self.end()
 
     cdef object start_in_mpi(self, comm, Arguments arguments):
-        cdef u64 sequence = self.number_in_mpi()
         arguments.move_to_host()
         assume_usual(arguments)
-        mpi = self.starter(comm, arguments, sequence)
-        if (is_reduction(arguments.call.operation) and not self.has_threads
-                and mpi_can_reduce(&arguments.call)):
-            request = start_own_reduction(mpi, arguments)
-        else:
-            request = hand_to(mpi, arguments)
+        request = hand_to(self.starter(comm, arguments), arguments)
         self.by_mpi += 1
         if self.is_logged:
-            self.write_log(arguments, sequence, why_started_in_mpi(self))
+            self.write_log(arguments, 0, (
+                "the result of Idup is set up only by its first blocking collective"
+                if self.executor is None else "a rank's MPI lacks MPI_THREAD_MULTIPLE"))
         return request
 
     cdef bint stays_on_gpu(self, comm, Arguments arguments, Residence residence) except -1:
@@ -333,50 +317,21 @@ cdef class Calls:
         return True
 
     cdef inline int run_on_host(self, Arguments arguments) except -1:
-        cdef int route = 0
-        if self.executor is not None:
-            route = self.run(arguments)
-            self.by_route[route] += 1
-            if arguments.call.operation == BARRIER:  # programs expect earlier messages to be in
-                drain_mpi()
-            else:
-                drain_mpi_if_due()
+        cdef int route = self.run(arguments)
+        self.by_route[route] += 1
+        if arguments.call.operation == BARRIER:  # programs expect earlier messages to be in
+            drain_mpi()
         else:
-            self.run_in_mpi(arguments, arguments.call.operation != BARRIER)
-            self.by_mpi += 1
+            drain_mpi_if_due()
         if self.is_logged:
-            self.write_log(
-                arguments, self.sequence, self.fallback.reason if self.executor is None else route)
+            self.write_log(arguments, self.sequence, route)
         return deliver_buffers(arguments)
 
-    cdef int run_in_mpi(self, Arguments arguments, bint moves_data) except -1:
-        self.sequence += 1
-        try:
-            entry = entry_of(arguments, self.sequence, True)
-            heard = self.fallback.agree(entry)
-            if moves_data or arguments.call.operation == MPI_REDUCTION:
-                take_heard(arguments, heard, entry, self.fallback.notices.processes)
-            if moves_data:
-                with self.fallback.held_signals:
-                    hand_to(self.fallback, arguments)
-        except BaseException as error:
-            self.fallback.give_up(error)
-            raise
-        self.fallback.finish()
-        return 0
-
-    cdef u64 number_in_mpi(self) noexcept:
-        """For a nonblocking call that MPI makes. Only the fallback counts those."""
-        if self.fallback is None:
-            return 0
-        self.sequence += 1
-        return self.sequence
-
-    cdef object starter(self, comm, Arguments arguments, u64 sequence):
-        entry = entry_of(arguments, sequence, False)
+    cdef object starter(self, comm, Arguments arguments):
         arguments.plan_turns()
         return MpiStarter(
-            comm, self.timeout, arguments.recv.copies, self.machines, self.fallback, entry,
+            comm, words.through_mpi(fingerprint_of(&arguments.call, 0), arguments.call.rank),
+            self.timeout, arguments.recv.copies,
             arguments.send.is_private or arguments.recv.is_private)
 
     cdef int run_on_gpu(self, Arguments arguments) except -1:
@@ -420,8 +375,7 @@ cdef class Calls:
         return 0
 
     cdef int give_up(self, error, Arguments arguments) except -1:
-        if (self.executor is not None and arguments.call.residence == ON_HOST
-                and self.executor.is_in(arguments)):
+        if arguments.call.residence == ON_HOST and self.executor.is_in(arguments):
             self.executor.abandon(error, arguments)
         self.note_refusal(error)
         return 0
@@ -469,8 +423,6 @@ cdef class Calls:
             if self.gpu is not None:
                 self.gpu.watch.check()
             admit(self.executor)
-        elif self.fallback is not None:
-            self.fallback.check_open()
         self.busy = True
         return 0
 
@@ -499,14 +451,8 @@ cdef class Calls:
         if self.is_logged:
             log.write(arguments.call.rank, f"{name}: through MPI, which alone has its op or type")
         if not blocks:
-            return self.starter(comm, header, self.number_in_mpi()).as_given(name, rest, posted)
+            request = self.starter(comm, header).start(name, rest)
+            request.header, request.buffers = posted, rest
+            return request
         getattr(MPI.Intracomm, name)(comm, *rest)
         arguments.recv.deliver()
-
-
-cdef str why_started_in_mpi(Calls calls):
-    if calls.executor is not None:
-        return "a rank's MPI lacks MPI_THREAD_MULTIPLE"
-    if calls.fallback is not None:
-        return calls.fallback.reason
-    return "the result of Idup is set up only by its first blocking collective"

@@ -225,22 +225,5 @@ def _difference(sender: int, sent: int, receiver: int, wanted: int) -> tuple[str
     )
 
 
-def blocking_mismatch(
-    processes: Sequence[Process], call: Fingerprint, blocking_rank: int, other_rank: int
-) -> str:
-    return (
-        f"ranks disagree on {describe_numbered(call)}: rank {blocking_rank} made the blocking call "
-        f"and rank {other_rank} the nonblocking one, which MPI does not match. Use one form on all "
-        f"ranks. {_between(processes, blocking_rank, other_rank)}"
-    )
-
-
-def unknown_mismatch(rank: int, call: Fingerprint) -> str:
-    return (
-        f"ranks disagree on {describe_numbered(call)} of rank {rank}, or on a nonblocking call "
-        "before it. Another rank's error may have both sides' values."
-    )
-
-
 def _between(processes: Sequence[Process], *ranks: int) -> str:
     return f"They are {' and '.join(name(rank, processes[rank]) for rank in ranks)}."

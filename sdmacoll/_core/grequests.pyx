@@ -11,6 +11,8 @@ So while a program may be waiting for a request, it is completed from a poll, of
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.string cimport memcmp, memcpy
 
+from .._base.mpi_lock cimport leave_callback_lock, retake_callback_lock
+
 from mpi4py import MPI
 
 from .._base.mpi_library import address_in_mpi
@@ -91,12 +93,21 @@ cdef int cancel(void* state, int completed) noexcept with gil:
     return 0
 
 
-cdef int poll(void* state, void* status) noexcept with gil:
-    (<object>state).on_poll(False)
+cdef int poll(void* state, void* status) noexcept nogil:
+    return drive(&state, 1, False)
+
+
+cdef int wait(int count, void** states, double timeout, void* status) noexcept nogil:
+    return drive(states, count, True)
+
+
+cdef int drive(void** states, int count, bint patiently) noexcept nogil:
+    leave_callback_lock()
+    call_on_poll(states, count, patiently)
+    retake_callback_lock()
     return 0
 
 
-cdef int wait(int count, void** states, double timeout, void* status) noexcept with gil:
+cdef void call_on_poll(void** states, int count, bint patiently) noexcept with gil:
     for state in states[:count]:
-        (<object>state).on_poll(True)
-    return 0
+        (<object>state).on_poll(patiently)

@@ -1,124 +1,87 @@
-"""Puts a call in the terms that MPI and the fallback take."""
+"""Puts a call in the terms of MPI's own collectives."""
+
+from functools import partial
 
 cimport numpy as cnp
-from libcpp.vector cimport vector
 
 from .._base.reduction cimport (
-    element_bytes, kAvg, kBfloat16, kBool, kFloat16, kLand, kLor, kLxor, partial_bytes)
-from .board cimport Fingerprint, digest_after, fingerprint_of
+    element_bytes, kAvg, kBfloat16, kBool, kFloat16, kLand, kLor, kLxor, kMinLoc, partial_bytes)
 from .buffers cimport READ, UPDATE, Access, Buffer
-from .disagreements cimport signature_mismatch
 from .layouts cimport is_fortran, reconcile, sign
 from .messages cimport is_in_place
-from .personal_plans cimport gathers, write_terms
+from .personal_plans cimport gathers
 from .planner cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, BCAST, GATHER, REDUCE, REDUCE_SCATTER,
-    SCATTER, Call, Terms, allows_room, bytes_from, has_own_counts, is_reduction, received_bytes,
-    result_bytes, sends_to, sent_bytes)
+    SCATTER, Call, bytes_from, has_own_counts, is_reduction, result_bytes)
 from .signatures cimport fixed
 
 import numpy as np
 from mpi4py import MPI
 
-from .._base.errors import MismatchError
-from .fallback.agreement import Entry
-from .reductions import op_name, type_name
+from .._transport.shm.reduce import fold_arrays
+from .reductions import op_name, pair_datatype, type_name
 
 cnp.import_array()
-
-
-cdef inline bint follows_usual(const Call* call) noexcept:
-    return gathers(call) or call.operation == ALLTOALL or call.operation == ALLTOALLV
-
-
-cdef object entry_of(Arguments arguments, u64 sequence, bint blocks):
-    cdef const Call* call = &arguments.call
-    cdef Fingerprint fingerprint = fingerprint_of(call, sequence)
-    cdef u64 balance = 0, wanted = arguments.wanted
-    cdef vector[Terms] table
-    cdef int peer
-    sends = expects = sources = targets = []
-    if has_own_counts(call.operation) or call.operation == SCATTER:
-        table.resize(call.size)
-        balance = write_terms(call, 0, table.data())
-        sends = [sent_bytes(call, peer) for peer in range(call.size)]
-        expects = [received_bytes(call, peer) for peer in range(call.size)]
-    elif call.operation == ALLGATHERV:
-        expects = arguments.counts
-    if not blocks:
-        sources = [peer for peer in range(call.size) if peer != call.rank and (
-            is_reduction(call.operation) or bytes_from(call, peer))]
-        targets = [peer for peer in range(call.size) if sends_to(call, peer)]
-        if is_reduction(call.operation):
-            wanted = call.signature
-        elif follows_usual(call) and not arguments.turned.empty():
-            wanted = arguments.usual
-    return Entry(fingerprint, blocks, digest_after(0, call, &fingerprint), balance,
-                 allows_room(call), call.signature, wanted, sources, targets, sends, expects)
-
-
-cdef int take_heard(Arguments arguments, heard, entry, list processes) except -1:
-    """Fit a blocking call to what the ranks have said of their blocks."""
-    cdef const Call* call = &arguments.call
-    cdef u64 theirs, sent
-    cdef int peer
-    for peer in range(call.size if heard is not None or call.signature != arguments.wanted else 0):
-        if peer == call.rank:
-            continue
-        theirs = call.signature if heard is None else heard.signatures[peer]
-        if heard is not None and allows_room(call) and received_bytes(call, peer):
-            sent = heard.sent[peer if gathers(call) else call.rank]
-            arguments.shorten(peer, sent)
-        if not arguments.accepts(peer, theirs):
-            raise MismatchError(signature_mismatch(processes, entry.call, arguments, peer, theirs))
-    return 0
 
 
 cdef int assume_usual(Arguments arguments) except -1:
     """A nonblocking call hears nothing, so it takes peers' blocks to be like this rank's."""
     cdef int peer
-    for peer in range(arguments.call.size if follows_usual(&arguments.call) else 0):
+    cdef bint hears_all = gathers(&arguments.call) or arguments.call.operation in (
+        ALLTOALL, ALLTOALLV)
+    for peer in range(arguments.call.size * hears_all):
         if peer != arguments.call.rank and bytes_from(&arguments.call, peer):
             arguments.accepts(peer, arguments.usual)
     return 0
 
 
-cdef bint mpi_can_reduce(const Call* call) noexcept:
-    return call.reduction.op < kAvg and call.reduction.type not in (kFloat16, kBfloat16)
-
-
-cdef object start_own_reduction(mpi, Arguments arguments):
-    """MPI's, in its own order. It then writes the result itself, which needs no thread."""
+cdef object start_reduction(mpi, Arguments arguments):
+    """MPI's, in its own order. For AVG and 16-bit floats, it sums a copy of partial values."""
     cdef const Call* call = &arguments.call
-    op, dtype = getattr(MPI, op_name(call.reduction.op)), type_name(call.reduction.type)
-    if call.reduction.type == kBool and call.reduction.op not in (kLand, kLor, kLxor):
-        dtype = np.uint8
-    send, recv = arguments.send.as_bytes().view(dtype), arguments.recv.as_bytes().view(dtype)
-    if call.in_place and len(send):
+    reduction = call.reduction.op, call.reduction.type
+    op = MPI.SUM if call.reduction.op == kAvg else getattr(MPI, op_name(call.reduction.op))
+    send, recv = arguments.send.as_bytes(), arguments.recv.as_bytes()
+    if call.reduction.op >= kMinLoc:
+        datatype = pair_datatype(call.reduction.type)
+    elif call.reduction.type in (kFloat16, kBfloat16):
+        datatype = MPI.FLOAT
+    elif call.reduction.type == kBool and call.reduction.op not in (kLand, kLor, kLxor):
+        datatype = MPI.UINT8_T
+    else:
+        datatype = MPI.Datatype.fromcode(np.dtype(type_name(call.reduction.type)).char)
+    source = [send, datatype]
+    if call.reduction.op == kAvg or call.reduction.type in (kFloat16, kBfloat16):
+        widening = partial_bytes(call.reduction) // element_bytes(call.reduction)
+        source[0], result = np.empty(len(send) * widening, np.uint8), recv
+        fold_arrays(reduction, [send], source[:1], to_partials=True)
+        partials = np.empty(result_bytes(call, call.rank) * widening, np.uint8)
+        mpi.copies.insert(0, partial(
+            fold_arrays, reduction, [partials], [result[:len(partials) // widening]],
+            ranks=call.size, from_partials=True))
+        recv = np.frombuffer(partials.data, np.uint8)  # which only MPI's request holds
+    elif call.in_place and len(send):
         if call.operation == REDUCE_SCATTER and len(recv) < len(send):  # the two start together
-            send = send.copy()
+            source[0] = send.copy()
         else:
-            send = MPI.IN_PLACE
+            source = MPI.IN_PLACE
     if call.operation == ALLREDUCE:
-        return mpi.as_given("Allreduce", (send, recv, op), None, recv)
-    if call.operation == REDUCE:
-        return mpi.as_given("Reduce", (send, recv, op, call.root), None, recv)
-    counts = [count // recv.itemsize for count in arguments.counts]
-    return mpi.as_given("Reduce_scatter", (send, recv, counts, op), None, recv)
+        rest = (op,)
+    elif call.operation == REDUCE:
+        rest = op, call.root
+    else:
+        rest = [count // element_bytes(call.reduction) for count in arguments.counts], op
+    name = {ALLREDUCE: "Allreduce", REDUCE: "Reduce"}.get(call.operation, "Reduce_scatter")
+    request = mpi.start(name, (source, [recv, datatype], *rest), recv)
+    request.buffers = source  # which not all of mpi4py's requests keep
+    return request
 
 
 cdef object hand_to(mpi, Arguments arguments):
-    """Make the call, on packed bytes in host memory. Returns its request, if `mpi` starts one."""
+    """Start the call, on packed bytes in host memory, and return its request."""
     cdef const Call* call = &arguments.call
-    send, recv = arguments.send.as_bytes(), arguments.recv.as_bytes()
     if is_reduction(call.operation):
-        reduction = call.reduction.op, call.reduction.type
-        widening = partial_bytes(call.reduction) // element_bytes(call.reduction)
-        if call.operation == ALLREDUCE:
-            return mpi.allreduce(send, recv, reduction, widening)
-        counts = [result_bytes(call, rank) for rank in range(call.size)]
-        offsets = list(arguments.offsets) if call.operation == REDUCE_SCATTER else [0] * call.size
-        return mpi.reduce(send, recv, counts, offsets, reduction, widening)
+        return start_reduction(mpi, arguments)
+    send, recv = arguments.send.as_bytes(), arguments.recv.as_bytes()
     if has_own_counts(call.operation):
         send_counts, counts = list(arguments.send_counts), list(arguments.counts)
         if call.in_place:
@@ -128,8 +91,6 @@ cdef object hand_to(mpi, Arguments arguments):
     if call.operation == ALLTOALL:
         return mpi.alltoall(send, recv)
     if call.operation == SCATTER:
-        if len(recv) > call.largest:
-            recv = recv[:call.largest]
         return mpi.scatter(send, None if call.in_place else recv, call.root)
     if call.in_place:
         send = None
@@ -139,7 +100,7 @@ cdef object hand_to(mpi, Arguments arguments):
         return mpi.allgather(send, recv)
     if call.operation == ALLGATHERV:
         return mpi.allgatherv(send, recv, arguments.counts, arguments.offsets)
-    return mpi.bcast(recv, call.root) if call.operation == BCAST else mpi.barrier()
+    return mpi.bcast(recv, call.root) if call.operation == BCAST else mpi.start("Barrier", ())
 
 
 cdef object memory_of(message):

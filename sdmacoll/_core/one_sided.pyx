@@ -4,10 +4,9 @@ cimport cython
 
 from .._base.native cimport (
     Condition, Link, Step, holds, kNoSignal, kPut, kQuiet, kRecv, kSend, kSignal, kWindow,
-    load_system, u32)
-from .._transport.ucx.native cimport Standing, kBroken, kInWindow
+    load_system)
+from .._transport.net.native cimport Standing, kBroken, kInWindow, update_word
 from .._ucx.abi cimport UCP_ATOMIC_OP_CSWAP
-from .atomics cimport update_word
 from .executor cimport TeamStall
 from .fences cimport full_fence
 from .steps cimport add, add_copy, begin
@@ -122,9 +121,7 @@ cdef class WindowExecutor(Executor):
             await_far(self.team, "atomic", peer, self.team.network.atomic(
                 peer, op, offset, width, compare if swaps else operand, operand if swaps else 0))
             return self.team.network.atomic_reply(peer) & (~0ULL >> 64 - 8 * width)
-        if width == 4:
-            return update_word(<u32*>word, op, operand, compare)
-        return update_word(<u64*>word, op, operand, compare)
+        return update_word(<void*>word, width, op, operand, compare)
 
     cdef int quiet(self) except -1:
         full_fence()  # the CPU's puts and gets before any later one, such as of a flag

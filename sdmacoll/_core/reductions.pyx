@@ -39,10 +39,10 @@ cdef dict type_by_identity = {}  # of those of mpi4py's constants that have been
 cdef PyObject* last_identity = NULL  # the last of those that a shortcut met, and its type
 cdef int last_type
 cdef object MINLOC = MPI.MINLOC, MAXLOC = MPI.MAXLOC
-cdef dict PAIRS = {
-    id(datatype): TYPE_NAMES.index(np.dtype(code).name) for datatype, code in [
-        (MPI.SHORT_INT, "h"), (MPI.TWOINT, "i"), (MPI.LONG_INT, "l"), (MPI.FLOAT_INT, "f"),
-        (MPI.DOUBLE_INT, "d")]}
+cdef dict PAIR_DATATYPES = {
+    "int16": MPI.SHORT_INT, "int32": MPI.TWOINT, "int64": MPI.LONG_INT, "float32": MPI.FLOAT_INT,
+    "float64": MPI.DOUBLE_INT}
+cdef dict PAIRS = {id(it): TYPE_NAMES.index(name) for name, it in PAIR_DATATYPES.items()}
 cdef object bfloat16_class = None  # ml_dtypes's, once it has been seen
 
 
@@ -80,6 +80,10 @@ def op_name(int op):
 
 def type_name(int type):
     return TYPE_NAMES[type] if type < kElementTypes else "a type that goes to MPI"
+
+
+def pair_datatype(int type):
+    return PAIR_DATATYPES[TYPE_NAMES[type]]
 
 
 cdef int op_by_value(op) except -1:

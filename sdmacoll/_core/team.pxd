@@ -3,7 +3,7 @@ from libcpp.vector cimport vector
 from .._base.native cimport Bell, Link, u64
 from .._memory cimport pool
 from .._transport.contract cimport Part, Transport
-from .._transport.ucx.transport cimport UcxTransport
+from .._transport.net.transport cimport NetTransport
 
 
 cdef enum State:
@@ -36,7 +36,7 @@ cdef class Team:
     cdef readonly int rank
     cdef readonly int size
     cdef readonly Transport transport
-    cdef UcxTransport network  # the same, if it can reach other machines, or None
+    cdef NetTransport network  # the same, if it can reach other machines, or None
     cdef readonly object segment
     cdef readonly list processes
     cdef public object connection  # a weak reference to its communicator's, for errors

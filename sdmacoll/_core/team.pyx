@@ -11,13 +11,14 @@ from libc.math cimport INFINITY
 from .._base.lines cimport LINE_PAIR
 from .._base.native cimport load_system, ring_bell, store_system
 from .._memory.arenas cimport Arenas
-from .._transport.ucx.native cimport Span, kAnswering
+from .._transport.net.native cimport Span, kAnswering
 from .fences cimport full_fence, load_words, store_words
 
 from mpi4py import MPI
 
 from .._base.errors import Error, MismatchError, PeerLostError
 from .._base.exits import watch_exit
+from .._transport.net.networks import finish_at_finalize
 from . import explain as words, mpi_progress
 
 
@@ -88,7 +89,7 @@ cdef class Team:
         self.payload_offset = part_bytes(self.seated, signals, 0, notice_bytes)
         self.links.resize(self.size)
         ours = segment.address(self.rank)
-        if isinstance(transport, UcxTransport):
+        if isinstance(transport, NetTransport):
             self.network, state = transport, <u64>&(<Presence*>ours).state
             self.box_payload_offset = rows + row
             self.box_bytes = rows + row + whole_lines(box_payload)
@@ -240,6 +241,8 @@ cdef class Team:
         store_system(&presence.state, state)  # the release publishes those
         full_fence()  # the news before the program's next write to a buffer that it had granted
         ring_bell(&presence.bell)
+        if state >= FAILED and self.network is not None:
+            self.network.withdraw_bulks()
 
     cdef object loss_of(self, int peer, str doing, bint is_gone=False):
         """The exception to raise if `peer` will do no more in this team, or else None."""
@@ -348,6 +351,7 @@ def watch_finalize():
     if not watching_finalize:
         watching_finalize = True
         watch_exit(_note_exit)
+        finish_at_finalize()
         mpi_progress.start()
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_close_all), True)
 

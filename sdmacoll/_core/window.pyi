@@ -4,7 +4,6 @@ from typing import Any
 from numpy.typing import NDArray
 
 from .._ucx.remote_operations import Atomic
-from .fallback.windows import MpiWindow
 from .gpu.window import GpuWindow
 from .one_sided import WindowExecutor
 from .remote import RemoteMemory
@@ -25,8 +24,7 @@ class Window:
         signals: int,
         timeout: float | None,
         tally: Tally,
-        executor: WindowExecutor | None,
-        fallback: MpiWindow | None,
+        executor: WindowExecutor,
         gpu: GpuWindow | None = None,
     ) -> None: ...
     def __enter__(self) -> Window: ...

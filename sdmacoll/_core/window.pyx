@@ -14,8 +14,6 @@ from .mpi_progress cimport drain_mpi_if_due
 from .one_sided cimport WindowExecutor
 from .team cimport enter, leave
 
-from mpi4py import MPI
-
 from .._base import log
 from .._base.errors import Error
 from .._base.settings import check_timeout
@@ -51,7 +49,6 @@ cdef class Window:
     cdef object model  # a NumPy array like `local`
     cdef WindowExecutor executor
     cdef GpuWindow gpu    # moves the data, if the window is in GPU memory
-    cdef object fallback  # used if there is no executor
     cdef vector[u64] lengths
     cdef int rank, signals
     cdef object timeout, order
@@ -61,19 +58,19 @@ cdef class Window:
     cdef bint busy, closed
 
     def __init__(self, local, int rank, lengths, int signals, timeout, Tally tally not None,
-                 WindowExecutor executor, fallback, GpuWindow gpu=None):
+                 WindowExecutor executor not None, GpuWindow gpu=None):
         self.local, self.rank, self.lengths, self.signals = local, rank, lengths, signals
         self.timeout, self.tally = timeout, tally
-        self.executor, self.fallback = executor, fallback
+        self.executor = executor
         self.gpu, self.order = gpu, Order(timeout)
         self.model = local if gpu is None else gpu.adopt(local, self.order)
         self.buffer = new_buffer("src", self.order)
         self.pending = []
-        if executor is not None and executor.team.network is not None:
+        if executor.team.network is not None:
             executor.team.network.kept.append(self.pending)
 
     def __del__(self):
-        if self.executor is not None and self.pending and not self.executor.team.closed:
+        if self.pending and not self.executor.team.closed:
             self.executor.team.transport.settle()  # before the buffers go
 
     def __enter__(self):
@@ -82,10 +79,8 @@ cdef class Window:
     def __exit__(self, kind, error, traceback):
         if error is None:
             self.close()
-        elif self.executor is not None:
-            self.shut(f"left the window with {kind.__name__}: {error}", False)
         else:
-            self.closed = True  # freeing an MPI window would wait for peers that may never come
+            self.shut(f"left the window with {kind.__name__}: {error}", False)
 
     def put(self, src, int peer, long long offset=0, *, stream=None):
         """Write `src` into the peer's array."""
@@ -113,8 +108,6 @@ cdef class Window:
             if self.gpu is not None:
                 self.gpu.wait_signal(
                     peer, count, signal, INFINITY if timeout is None else timeout, order)
-            elif self.executor is None:
-                self.fallback.wait_signal(peer, count, signal, timeout)
             else:
                 self.executor.wait_signal(
                     peer, count, signal, INFINITY if timeout is None else timeout)
@@ -145,11 +138,8 @@ cdef class Window:
                 "with device='cpu'")
         self.begin()
         try:
-            if self.executor is None:
-                old = self.fallback.atomic(peer, atomic)
-            else:
-                old = self.executor.atomic(peer, atomic.start, ATOMICS[atomic.update], atomic.width,
-                                           atomic.value, atomic.expected, atomic.fetches)
+            old = self.executor.atomic(peer, atomic.start, ATOMICS[atomic.update], atomic.width,
+                                       atomic.value, atomic.expected, atomic.fetches)
             self.tally.count += 1
             if self.tally.is_logged:
                 log.write(self.rank, f"atomic {atomic.update}, byte {atomic.start} of rank {peer}")
@@ -180,8 +170,8 @@ cdef class Window:
         self.shut("closed the window", True)
 
     cdef bint has_far_work(self) except -1:
-        return (self.executor is not None and not self.closed and not self.busy
-                and self.executor.team.refusal is None and len(self.executor.unquiet))
+        return (not self.closed and not self.busy and self.executor.team.refusal is None
+                and len(self.executor.unquiet))
 
     cdef inline object order_for(self, stream):
         if stream is None:
@@ -195,14 +185,9 @@ cdef class Window:
     cdef int shut(self, str reason, bint orderly) except -1:
         if self.closed:
             return 0
-        if self.executor is not None:
-            self.executor.team.close(reason, orderly)
-            if not self.executor.unquiet:  # or else UCX may still be using the buffers
-                self.deliver()
-        elif not (MPI.Is_finalized() or self.fallback.is_parents()):
-            self.quiet()
-            self.closed = True  # even if the wait for peers times out
-            self.fallback.close()
+        self.executor.team.close(reason, orderly)
+        if not self.executor.unquiet:  # or else the network may still be using the buffers
+            self.deliver()
         self.closed = True
         return 0
 
@@ -246,25 +231,16 @@ cdef class Window:
             else:
                 memmove(<void*>buffer.address, <void*>own, buffer.nbytes)
             buffer.nbytes = 0
-        if self.executor is not None and not self.executor.team.transport.abilities.queued:
+        if not self.executor.team.transport.abilities.queued:
             self.executor.copy(kind, buffer.address, buffer.nbytes, peer, offset, signal)
             return buffer.deliver()
         if len(self.pending) >= MOST_PENDING:
             self.complete()
         self.pending.append((buffer.owner, buffer.copies or ()))
-        if self.executor is not None:
-            self.executor.copy(kind, buffer.address, buffer.nbytes, peer, offset, signal)
-        elif kind == kPut:
-            self.fallback.put(buffer.as_bytes(), peer, offset, signal)
-        else:
-            self.fallback.get(buffer.as_bytes(), peer, offset)
-        return 0
+        return self.executor.copy(kind, buffer.address, buffer.nbytes, peer, offset, signal)
 
     cdef int complete(self) except -1:
-        if self.executor is None:
-            self.fallback.quiet()
-        else:
-            self.executor.quiet()
+        self.executor.quiet()
         return self.deliver()
 
     cdef int deliver(self) except -1:
@@ -307,19 +283,15 @@ cdef class Window:
         return 0
 
     cdef inline int hold(self) except -1:
-        if self.closed or (self.executor is None and MPI.Is_finalized()):
+        if self.closed:
             raise Error("the window is closed")
         if self.gpu is not None:
             self.gpu.watch.check()
-        if self.executor is None:
-            self.fallback.check_open()
-            return 0
         return enter(self.executor.team)
 
     cdef inline void let_go(self) noexcept:
-        if self.executor is not None:
-            leave(self.executor.team)
-            drain_mpi_if_due()
+        leave(self.executor.team)
+        drain_mpi_if_due()
 
     cdef inline int begin(self) except -1:
         if self.busy:

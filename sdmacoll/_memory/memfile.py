@@ -19,7 +19,10 @@ class MemoryFile:
     @classmethod
     def create(cls, label: str) -> "MemoryFile":
         with explaining_shortage():
-            file = cls(create_file(f"sdmacoll-{label}"))
+            try:
+                file = cls(create_file(f"sdmacoll-{label}"))
+            except PermissionError:  # a container's filter
+                file = cls(os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR | os.O_EXCL, 0o600))
         os.fchmod(file.fileno(), 0o600)  # a second guard for its link in /proc
         return file
 

@@ -38,8 +38,6 @@ class Group(dist.ProcessGroup):
         super().__init__(handle.rank, handle.size)
         self.handle = handle
         self._comm = Comm(handle, timeout=timeout.total_seconds())
-        # torch lets a blocking call meet a peer's async one, as in DDP's join. MPI does not.
-        self._is_on_mpi = self._comm._connected().path == "mpi"
         self._route = Route()
         self._starting = threading.RLock()  # futures' callbacks start calls too
         self._batch: list[Work] | None = None
@@ -58,9 +56,7 @@ class Group(dist.ProcessGroup):
             if is_async:
                 return self._start(operation, call, result)
             for method, values in call.steps:
-                if self._is_on_mpi:
-                    getattr(comm, f"I{method.lower()}")(*values).Wait()
-                elif call.stream is None:
+                if call.stream is None:
                     getattr(comm, method)(*values)
                 else:
                     getattr(comm, method)(*values, stream=call.stream)

@@ -30,6 +30,21 @@ def world():
     say(comm.allreduce(comm.rank + 1), MPI.Comm.f2py(comm.py2f()).allreduce(1))
 
 
+def handles():
+    from mpi4py import MPI
+
+    comm = MPI.COMM_WORLD
+    if comm.rank == 0:
+        say(type(comm)(comm) == comm)
+    for _ in range(2100):
+        MPI.Intracomm.Dup(comm).Free()
+    (twin := type(comm)(comm.Dup())).Free()
+    say(bool(twin))
+    twin, key = comm.Dup(), MPI.Comm.Create_keyval(delete_fn=lambda *_: say(twin.allreduce(1)))
+    twin.Set_attr(key, 1)
+    twin.Free()
+
+
 def own_start():
     mpi4py.rc(initialize=False, finalize=False)
     from mpi4py import MPI

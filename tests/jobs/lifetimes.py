@@ -27,9 +27,9 @@ def say(text, write=os.write):
 
 
 def connect(path):
-    from support.paths import without_ucx
+    from support.paths import over_mpi
 
-    with without_ucx() if path == "mpi" else nullcontext():
+    with over_mpi() if path == "mpi" else nullcontext():
         return Comm(MPI.COMM_WORLD)
 
 

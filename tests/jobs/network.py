@@ -19,7 +19,7 @@ from mpi4py import MPI
 import sdmacoll
 from sdmacoll._base.abort import abort
 from sdmacoll._core import wait
-from sdmacoll._transport.ucx import connect as ucx
+from sdmacoll._transport.net import ucx
 from sdmacoll._ucx.library import NoUcxError
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

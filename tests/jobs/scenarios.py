@@ -24,7 +24,7 @@ from sdmacoll._base.abort import abort
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.data import block, gathered
 from support.job import report
-from support.paths import without_ucx
+from support.paths import over_mpi
 
 WORLD = MPI.COMM_WORLD
 
@@ -63,7 +63,7 @@ def one_rank_goes(transport, how):
 
 
 def one_rank_goes_through_mpi(how):
-    with without_ucx():
+    with over_mpi():
         one_rank_goes("auto", how)
 
 
@@ -117,6 +117,7 @@ def deny_system_call(name):
     numbers = {
         "process_vm_readv": (310, 270),
         "memfd_create": (319, 279),
+        "sendmsg": (46, 211),
         "futex_waitv": (449, 449),
     }
     number = numbers[name][platform.machine() == "aarch64"]
@@ -197,10 +198,9 @@ def late_for_set_up():
 
 def abandoned_across_machines(call):
     comm = sdmacoll.Comm(WORLD, timeout=1)
-    win = comm.window(1)
     if RANK == 0:
         with pytest.raises(sdmacoll.TimeoutError) as caught:
-            {"Barrier": comm.Barrier, "Dup": comm.Dup, "close": win.close}[call]()
+            getattr(comm, call)()
         report(caught.value)
         abort(3)
     WORLD.recv(source=0)

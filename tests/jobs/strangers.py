@@ -176,7 +176,8 @@ def the_cache_is_private():
         assert cached(ours, b"key", lambda: b"again") == b"ours"
 
 
-def ranks_of_two_users_use_mpi():
+def ranks_of_two_users_use_the_network():
+    os.environ["SDMACOLL_NETWORK"] = "mpi"
     ours, warning = os.geteuid(), pytest.warns(RuntimeWarning, match="a peer runs as user")
     os.seteuid(NOBODY if WORLD.rank else ours)
     with contextlib.nullcontext() if WORLD.rank else warning:
@@ -209,7 +210,7 @@ a_listener_in_a_ranks_place_gets_nothing(True, r"ranks \[0, 1\] could not .* flo
 our_memory_is_closed()
 if IS_FOREIGN:
     the_cache_is_private()
-    ranks_of_two_users_use_mpi()
+    ranks_of_two_users_use_the_network()
 PIPE.send(None)
 CHILD.join()
 os.write(1, f"rank {WORLD.rank}: isolated\n".encode())

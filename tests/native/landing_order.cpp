@@ -4,6 +4,7 @@
 #include <string>
 
 #include "check.h"
+#include "net_ucx.h"
 #include "zone.h"
 
 using namespace sdmacoll;
@@ -53,6 +54,8 @@ Calls fake_ucx() {
   ucp.ucp_request_check_status = [](void* request) -> Status {
     return reinterpret_cast<size_t>(request) <= completed ? UCS_OK : UCS_INPROGRESS;
   };
+  ucp.ucp_worker_set_am_recv_handler = [](void*, const HandlerParams*) -> Status { return UCS_OK; };
+  ucp.ucp_worker_get_efd = [](void*, int*) -> Status { return UCS_OK; };
   ucp.ucp_request_free = [](void*) {};
   ucp.ucp_worker_progress = [](void*) { return 0u; };
   return ucp;
@@ -72,8 +75,10 @@ std::string after_completion(Wire& wire) {
 
 int main() {
   Calls ucp = fake_ucx();
-  Wire wire(&ucp, nullptr, nullptr, nullptr, 1);
-  Peer* const peer = wire.meet(2, "watched", "rma");
+  UcxNet net(&ucp, nullptr, nullptr, nullptr, 1);
+  Wire wire(&net);
+  CHECK(wire.start(false) == UCS_OK);
+  Peer* const peer = wire.meet(2, {});
   peer->is_invited = peer->has_invited = true;
   Bell bell{};
   Layout layout{};

@@ -6,7 +6,7 @@ import pytest
 import simulated_gpu
 from mpi4py import MPI
 from support.arrays import ON_GPU
-from support.paths import ENGINE, OWN_PATHS, PATHS, configured, counter_of
+from support.paths import ENGINE, PATHS, configured, counter_of
 
 import sdmacoll
 
@@ -50,11 +50,6 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture(params=PATHS)
 def path(request):
-    return request.param
-
-
-@pytest.fixture(params=OWN_PATHS)
-def own_path(request):
     return request.param
 
 

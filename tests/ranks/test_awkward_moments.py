@@ -64,7 +64,7 @@ def test_on_the_gpu_such_a_request_is_refused(comm):
 
 
 @pytest.mark.host_memory
-def test_an_interrupt_while_unpacking_loses_nothing(own_path, monkeypatch):
+def test_an_interrupt_while_unpacking_loses_nothing(path, monkeypatch):
     def copy(*arguments, real=buffers.copy_changes):
         if not interrupts:
             interrupts.append(KeyboardInterrupt())
@@ -73,7 +73,7 @@ def test_an_interrupt_while_unpacking_loses_nothing(own_path, monkeypatch):
 
     interrupts = []
     recv, odd = np.zeros(16, "int32")[::2], MPI.INT32_T.Create_vector(4, 1, 2).Commit()
-    with connect(own_path) as comm:
+    with connect(path) as comm:
         comm.p2p.Send(values(4, comm.rank), comm.rank)
         monkeypatch.setattr(buffers, "copy_changes", copy)
         with contextlib.suppress(KeyboardInterrupt):  # the completer may get there first
@@ -99,8 +99,8 @@ def test_an_interrupted_receive_can_be_made_again(comm, blocking):
 
 
 @pair
-def test_a_receive_can_be_cancelled_after_its_senders_have_left(own_path):
-    with connect(own_path) as comm:
+def test_a_receive_can_be_cancelled_after_its_senders_have_left(path):
+    with connect(path) as comm:
         request, status = comm.p2p.Irecv(zeros(1)) if comm.rank == 0 else None, MPI.Status()
         if request:
             time.sleep(0.3)  # for the mover to find that they have
@@ -110,8 +110,8 @@ def test_a_receive_can_be_cancelled_after_its_senders_have_left(own_path):
 
 
 @pair
-def test_a_pending_receive_does_not_hide_that_its_rank_has_left(own_path):
-    with connect(own_path) as comm:
+def test_a_pending_receive_does_not_hide_that_its_rank_has_left(path):
+    with connect(path) as comm:
         if comm.rank == 1:
             request = comm.p2p.Irecv(zeros(1), 0)
             comm.Free()
@@ -126,12 +126,12 @@ def test_a_pending_receive_does_not_hide_that_its_rank_has_left(own_path):
 
 @pair
 @pytest.mark.host_memory
-def test_a_loop_around_iprobe_hears_of_a_failure(own_path):
+def test_a_loop_around_iprobe_hears_of_a_failure(path):
     def probe_for_ever():
         while True:
             assert not comm.p2p.Iprobe(1)
 
-    with connect(own_path) as comm:
+    with connect(path) as comm:
         if comm.rank == 1:
             comm.__exit__(KeyError, KeyError("oops"), None)
         if comm.rank == 0:

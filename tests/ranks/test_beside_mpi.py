@@ -165,3 +165,24 @@ def test_requests_that_mpi_carries_may_end_through_a_copy(copy):
             assert (shared == data.values(4, 0, turn)).all()
         assert comm.stats()["mpi"] == 100
         comm.Free()
+
+
+@pytest.mark.host_memory
+@pytest.mark.any_route
+def test_mpi_runs_a_python_op_while_we_call_it(comm):
+    """MPI holds its lock in the callback, which needs the GIL."""
+
+    def add(first, second, _):
+        time.sleep(1e-4)
+        np.frombuffer(second, int)[:] += np.frombuffer(first, int)
+
+    op, size = MPI.Op.Create(add, commute=True), comm.size
+    for turn in range(40):
+        theirs, ours = np.array([comm.rank + turn]), np.array([comm.rank * turn])
+        request = WORLD.Iallreduce(MPI.IN_PLACE, theirs, op)
+        for _ in range(5):
+            comm.Ibarrier().Wait()
+        comm.Iallreduce(MPI.IN_PLACE, ours).Wait()
+        request.Wait()
+        assert (theirs[0], ours[0]) == (sum(range(size)) + size * turn, sum(range(size)) * turn)
+    op.Free()

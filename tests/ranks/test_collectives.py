@@ -53,8 +53,6 @@ def gpu_route(shared):
 def allgather_route(path, nbytes, sharing, comm):
     size = comm.size
     sends, recvs = zip(*map(SHARING[sharing], range(size)), strict=True)
-    if path == "mpi":
-        return None
     if nbytes == 0:
         return "eager"
     if size == 1:
@@ -93,8 +91,6 @@ def test_allgather_at_every_threshold(comm, path, sharing):
 def bcast_route(path, nbytes, root, shared):
     readable = shared[root] or path == "shm"
     writable = all(shared[:root] + shared[root + 1 :]) or path == "shm"
-    if path == "mpi":
-        return None
     if nbytes <= (0 if path == "sdma" else INLINE):
         return "eager"
     if path != "sdma" and readable:

@@ -22,14 +22,14 @@ from support.arrays import (
     values,
     zeros,
 )
-from support.paths import NETWORK_PATHS, connect, counter_of, device_of, only, set_up_gpu
+from support.paths import NETWORK, NETWORK_PATHS, connect, counter_of, device_of, only, set_up_gpu
 
 import sdmacoll
 from sdmacoll._api import lanes
 from sdmacoll._base.bootstrap import Bootstrap
 from sdmacoll._gpu.context import this_gpu
 from sdmacoll._memory.arenas import own_heap
-from sdmacoll._transport.ucx.transport import release_memory
+from sdmacoll._transport.net.transport import release_memory
 
 pytestmark = [pytest.mark.mpi, pytest.mark.any_route]
 
@@ -47,7 +47,7 @@ def test_shares_the_handle_and_inherits_the_rest(comm, path):
     request = MPI.COMM_WORLD.isend(comm.rank, (comm.rank + 1) % comm.size)
     assert comm.recv() == (comm.rank - 1) % comm.size
     request.wait()
-    assert comm.stats() == only(path, 1)
+    assert comm.stats() == only(path, 0, barriers=1)
 
 
 def spans(comm):
@@ -56,7 +56,7 @@ def spans(comm):
 
 def on_one_machine(path):
     """The counter of its calls there."""
-    return {"hosts": "shm", "gpu": "sdma"}.get(path, counter_of(path))
+    return {"hosts": "shm", "mpi": "shm", "gpu": "sdma"}.get(path, counter_of(path))
 
 
 def idup(comm):
@@ -152,13 +152,13 @@ def test_free_spares_what_was_wrapped(path):
     plain.Free()
 
 
-def test_a_root_may_leave_before_its_message_is_read(own_path):
-    comm, buffer = connect(own_path), values(5, MPI.COMM_WORLD.rank)
-    if comm.rank != 0 and own_path not in ("sdma", "gpu"):
+def test_a_root_may_leave_before_its_message_is_read(path):
+    comm, buffer = connect(path), values(5, MPI.COMM_WORLD.rank)
+    if comm.rank != 0 and path not in ("sdma", "gpu"):
         MPI.COMM_WORLD.recv(source=0)
     comm.Bcast(buffer)
     comm.Free()
-    if comm.rank == 0 and own_path not in ("sdma", "gpu"):
+    if comm.rank == 0 and path not in ("sdma", "gpu"):
         for peer in range(1, comm.size):
             MPI.COMM_WORLD.send("gone", peer)
     assert same(buffer, values(5, 0))
@@ -172,7 +172,7 @@ def test_subclasses_can_override_and_copies_are_local():
 
     with Counting(MPI.COMM_WORLD) as comm, comm.Dup() as twin:
         assert gathers(twin, 7)
-        assert (twin.seen, twin.stats()["ucx" if spans(twin) else sized("shm", "sdma")]) == (7, 1)
+        assert (twin.seen, twin.stats()[NETWORK if spans(twin) else sized("shm", "sdma")]) == (7, 1)
         assert copy.deepcopy({"comm": comm})["comm"] is comm
         assert pickle.loads(pickle.dumps(comm)) == MPI.COMM_WORLD
 
@@ -207,20 +207,20 @@ def test_threads_use_different_communicators_at_once(comm, path):
         twin.Free()
 
 
-def test_communicators_and_windows_leave_nothing_behind(own_path):
+def test_communicators_and_windows_leave_nothing_behind(path):
     def usage():
         gc.collect()
         if ON_GPU:  # its memory is given back once all ranks have left
             MPI.COMM_WORLD.Barrier()
             this_gpu().reclaim()
-        while own_path in NETWORK_PATHS and release_memory():  # likewise
+        while path in NETWORK_PATHS and release_memory():  # likewise
             time.sleep(1e-3)
         segments = Path("/proc/self/maps").read_text().count("sdmacoll-segment")
         return segments, len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
 
     def churn(turn):
-        comm = connect(own_path)
-        window = comm.window(10, device=device_of(own_path))
+        comm = connect(path)
+        window = comm.window(10, device=device_of(path))
         with comm.Dup() as twin:
             assert gathers(twin, turn=turn)
         if turn % 2:  # the others are just dropped
@@ -322,15 +322,15 @@ def footprint():
 
 
 @pytest.mark.host_memory
-def test_derived_communicators_take_only_the_pages_that_they_use(own_path):
+def test_derived_communicators_take_only_the_pages_that_they_use(path):
     with (
-        connect(own_path) as comm,
+        connect(path) as comm,
         mock.patch.object(Bootstrap, "share", side_effect=AssertionError),
     ):
         comm.Dup().Free()
         descriptors, mappings, nbytes = footprint()
         twins = [comm.Dup() for _ in range(20)]
-        assert footprint()[:2] <= (descriptors + 8 * (own_path in NETWORK_PATHS), mappings)
+        assert footprint()[:2] <= (descriptors + 8 * (path in NETWORK_PATHS), mappings)
         assert footprint()[2] - nbytes < 20 * (32 << 10)
         for turn, twin in enumerate(twins):
             twin.Bcast(buffer := values(100_000, twin.rank, turn))
@@ -342,13 +342,13 @@ def test_derived_communicators_take_only_the_pages_that_they_use(own_path):
                 send, recv = values(3, comm.rank, turn), zeros(3, "int32")
                 part.p2p.Sendrecv(send, (part.rank + 1) % part.size, recvbuf=recv)
                 assert same(recv, values(3, ranks[part.rank - 1], turn))
-        assert own_path in NETWORK_PATHS or footprint()[2] - nbytes < 1 << 20
+        assert path in NETWORK_PATHS or footprint()[2] - nbytes < 1 << 20
 
 
 @pytest.mark.host_memory
-def test_a_rank_without_memory_for_a_derived_communicator(own_path):
+def test_a_rank_without_memory_for_a_derived_communicator(path):
     refusal = mock.patch.object(lanes, "Part", side_effect=MemoryError("none left"))
-    with connect(own_path) as comm:
+    with connect(path) as comm:
         words = "rank 0 has no memory" if comm.rank else "none left"
         with nullcontext() if comm.rank else refusal, pytest.raises(MemoryError, match=words):
             comm.Dup()

@@ -130,7 +130,7 @@ def test_scattered_bytes_take_no_private_copy(comm, path, made):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert (peak < rows) == (path not in ("sdma", "mpi"))
+    assert (peak < rows) == (path != "sdma")
     assert same(table[::-1, 0], data.values(2 * rows, 0)[::2])
     assert same(table[:, 1], sum(data.values(2 * rows, rank)[1::2] for rank in range(SIZE)))
 

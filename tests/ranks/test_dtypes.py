@@ -35,7 +35,6 @@ def then_barrier(comm, name, *arguments):
     if request := getattr(comm, name)(*arguments):
         request.Wait()
     comm.Barrier()
-    comm.Barrier()  # through MPI, a rank that no block joins to the odd one hears only now
 
 
 @pytest.mark.parametrize(("sent", "wanted"), CLASHES)
@@ -96,8 +95,8 @@ def test_bfloat16_from_dlpack_into_float16(path):
 
 
 @pytest.mark.parametrize("count", [2, 100_000])
-def test_a_message_of_another_dtype_is_dropped(own_path, count):
-    with connect(own_path) as comm:
+def test_a_message_of_another_dtype_is_dropped(path, count):
+    with connect(path) as comm:
         right, recv = (comm.rank + 1) % comm.size, zeros(count, "float32")
         with pytest.raises(sdmacoll.MismatchError, match="tag 7") as caught:
             comm.p2p.Sendrecv(values(count, comm.rank), right, 7, recv)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 from support.arrays import host, same, sized, values, zeros
-from support.paths import NETWORK_PATHS, OWN_PATHS, connect, counter_of, device_of, set_up_gpu
+from support.paths import NETWORK_PATHS, PATHS, connect, counter_of, device_of, set_up_gpu
 
 import sdmacoll
 
@@ -51,7 +51,7 @@ def test_a_mismatch_names_hosts_and_ends_all_collectives_but_not_free(path):
 
 
 @pytest.mark.host_memory
-def test_a_timeout_quotes_the_call_that_a_peer_refused(own_path):
+def test_a_timeout_quotes_the_call_that_a_peer_refused(path):
     refusals = {
         "ValueError: root is 99": lambda comm: comm.Bcast(np.ones(1), 99),
         "TypeError: sendbuf is of type str": lambda comm: comm.Iallgather("", np.ones(1)),
@@ -60,7 +60,7 @@ def test_a_timeout_quotes_the_call_that_a_peer_refused(own_path):
         None: lambda comm: comm.Bcast(np.ones(1), 99),  # and then goes on
     }
     comms, name = (
-        [connect(own_path, timeout=2 if RANK == 0 else None) for _ in refusals],
+        [connect(path, timeout=2 if RANK == 0 else None) for _ in refusals],
         name_of(1),
     )
     for comm, call in zip(comms, refusals.values(), strict=True):
@@ -83,7 +83,7 @@ def test_a_timeout_quotes_the_call_that_a_peer_refused(own_path):
 
 
 @pytest.mark.host_memory
-@pytest.mark.parametrize("path", [path for path in OWN_PATHS if path not in NETWORK_PATHS])
+@pytest.mark.parametrize("path", [path for path in PATHS if path not in NETWORK_PATHS])
 def test_a_wait_for_a_message_or_signal_names_the_collective_that_its_peer_is_in(path):
     with connect(path, timeout=1.5 if RANK == 0 else None) as comm, comm.window(1) as win:
         request = comm.Ibarrier() if RANK else None
@@ -111,15 +111,14 @@ def test_the_log(path, is_on, monkeypatch, caplog):
             win.wait_signal(left, 1)
         comm.Barrier()
         comm.Allreduce(MPI.IN_PLACE, np.ones(1, np.longdouble))
-    is_mpi, there = path == "mpi", " on the GPU" * (path == "gpu")
-    how = "through MPI, since .*UCX was not found" if is_mpi else r"route \w+ by \w+"
+    there, how = " on the GPU" * (path == "gpu"), r"route \w+ by \w+"
     expected = [
         f"a communicator of {SIZE} ranks, .* uses {counter_of('shm' if there else path)}: .",
         *[r"GPU \S+: .*(engine|host)"] * bool(there),
         rf"call {FIRST} \(Bcast of 12 bytes from root 1{there}\): {how}",
         rf"call {FIRST + 1} \(Allreduce \(SUM of int32\) of 12 bytes.*\): {how}",
-        f"sen(t|ding) 12 bytes to rank {right} with tag 7: (route|through MPI)",
-        f"receiv(ed 12|ing up to 20) bytes from rank {left}",
+        f"sent 12 bytes to rank {right} with tag 7: route",
+        f"received 12 bytes from rank {left}",
         f"put_signal of 12 bytes at byte 4 of rank {right}",
         rf"call {FIRST + 4} \(Barrier\): {how}",
         "Allreduce: through MPI, which alone has its op or type",

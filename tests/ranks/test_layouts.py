@@ -104,10 +104,9 @@ def test_ranks_whose_orders_differ(comm, path, shape):
         assert same(buffer, expected)
         if path not in NETWORK_PATHS or size == 2:  # or else short blocks travel merged
             check_blocks(comm, form, "C", shape)
-        if path != "mpi":
-            send, recv = laid_out(form, numbers(shape, rank)), blank(form, shape)
-            comm.p2p.Sendrecv(send, (rank + 1) % size, recvbuf=recv)
-            assert same(recv, numbers(shape, (rank - 1) % size))
+        send, recv = laid_out(form, numbers(shape, rank)), blank(form, shape)
+        comm.p2p.Sendrecv(send, (rank + 1) % size, recvbuf=recv)
+        assert same(recv, numbers(shape, (rank - 1) % size))
 
 
 def test_columns_of_fortran_arrays_stay_the_blocks(comm):

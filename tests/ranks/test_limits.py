@@ -8,8 +8,7 @@ pytestmark = [pytest.mark.mpi, pytest.mark.host_memory, pytest.mark.any_route]
 
 
 def test_the_highest_tag(comm):
-    by_mpi = comm._connected().path == "mpi"
-    highest = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) if by_mpi else 2**31 - 1
+    highest = 2**31 - 1
     ahead, behind = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
     received, status = np.zeros(1, int), MPI.Status()
     for tag in (highest + 1, 2**32 + 5, 2**32 + MPI.ANY_TAG):

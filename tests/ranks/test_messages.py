@@ -79,13 +79,13 @@ ROUTES = {  # by whether the send buffer and the receive buffer are shared: for 
 @pair
 @pytest.mark.parametrize("nbytes", [9, LARGE, *sized([3 << 20], [])])
 @pytest.mark.parametrize("shared", [(0, 0), (0, 1), (1, 0), (1, 1)], ids=str)
-def test_each_route(own_path, shared, nbytes):
-    with connect(own_path) as comm:
+def test_each_route(path, shared, nbytes):
+    with connect(path) as comm:
         if is_far(comm, 0, 1):
             routes = ["push"] * 2
         else:
-            routes = ROUTES[effective("shm" if own_path == "hosts" else own_path, comm)][
-                shared if own_path == "gpu" else sized(shared, (0, 0))
+            routes = ROUTES[effective("shm" if path == "hosts" else path, comm)][
+                shared if path == "gpu" else sized(shared, (0, 0))
             ].split()
         for turn, route in enumerate(routes if nbytes > 9 else ["eager"] * 2):
             before, packets = comm.p2p._counts.routes(), packets_executed()["copy"]
@@ -100,7 +100,7 @@ def test_each_route(own_path, shared, nbytes):
                 assert buffer.holds(block(nbytes, 0, turn))
                 assert comm.p2p._counts.routes() == before | {route: before[route] + 1}
             if comm.rank == 0:
-                assert (packets_executed()["copy"] > packets) == (own_path == "sdma")
+                assert (packets_executed()["copy"] > packets) == (path == "sdma")
             WORLD.Barrier()
 
 
@@ -166,8 +166,8 @@ def test_proc_null_moves_nothing(comm, path):
     assert comm.stats() == only(path, 0)
 
 
-def test_a_send_to_self_needs_no_receive_at_any_size(own_path):
-    with connect(own_path) as comm:
+def test_a_send_to_self_needs_no_receive_at_any_size(path):
+    with connect(path) as comm:
         for nbytes in (4, 3 << 20):
             comm.p2p.Send(block(nbytes, comm.rank), comm.rank, nbytes)
         for nbytes in (3 << 20, 4):
@@ -215,8 +215,8 @@ def test_sendrecv_may_use_one_buffer(comm, nbytes):
 
 @pytest.mark.parametrize("shared", [False, True], ids=["numpy", "shared"])
 @pytest.mark.parametrize(("sent", "room"), [(9, 8), (5000, 0), (LARGE, 0), (LARGE, LARGE - 1)])
-def test_truncation_spares_the_guards_and_later_messages(own_path, sent, room, shared):
-    with connect(own_path) as comm:
+def test_truncation_spares_the_guards_and_later_messages(path, sent, room, shared):
+    with connect(path) as comm:
         sends = [comm.p2p.Isend(block(sent, comm.rank, turn), RIGHT) for turn in range(3)]
         for turn, receive in enumerate([comm.p2p.Recv, lambda b: comm.p2p.Irecv(b).Wait()]):
             recv = Guarded(room, shared)
@@ -230,20 +230,11 @@ def test_truncation_spares_the_guards_and_later_messages(own_path, sent, room, s
         MPI.Request.Waitall(sends)
 
 
-def test_truncation_through_mpi_is_our_error_too():
-    with connect("mpi") as comm:
-        send = comm.p2p.Isend(block(9, 0), RIGHT)
-        with pytest.raises(sdmacoll.Error, match="truncated") as caught:
-            comm.p2p.Recv(empty(8, np.uint8), LEFT)
-        assert caught.value.Get_error_class() == MPI.ERR_TRUNCATE
-        send.Wait()
-
-
 @pair
 @pytest.mark.parametrize("nbytes", [8, 3000])
-def test_a_sender_that_outruns_its_receiver_is_slowed(own_path, nbytes):
+def test_a_sender_that_outruns_its_receiver_is_slowed(path, nbytes):
     count, source = sized(1500, 300), block(nbytes + 1500, 0)
-    with connect(own_path) as comm:
+    with connect(path) as comm:
         if comm.rank == 0:
             requests = [comm.p2p.Isend(source[turn:][:nbytes], 1) for turn in range(count)]
             assert 10 < sum(request.Test() for request in requests) <= 256
@@ -261,8 +252,8 @@ def test_a_sender_that_outruns_its_receiver_is_slowed(own_path, nbytes):
 
 
 @pair
-def test_a_full_backlog_bounds_memory_and_holds_up_no_later_tag(own_path):
-    with connect(own_path) as comm:
+def test_a_full_backlog_bounds_memory_and_holds_up_no_later_tag(path):
+    with connect(path) as comm:
         count, nbytes, backlog = (
             (80, 160_000, 8 << 20) if is_far(comm, 0, 1) else (200, 20_000, 1 << 20)
         )
@@ -305,7 +296,7 @@ def test_a_receive_that_times_out_takes_no_later_message(path):
     with connect(path, timeout=60) as patient, connect(path, timeout=0.3) as comm:
         sends = [comm.p2p.Isend(values(1, 0), RIGHT, 4)]
         patient.Barrier()
-        expected = "through MPI" if path == "mpi" else f"with tag 5 .*tag 4 from rank {LEFT}"
+        expected = f"with tag 5 .*tag 4 from rank {LEFT}"
         recv = zeros(1, "int32")
         with pytest.raises(sdmacoll.TimeoutError, match=expected):
             comm.p2p.Recv(recv, LEFT, 5)
@@ -319,8 +310,8 @@ def test_a_receive_that_times_out_takes_no_later_message(path):
 
 
 @pair
-def test_a_send_that_is_given_up_is_never_delivered(own_path):
-    with connect(own_path, timeout=1 if WORLD.rank == 0 else None) as comm:
+def test_a_send_that_is_given_up_is_never_delivered(path):
+    with connect(path, timeout=1 if WORLD.rank == 0 else None) as comm:
         if comm.rank == 0:
             with pytest.raises(sdmacoll.TimeoutError, match=r"rank 1 .* to receive it"):
                 comm.p2p.Send(block(LARGE, 0), 1)
@@ -334,8 +325,8 @@ def test_a_send_that_is_given_up_is_never_delivered(own_path):
 
 
 @pair
-def test_what_a_rank_sent_before_it_left_arrives_and_then_it_is_missed(own_path):
-    with connect(own_path) as comm:
+def test_what_a_rank_sent_before_it_left_arrives_and_then_it_is_missed(path):
+    with connect(path) as comm:
         if comm.rank != 0:
             comm.p2p.Send(values(100, comm.rank), 0)
             comm.Free()
@@ -355,8 +346,8 @@ def test_what_a_rank_sent_before_it_left_arrives_and_then_it_is_missed(own_path)
 @pytest.mark.mpi(min_size=3)
 @pytest.mark.parametrize("orderly", [True, False])
 @pytest.mark.any_route
-def test_any_source_minds_only_a_rank_that_failed(own_path, orderly):
-    comm, recv = connect(own_path), zeros(1, "int32")
+def test_any_source_minds_only_a_rank_that_failed(path, orderly):
+    comm, recv = connect(path), zeros(1, "int32")
     if comm.rank == 1:
         comm.__exit__(*[None] * 3 if orderly else (KeyError, KeyError("oops"), None))
     WORLD.Barrier()

@@ -116,7 +116,6 @@ def test_the_route_that_blocks_take(comm, path, name, mapped, ordinary):
         "shm": ["eager", mapped, ordinary],
         "staged": ["eager", mapped, "staged"],
         "sdma": ["staged", "push", "staged"],
-        "mpi": [None] * 3,
         **dict.fromkeys(NETWORK_PATHS, ["eager"] * 3),
     }[effective(path, comm)]
     cases = zip([8, 20_000, 20_000], [False, True, False], routes, strict=True)

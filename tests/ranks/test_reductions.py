@@ -14,8 +14,6 @@ from support.order import OPS, operands, reduced
 from support.paths import connect, effective, set_up_gpu, takes_route
 
 import sdmacoll
-from sdmacoll._core.fallback.folds import Folder
-from sdmacoll._core.reductions import reduction_of
 
 pytestmark = pytest.mark.mpi
 
@@ -110,7 +108,7 @@ def test_every_op_and_type(comm):
 def test_the_route_that_reductions_take(comm, path):
     on_shm = [("eager", 5, False), ("pull", 5000, True), ("staged", 5000, False)]
     for (route, count, shared), name in product(on_shm, NAMES):
-        with takes_route(comm, {"sdma": "staged", "mpi": None}.get(path, route)):
+        with takes_route(comm, "staged" if path == "sdma" else route):
             check(comm, name, "SUM", np.float32, count, count, (shared, shared))
 
 
@@ -124,7 +122,7 @@ def test_long_reductions_try_both_routes(comm, path, name):
         starts, lengths, _ = shares_of(name, count, random.Random(1))
         shifts = in_place and any(map(min, starts, lengths))  # a result lies over other input
         route = "split" if may_split and second and not shifts else "staged"
-        with takes_route(comm, None if path == "mpi" else route):
+        with takes_route(comm, route):
             check(comm, name, "SUM", np.float64, count, 1, in_place=in_place)
 
 
@@ -194,19 +192,6 @@ def test_argument_forms(comm, count):
     assert same(out[:length], expected[:1] if length == 1 else expected[count - length :])
 
 
-@pytest.mark.host_memory
-def test_the_fallback_combines_machines_by_the_tree():
-    for machines in range(1 + WORLD.rank, 12, WORLD.size):
-        labels = [*range(machines), *random.Random(machines).choices(range(machines), k=3)]
-        ranks = [np.flatnonzero(np.equal(labels, label)).tolist() for label in range(machines)]
-        for op, dtype, widening in [("SUM", np.dtype("f4"), 1), ("AVG", np.dtype("f2"), 2)]:
-            inputs = [operands(500, dtype, rank) for rank in range(len(labels))]
-            result = np.empty_like(inputs[0])
-            folder = Folder(reduction_of(OPS[op][0], dtype), widening, ranks)
-            folder.fold(bits(np.array(inputs)), result.view(np.uint8))
-            assert same(bits(result), bits(reduced(op, inputs, labels))), (machines, op)
-
-
 @pytest.mark.parametrize("is_set_up", [True, False], ids=["ours", "fresh from Idup"])
 def test_many_pending_calls_of_all_kinds(comm, is_set_up):
     """They take turns with the same staging and counters."""
@@ -229,8 +214,10 @@ def test_many_pending_calls_of_all_kinds(comm, is_set_up):
             results.append((zeros(len(expected), "f4"), expected))
             requests.append(start(place(inputs[rank]), results[-1][0], **options))
     MPI.Request.Waitall(requests)
-    assert all(same(*pair) for pair in results)
-    if not is_set_up:
+    if is_set_up:
+        assert all(same(*pair) for pair in results)
+    else:  # MPI makes them, in its own order
+        assert all(np.allclose(host(got), expected, atol=1e-5) for got, expected in results)
         assert chosen.stats()["mpi"] == len(requests)
         chosen.Free()
 
@@ -261,8 +248,8 @@ def test_other_ops_and_types(path, last_wins):
         long = np.full(size, rank + 1, np.longdouble)
         comm.Reduce_scatter(MPI.IN_PLACE, long, [1] * size)
         assert long[0] == size * (size + 1) / 2
-        ours = (path != "mpi") * ((size <= 4) + (not ON_GPU))  # the first call, and MINLOC
-        assert (comm.stats()["mpi"], sum(comm.stats().values())) == (4 - ours, 4)
+        ours = (size <= 4) + (not ON_GPU)  # the first call, and MINLOC
+        assert (comm._connected().calls.by_mpi, sum(comm.stats().values())) == (4 - ours, 4)
 
 
 @pytest.mark.any_route
@@ -302,7 +289,7 @@ def test_bad_arguments_leave_the_communicator_usable(comm):
         ({"op": MPI.MAX}, "SUM", "MAX"),
         ({"dtype": "i4"}, "float32", "int32"),
         ({"count": 50_000}, "of 16 bytes", "of 200000 bytes"),
-        ({"op": MPI.MAXLOC}, "Allreduce", "only MPI has"),
+        ({"dtype": "longdouble"}, "Allreduce", "only MPI has"),
         ({"name": "Reduce"}, "Allreduce", "to root 0"),
     ],
 )
@@ -311,13 +298,11 @@ def test_ranks_that_disagree(path, difference, ours, theirs):
         set_up_gpu(comm)
         call = {"name": "Allreduce", "op": MPI.SUM, "dtype": "f4", "count": 4}
         call |= difference if comm.rank == 1 else {}
-        own, out = xp.ones(call["count"], call["dtype"]), zeros(call["count"], call["dtype"])
-        buffers = own, out
-        if call["op"] is MPI.MAXLOC:
-            buffers = [host(own), MPI.TWOINT], [host(out), MPI.TWOINT]
+        library = np if call["dtype"] == "longdouble" else xp
+        own, out = (make(call["count"], call["dtype"]) for make in (library.ones, library.zeros))
 
         def call_then_barrier():
-            getattr(comm, call["name"])(*buffers, call["op"])
+            getattr(comm, call["name"])(own, out, call["op"])
             comm.Barrier()
 
         with pytest.raises(sdmacoll.MismatchError) as caught:
@@ -330,11 +315,10 @@ def test_ranks_that_disagree(path, difference, ours, theirs):
 @pytest.mark.host_memory
 @pytest.mark.any_route
 @pytest.mark.mpi(min_size=2)
-def test_a_request_that_only_one_rank_gives_to_mpi(own_path):
-    pair, out = np.array([WORLD.rank, 0], "i4"), np.zeros(2, "i4")
-    for_mpi = [pair, MPI.TWOINT], [out, MPI.TWOINT], MPI.MAXLOC
-    with connect(own_path) as comm:
-        request = comm.Iallreduce(*((pair, out) if comm.rank else for_mpi))
+def test_a_request_that_only_one_rank_gives_to_mpi(path):
+    for_mpi = np.ones(1, np.longdouble), np.zeros(1, np.longdouble)
+    with connect(path) as comm:
+        request = comm.Iallreduce(*((np.ones(2), np.zeros(2)) if comm.rank else for_mpi))
         with pytest.raises(sdmacoll.MismatchError, match="only MPI has"):
             request.Wait()
     MPI.Request.Wait(WORLD.Iallreduce(*for_mpi) if WORLD.rank else request)  # so that MPI's ends

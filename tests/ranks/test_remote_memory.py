@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 from support.arrays import same, values, zeros
-from support.paths import connect, device_of, only
+from support.paths import connect, counter_of, device_of, only
 
 import sdmacoll
 
@@ -60,7 +60,7 @@ def test_every_atomic_agrees_with_numpy(comm, path):
 
 @pytest.mark.host_memory
 def test_contended_fetch_adds_give_every_value_once(comm, path):
-    count = 30 if path == "mpi" else 2000  # there, each waits for the target's CPU
+    count = 300 if counter_of(path) == "mpi" else 2000  # there, each waits for the target's CPU
     with comm.window(2, "int64") as win:
         remote = win.remote(comm.size - 1)
         comm.Barrier()
@@ -72,8 +72,8 @@ def test_contended_fetch_adds_give_every_value_once(comm, path):
 
 @pytest.mark.host_memory
 @pytest.mark.mpi(min_size=2)
-def test_the_target_need_not_take_part(own_path):
-    with connect(own_path) as comm, comm.window(2, "int64") as win:
+def test_the_target_need_not_take_part(path):
+    with connect(path) as comm, comm.window(2, "int64") as win:
         target, others = win.remote(0), comm.size - 1
         if comm.rank == 0:
             deadline = time.monotonic() + 30

@@ -150,10 +150,10 @@ def page_that_all_ranks_map():
 
 
 @pair
-def test_data_moves_while_the_caller_holds_the_gil(own_path):
+def test_data_moves_while_the_caller_holds_the_gil(path):
     """Rank 0 keeps the GIL and waits on a semaphore, which rank 1 posts once its calls are done."""
     nbytes, libc = 1 << 20, ctypes.PyDLL(None)
-    with connect(own_path) as comm:
+    with connect(path) as comm:
         set_up_gpu(comm)
         semaphore = page_that_all_ranks_map()
         if comm.rank == 0:
@@ -213,9 +213,9 @@ def test_a_cancelled_receive_takes_no_message(comm, by_mpi):
     assert not status.Is_cancelled()
 
 
-def test_requests_outlive_free(own_path):
+def test_requests_outlive_free(path):
     recv, message = zeros(LARGE * WORLD.size, np.uint8), zeros(LARGE, np.uint8)
-    comm = connect(own_path)
+    comm = connect(path)
     set_up_gpu(comm)
     if comm.rank != 0:
         WORLD.recv(source=0)
@@ -236,8 +236,8 @@ def test_requests_outlive_free(own_path):
 @pair
 @pytest.mark.parametrize("way", ["Wait", "Test", "Waitall"])
 @pytest.mark.any_route
-def test_an_error_in_the_background_reaches_the_caller(own_path, way, caplog):
-    with connect(own_path) as comm:
+def test_an_error_in_the_background_reaches_the_caller(path, way, caplog):
+    with connect(path) as comm:
         set_up_gpu(comm)
         count = 4 + (comm.rank == 1)
         first = comm.Iallgather(values(count, 0), zeros(count * comm.size, "int32"))
@@ -259,8 +259,8 @@ def test_an_error_in_the_background_reaches_the_caller(own_path, way, caplog):
 @pair
 @pytest.mark.host_memory
 @pytest.mark.any_route
-def test_mpis_wait_ends_on_a_timeout_or_a_lost_peer(own_path, caplog):
-    with connect(own_path, timeout=1 if WORLD.rank == 0 else None) as comm:
+def test_mpis_wait_ends_on_a_timeout_or_a_lost_peer(path, caplog):
+    with connect(path, timeout=1 if WORLD.rank == 0 else None) as comm:
         if comm.rank == 0:
             first, second, receive = comm.Ibarrier(), comm.Ibarrier(), comm.p2p.Irecv(None, 1)
             with pytest.raises(MPI.Exception):
@@ -276,8 +276,8 @@ def test_mpis_wait_ends_on_a_timeout_or_a_lost_peer(own_path, caplog):
             assert "which freed the communicator" in caplog.text
 
 
-def test_a_collective_cannot_be_cancelled(own_path):
-    with connect(own_path) as comm:
+def test_a_collective_cannot_be_cancelled(path):
+    with connect(path) as comm:
         request = comm.Ibarrier()
         with pytest.raises(sdmacoll.Error, match="cannot be cancelled"):
             request.Cancel()
@@ -304,16 +304,16 @@ def context_switches():
 
 @pytest.mark.host_memory
 @pytest.mark.any_route
-def test_the_threads_sleep_when_idle(own_path):
+def test_the_threads_sleep_when_idle(path):
     def stay_asleep():
         before = context_switches()
         time.sleep(0.1)
         return context_switches() == before
 
-    with connect(own_path) as comm:
+    with connect(path) as comm:
         comm.Ibarrier().Wait()
         until(stay_asleep)
-        assert comm.stats() == only(own_path, 1)
+        assert comm.stats() == only(path, 1)
 
 
 def test_each_thread_with_its_own_communicator(comm):
@@ -351,9 +351,9 @@ def test_threads_may_share_p2p(comm):
 
 
 @pytest.mark.host_memory
-def test_reductions_that_go_to_mpi_leave_nothing_behind_after_waitall(own_path):
+def test_reductions_that_go_to_mpi_leave_nothing_behind_after_waitall(path):
     pairs = np.zeros(1, [("value", "i4"), ("rank", "i4")])
-    with connect(own_path) as comm:
+    with connect(path) as comm:
         for turn in range(300):
             pairs[0] = (comm.rank + turn) % comm.size, comm.rank
             MPI.Request.Waitall([comm.Iallreduce(MPI.IN_PLACE, [pairs, MPI.TWOINT], MPI.MAXLOC)])

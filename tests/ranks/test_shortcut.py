@@ -49,8 +49,8 @@ def test_ranks_need_not_agree_on_taking_it(comm, name):
 
 
 @pytest.mark.mpi(min_size=2)
-def test_a_disagreement_leaves_the_buffers_alone(own_path):
-    with connect(own_path, timeout=30) as comm:
+def test_a_disagreement_leaves_the_buffers_alone(path):
+    with connect(path, timeout=30) as comm:
         own = values(4, comm.rank, 0, "int32")
         with pytest.raises(sdmacoll.MismatchError):
             comm.Allreduce(MPI.IN_PLACE, own, MPI.MAX if comm.rank else MPI.SUM)

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 import warnings
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
@@ -20,7 +20,7 @@ from support.arrays import (
     xp,
     zeros,
 )
-from support.paths import NETWORK_PATHS, OWN_PATHS, connect, device_of, set_up_gpu
+from support.paths import NETWORK_PATHS, PATHS, connect, counter_of, device_of, set_up_gpu
 
 import sdmacoll
 from sdmacoll._core import wait
@@ -50,17 +50,17 @@ def alarm(handler):
         signal.signal(signal.SIGALRM, previous)
 
 
-def test_a_timeout_names_the_missing_ranks_and_reaches_them(own_path):
+def test_a_timeout_names_the_missing_ranks_and_reaches_them(path):
     def gather_as_latecomer():
         comm.Allgather(block(20_000, comm.rank), recv)
-        if own_path in NETWORK_PATHS:  # where rank 0 may have sent all that this rank needs
+        if path in NETWORK_PATHS:  # where rank 0 may have sent all that this rank needs
             comm.Barrier()
 
-    with connect(own_path) as first:  # so that no kernel is compiled under the timeout
+    with connect(path) as first:  # so that no kernel is compiled under the timeout
         set_up_gpu(first)
     WORLD.Barrier()
     barrier = sized(1, 4)
-    with connect(own_path, timeout=1 if WORLD.rank == 0 else None) as comm:
+    with connect(path, timeout=1 if WORLD.rank == 0 else None) as comm:
         set_up_gpu(comm)
         comm.Barrier()
         recv = zeros(20_000 * comm.size, "uint8", shared=True)
@@ -82,20 +82,20 @@ def test_a_timeout_names_the_missing_ranks_and_reaches_them(own_path):
             ):
                 gather_as_latecomer()
         WORLD.Barrier()
-        if own_path in NETWORK_PATHS:
+        if path in NETWORK_PATHS:
             assert comm.rank or not host(recv)[20_000:].any()
         else:
             assert not host(recv).any()  # latecomers did not use the grant that rank 0 took back
 
 
 @pytest.mark.host_memory
-def test_with_no_timeout_a_long_wait_warns_once(own_path, monkeypatch):
+def test_with_no_timeout_a_long_wait_warns_once(path, monkeypatch):
     def on_warning(message, *_):
         messages.append(str(message))
         release([1])
 
     messages = []
-    with connect(own_path) as comm, warnings.catch_warnings():
+    with connect(path) as comm, warnings.catch_warnings():
         if comm.rank == 0:
             monkeypatch.setattr(wait, "WARN_AFTER_SECONDS", 0.3)
             warnings.simplefilter("always")
@@ -111,7 +111,7 @@ def test_with_no_timeout_a_long_wait_warns_once(own_path, monkeypatch):
 
 
 @pytest.mark.host_memory
-@pytest.mark.parametrize("path", OWN_PATHS * (MPI.get_vendor()[0] == "MPICH"))
+@pytest.mark.parametrize("path", PATHS * (MPI.get_vendor()[0] == "MPICH"))
 def test_a_long_wait_inside_mpich_is_logged_once(path, monkeypatch, caplog):
     with connect(path) as comm:
         if comm.rank == 0:
@@ -177,10 +177,10 @@ def test_a_latecomer_does_not_enter_mpi_alone(path, call):
                 call(comm)
 
 
-def test_freeing_in_the_middle_of_a_call_takes_its_buffers_back(own_path):
-    with connect(own_path) as comm:
+def test_freeing_in_the_middle_of_a_call_takes_its_buffers_back(path):
+    with connect(path) as comm:
         set_up_gpu(comm)
-        nbytes = 4 << 20 if own_path in NETWORK_PATHS else 50_000  # too long to be sent ahead
+        nbytes = 4 << 20 if path in NETWORK_PATHS else 50_000  # too long to be sent ahead
         buffer, counts = zeros(nbytes, "uint8", shared=True), [nbytes] + [0] * (comm.size - 1)
         if comm.rank == 0:
             with alarm(comm.Free), pytest.raises(sdmacoll.Error, match="closed"):
@@ -192,7 +192,7 @@ def test_freeing_in_the_middle_of_a_call_takes_its_buffers_back(own_path):
                 comm.Allgatherv(b"", [xp.zeros_like(buffer), counts])
 
 
-def test_a_handler_or_thread_cannot_enter_a_call_in_progress(own_path):
+def test_a_handler_or_thread_cannot_enter_a_call_in_progress(path):
     refusals = []
 
     def intrude():
@@ -208,7 +208,7 @@ def test_a_handler_or_thread_cannot_enter_a_call_in_progress(own_path):
         thread.join()
         release(range(1, comm.size))
 
-    with connect(own_path) as comm:
+    with connect(path) as comm:
         if comm.rank == 0:
             with alarm(intrude_both_ways):
                 comm.Barrier()
@@ -218,9 +218,9 @@ def test_a_handler_or_thread_cannot_enter_a_call_in_progress(own_path):
             comm.Barrier()
 
 
-def test_a_peer_that_leaves_is_named(own_path):
-    comm = connect(own_path)
-    win = comm.window(1, device=device_of(own_path))
+def test_a_peer_that_leaves_is_named(path):
+    comm = connect(path)
+    win = comm.window(1, device=device_of(path))
     if comm.rank == 1:
         with pytest.raises(KeyError), comm, win:
             raise KeyError("oops")
@@ -249,7 +249,7 @@ def test_waiting_keeps_mpi_moving(comm):
 def test_a_waiter_sleeps(path):
     """A busy machine can inflate one round's CPU time, but a waiter that spins fails them all."""
     with connect(path) as comm:
-        shares, most = [], 0.25 if path == "mpi" else 0.1  # MPI has nothing to sleep on
+        shares, most = [], 0.25 if counter_of(path) == "mpi" else 0.1  # MPI has nothing to sleep on
         while len(shares) < 4 and WORLD.allreduce(min(shares, default=1) >= most):
             comm.Barrier()
             cpu, start = time.process_time(), time.monotonic()
@@ -296,6 +296,3 @@ def test_a_stall_suggests_the_raw_communicator(path):
             with pytest.raises(sdmacoll.TimeoutError, match="on the raw communicator"):
                 comm.Barrier()
         WORLD.Barrier()
-        if comm.rank and path == "mpi":  # so that MPI's request ends
-            with suppress(sdmacoll.PeerLostError):
-                comm.Barrier()

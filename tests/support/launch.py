@@ -18,7 +18,7 @@ OPEN_MPI_LIBRARY = {"MPI4PY_LIBMPI": str(OPEN_MPI / "lib" / "libmpi.so.40")}
 # MPI then loads UCX 1.22 in place of its own 1.20, and sdmacoll uses what MPI has loaded.
 NEWER_UCX = {"LD_LIBRARY_PATH": str(Path(sys.prefix) / "ucx-1.22" / "libucx" / "lib")}
 TWO_MACHINES = {"MPIR_CVAR_NUM_CLIQUES": "2"}  # MPICH then treats the ranks as on two machines
-BY_MPI = TWO_MACHINES | {"SDMACOLL_UCX_TLS": "none", "UCX_LOG_LEVEL": "fatal"}  # UCX cannot start
+BY_MPI = TWO_MACHINES | {"SDMACOLL_NETWORK": "mpi"}
 # Hides a rank's death from the launcher for a while.
 LINGERING_SHELL = ["sh", "-c", '"$@"; status=$?; sleep 1.5; exit $status', "sh"]
 

@@ -9,30 +9,35 @@ from mpi4py import MPI
 
 import sdmacoll
 from sdmacoll._api import connection
+from sdmacoll._transport.net import ucx
 from sdmacoll._transport.sdma.transport import packets_executed
-from sdmacoll._transport.ucx import connect as ucx
 from sdmacoll._ucx.library import NoUcxError
 
 from .arrays import ON_GPU, empty, xp
 
-# "staged" is shm without process_vm_readv. "mpi" is what machines without UCX use.
-# "ucx" uses UCX between all ranks. "hosts" is `auto`, in a job that spans machines.
+# "staged" is shm without process_vm_readv. "ucx" and "mpi" use that network between all ranks.
+# "hosts" is `auto`, in a job that spans machines, whose network is SDMACOLL_NETWORK.
 # "gpu" keeps GPU arrays there, and "gpu-hosts" is that path in a job that spans machines.
 PATHS = os.environ.get("SUITE_PATHS", "gpu" if ON_GPU else "shm staged sdma mpi").split()
 GPUS_ARE_FAR = PATHS == ["gpu-hosts"]
 PATHS = ["gpu"] if GPUS_ARE_FAR else PATHS
-OWN_PATHS = [path for path in PATHS if path != "mpi"]
-NETWORK_PATHS = ("ucx", "hosts", *["gpu"] * GPUS_ARE_FAR)
+NETWORK = os.environ.get("SDMACOLL_NETWORK", "ucx")
+NETWORK_PATHS = ("ucx", "mpi", "hosts", *["gpu"] * GPUS_ARE_FAR)
 ENGINE = os.environ.get("SUITE_ENGINE")  # what a simulated job must end up with
 
 
 @contextmanager
-def without_ucx():
+def over_mpi():
+    """Each rank of a communicator that is made inside counts as a machine."""
     with (
-        mock.patch.object(connection, "is_on_one_machine", return_value=False),
-        mock.patch.object(ucx, "network", side_effect=NoUcxError("UCX was not found")),
+        mock.patch.object(connection, "machines_of", lambda comm: [[r] for r in range(comm.size)]),
+        mock.patch.dict(os.environ, SDMACOLL_NETWORK="mpi"),
     ):
         yield
+
+
+def without_ucx():
+    return mock.patch.object(ucx, "network", side_effect=NoUcxError("UCX was not found"))
 
 
 @contextmanager
@@ -40,7 +45,7 @@ def configured(path):
     """Communicators made inside take `path`, given the transport that this yields."""
     with (
         mock.patch.dict(os.environ, SDMACOLL_CMA="0" if path == "staged" else "1"),
-        without_ucx() if path == "mpi" else nullcontext(),
+        over_mpi() if path == "mpi" else nullcontext(),
     ):
         yield {"staged": "shm", "mpi": "auto", "gpu": "auto", "hosts": "auto"}.get(path, path)
 
@@ -52,8 +57,8 @@ def connect(path, timeout=None):
 
 def counter_of(path):
     if GPUS_ARE_FAR and path != "mpi":
-        return "ucx"
-    return {"staged": "shm", "gpu": "sdma", "hosts": "ucx"}.get(path, path)
+        return NETWORK
+    return {"staged": "shm", "gpu": "sdma", "hosts": NETWORK}.get(path, path)
 
 
 def only(path, calls, barriers=0):
@@ -64,7 +69,7 @@ def only(path, calls, barriers=0):
 
 
 def is_far(comm, first, second):
-    """Whether UCX carries the messages between those ranks."""
+    """Whether a network carries the messages between those ranks."""
     return not any({first, second} <= set(ranks) for ranks in comm._connected().machines)
 
 
@@ -90,7 +95,7 @@ def effective(path, comm):
 
 @contextmanager
 def takes_route(comm, route, sends=False):
-    """The block makes one call. `route` is None for MPI. `sends` is whether peers get our bytes."""
+    """The block makes one call. `sends` is whether peers get our bytes."""
     calls = comm._connected().calls
     before, packets = calls.routes(), packets_executed()["atomic"]
     by_gpu, was_set_up = calls.by_gpu, calls.gpu is not None
@@ -101,10 +106,10 @@ def takes_route(comm, route, sends=False):
     taken = [name for name, count in calls.routes().items() if count != before[name]]
     if GPUS_ARE_FAR:
         assert taken == [route]
-    elif comm._connected().path == "ucx":  # its messages go whole, or are pushed
+    elif comm._connected().path in ("ucx", "mpi"):  # its messages go whole, or are pushed
         assert taken in (["eager"], ["push"])
     else:
-        assert taken in ([[one] for one in route.split(" or ")] if route else [[]])
+        assert taken in ([[one] for one in route.split(" or ")])
     used_engine = packets_executed()["atomic"] > packets
     assert used_engine == (comm._connected().path == "sdma" and route != "eager")
     assert calls.by_gpu - by_gpu == (ON_GPU and comm._connected().serves_gpus)

@@ -1,1 +1,1 @@
-"""What MPI carries out, for communicators that our transports cannot serve."""
+"""The calls that go to MPI's own collectives."""

@@ -1,13 +1,11 @@
 """MPI's own requests, with our timeout, and with packed copies that are unpacked in time."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
 
 from mpi4py import MPI
 
-from ..._base.errors import Error, TruncationError
 from ..byte_messages import Bytes
 from ..grequests import nullify
 from ..wait import wait_until
@@ -30,8 +28,7 @@ class Header(Protocol):
 
 
 class MpiRequest(MPI.Request):
-    what, awaited = "a request", "a peer"
-    find_loss: Callable[[str], Error | None] | None = None  # given `what`
+    what = "a request"
     timeout: float | None = None
     header: Header | None = None  # ends first, unless MPI's would never end
     advance: Callable[[], object] | None = None  # that of its Unpacking
@@ -50,20 +47,17 @@ class MpiRequest(MPI.Request):
         if self.header:
             self.header.wait()
         if self.timeout is None:
-            with explaining_truncation(self.what):
-                for _ in range(_EAGER_TESTS):  # MPI's Wait would hold up signals
-                    if (not self.advance or self.advance()) and MPI.Request.Test(self, status):
-                        return True
-        what = f"{self.what} is waiting for {self.awaited}"
-        find_loss = partial(self.find_loss, self.what) if self.find_loss else None
-        wait_until(lambda: self.Test(status), what, self.timeout, find_loss)
+            for _ in range(_EAGER_TESTS):  # MPI's Wait would hold up signals
+                if (not self.advance or self.advance()) and MPI.Request.Test(self, status):
+                    return True
+        what = f"{self.what} is waiting for the other ranks"
+        wait_until(lambda: self.Test(status), what, self.timeout)
         return True
 
     def Test(self, status: MPI.Status | None = None) -> bool:
         if self.header:
             self.header.test()
-        with explaining_truncation(self.what):
-            return bool(not self.advance or self.advance()) and super().Test(status)
+        return bool(not self.advance or self.advance()) and super().Test(status)
 
     def Get_status(self, status: MPI.Status | None = None) -> bool:
         if self.advance:
@@ -81,14 +75,6 @@ class MpiRequest(MPI.Request):
     def test(self, status: MPI.Status | None = None) -> tuple[bool, None]:
         return self.Test(status), None
 
-    def Cancel(self) -> None:
-        super().Cancel()
-        if self.advance:
-            self.advance()
-
-    def cancel(self) -> None:
-        self.Cancel()
-
     def Free(self) -> None:
         if self:
             _orphans.append(MPI.Request(self).Test)
@@ -98,12 +84,10 @@ class MpiRequest(MPI.Request):
 def adopt(
     started: MPI.Request,
     what: str,
-    awaited: str,
     timeout: float | None,
-    received: Bytes | None = None,
-    copies: Copies | None = None,
-    is_receive: bool = False,
-    keeps_buffers: bool = False,
+    received: Bytes | None,
+    copies: Copies,
+    keeps_buffers: bool,
 ) -> MpiRequest:
     """`copies` deliver what `received` gets. With those, or `keeps_buffers`, the buffers outlive a
     request that is dropped."""
@@ -112,7 +96,7 @@ def adopt(
             if not (orphan := _orphans.pop(0))():
                 _orphans.append(orphan)
     if (copies or keeps_buffers) and can_unpack_in_time():
-        unpacking = Unpacking(started, copies or (), is_receive)
+        unpacking = Unpacking(started, copies)
         request = MpiRequest(unpacking.request)
         request.advance = unpacking.advance
     else:
@@ -120,18 +104,5 @@ def adopt(
         request.is_private = bool(copies) or keeps_buffers
         if copies and received is not None:
             request.unpack = unpack_on_release(received, copies)
-    request.what, request.awaited, request.timeout = what, awaited, timeout
+    request.what, request.timeout = what, timeout
     return request
-
-
-@contextlib.contextmanager
-def explaining_truncation(what: str) -> Iterator[None]:
-    try:
-        yield
-    except MPI.Exception as error:
-        if error.error_class != MPI.ERR_TRUNCATE or isinstance(error, TruncationError):
-            raise
-        raise TruncationError(
-            f"{what} got a message that is longer than its buffer, so it was truncated. Pass a "
-            "larger buffer; Probe tells a message's size."
-        ) from error

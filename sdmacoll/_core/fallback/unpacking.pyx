@@ -30,13 +30,12 @@ cdef class Unpacking:
     """It is compiled so that Ctrl-C cannot come between two of its steps."""
 
     cdef readonly object request
-    cdef object _started, _status, _error
+    cdef object _started, _error
     cdef list _copies
-    cdef bint _is_busy, _is_done, _must_cancel, _is_receive, _is_cancellable
+    cdef bint _is_busy, _is_done
 
-    def __init__(self, started, copies, bint is_receive):
-        self._is_receive = is_receive
-        self._started, self._copies, self._status = started, list(copies), MPI.Status()
+    def __init__(self, started, copies):
+        self._started, self._copies = started, list(copies)
         self.request = start_request(self)
         if not IS_POLLED:
             _start_watching()
@@ -58,10 +57,7 @@ cdef class Unpacking:
 
     cdef bint _deliver(self) except -1:
         try:
-            if self._started and self._must_cancel:
-                self._must_cancel = False
-                self._started.Cancel()
-            if self._started and not self._started.Test(self._status):
+            if self._started and not self._started.Test():
                 return False
             while self._copies:
                 self._copies[0]()
@@ -74,9 +70,6 @@ cdef class Unpacking:
         self.advance()
 
     def on_query(self, status):
-        status.source, status.tag = self._status.source, self._status.tag
-        status.count = self._status.count if self._is_receive else 0  # or else it is undefined
-        status.cancelled = self._is_cancellable and self._status.cancelled
         if self._error is not None:
             raise MPI.Exception(getattr(self._error, "error_class", MPI.ERR_OTHER))
 
@@ -84,8 +77,7 @@ cdef class Unpacking:
         pass
 
     def on_cancel(self, completed):
-        # Later, since MPICH holds a lock that Cancel needs.
-        self._must_cancel = self._is_cancellable = True
+        raise MPI.Exception(MPI.ERR_REQUEST)  # as for any collective
 
 
 def _watch():

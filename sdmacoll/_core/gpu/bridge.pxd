@@ -4,8 +4,8 @@ from libcpp cimport bool
 from ..._base.native cimport u32, u64
 from ..._gpu.device cimport arena_of, offset_of
 from ..._gpu.proxy_thread cimport Errand, RingControl
-from ..._transport.ucx.native cimport Span, Zone
-from ..._transport.ucx.transport cimport UcxTransport
+from ..._transport.net.native cimport Span, Zone
+from ..._transport.net.transport cimport NetTransport
 
 
 cdef extern from "bridge.h" namespace "sdmacoll" nogil:
@@ -59,7 +59,7 @@ cdef struct OwnQueue:
 @cython.final
 cdef class Bridge:
     cdef NativeBridge* native
-    cdef UcxTransport transport
+    cdef NetTransport transport
     cdef object pinned
     cdef int size
     cdef u64 reserved  # bytes of the post

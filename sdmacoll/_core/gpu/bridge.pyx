@@ -9,7 +9,7 @@ from ..team cimport Team
 
 from ..._base import settings
 from ..._base.errors import Error
-from ..._transport.ucx.connect import fresh_ids, reaches_gpu_memory, share_window
+from ..._transport.net.connect import fresh_ids, reaches_gpu_memory, share_window
 
 
 cdef enum:
@@ -40,7 +40,8 @@ cdef class Bridge:
                 f"GPU arrays reach at most {kMostFarRanks} ranks, not {team.size}; Split the "
                 "communicator, or pass host arrays")
         is_direct = all(boot.share(
-            settings.GPU_DIRECT.get() and reaches_gpu_memory(crew.gpu.runtime.vendor)))
+            settings.GPU_DIRECT.get()
+            and reaches_gpu_memory(team.transport, crew.gpu.runtime.vendor)))
         team.transport.renumber(fresh_ids(boot))
         self.size, self.transport = team.size, team.transport.sibling()
         taken = []

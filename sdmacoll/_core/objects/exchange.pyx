@@ -71,7 +71,7 @@ cdef class Exchange:
 
     cdef int give_up(self, error) except -1:
         """The call was cut short after its opening."""
-        return self.calls.fail(error)
+        return self.calls.executor.team.fail(error)
 
     cdef object finish(self, result):
         cdef Failure failure = self.failure
@@ -107,8 +107,7 @@ cdef class Exchange:
         return obj
 
     cdef object mover_of_pieces(self, int peer, bint sends):
-        return partial(
-            self.comm.p2p._move_piece, self.calls.executor, LABELS[self.name], peer, sends)
+        return partial(self.comm.p2p._move_piece, self.calls.executor, peer, sends)
 
     cdef int send_pieces(self, list pieces, int peer) except -1:
         for piece in pieces or ():
@@ -128,7 +127,7 @@ cdef class Exchange:
 
     def broadcast_piece(self, int root, piece):
         """Returns a copy on the root. Peers on its machine read a long one while it makes that."""
-        if piece.nbytes < PULLED_BYTES or len(self.calls.machines) > 1:
+        if piece.nbytes < PULLED_BYTES or self.calls.executor.team.network is not None:
             self.go_on(BCAST, None, piece, root)
             return piece.copy() if self.rank == root else piece
         copy, counts = np.empty_like(piece) if self.rank == root else piece, [0] * self.size

@@ -2,7 +2,6 @@ from typing import Any, Literal
 
 from mpi4py import MPI
 
-from ..fallback.messages import MpiMessages
 from .messenger import Messenger
 from .task import Counts
 
@@ -11,9 +10,7 @@ class PointToPoint:
     def _counts(self) -> Counts: ...
     def _connect(
         self,
-        size: int,
-        messenger: Messenger | None,
-        fallback: MpiMessages | None,
+        messenger: Messenger,
         no_requests: str | None,
         timeout: float | None,
         serves_gpus: bool,

@@ -6,7 +6,7 @@ from libc.limits cimport INT_MAX
 from libc.string cimport memset
 
 from ..._base.native cimport back_off, load_system, u64
-from ..buffers cimport READ, UPDATE, Buffer, may_overlap, new_buffer, take
+from ..buffers cimport READ, UPDATE, may_overlap, new_buffer, take
 from ..clock cimport now
 from ..executor cimport GIL_FREE_BYTES
 from ..habits cimport WORTH_A_THREAD
@@ -38,12 +38,10 @@ cdef class PointToPoint:
     """Tagged messages with mpi4py's call shapes, in a matching space of their own."""
 
     cdef Messenger messenger
-    cdef object fallback    # used if there is no messenger
     cdef str no_requests    # why nonblocking calls are refused, or None
     cdef bint serves_gpus   # or else GPU arrays pass through host memory
     cdef object order
     cdef int size
-    cdef u64 highest_tag
     cdef double next_inspection
     cdef MessageTask spare, second_spare  # so that blocking calls allocate nothing
     cdef readonly Counts _counts
@@ -51,31 +49,19 @@ cdef class PointToPoint:
     def __cinit__(self):
         self._counts = Counts()
 
-    def _connect(self, int size, Messenger messenger, fallback, str no_requests, timeout,
-                 bint serves_gpus):
-        self.size, self.messenger, self.fallback = size, messenger, fallback
-        self.highest_tag = INT_MAX if fallback is None else MPI.COMM_WORLD.Get_attr(MPI.TAG_UB)
+    def _connect(self, Messenger messenger, str no_requests, timeout, bint serves_gpus):
+        self.size, self.messenger, self.serves_gpus = messenger.team.size, messenger, serves_gpus
         self.no_requests, self.order = no_requests, Order(timeout)
-        self.serves_gpus = serves_gpus and messenger is not None
-        self.spare = self.second_spare = None
 
     def Send(self, buf, int dest, long tag=0):
         """Send, and return once the buffer may be reused."""
-        if self.messenger is None:
-            request = self.start_in_mpi(SENDING, buf, dest, tag)
-            self.fallback.wait_for_send(request)
-        else:
-            self.perform(SENDING, buf, dest, tag, None)
+        self.perform(SENDING, buf, dest, tag, None)
 
     def Recv(self, buf, int source=ANY_SOURCE, long tag=ANY_TAG, status=None):
         """Receive a message, which may be shorter than the buffer."""
         if status is not None:
             check_status(status)
-        if self.messenger is None:
-            request = self.start_in_mpi(RECEIVING, buf, source, tag)
-            self.fallback.wait_for_receive(request, status)
-        else:
-            self.perform(RECEIVING, buf, source, tag, status)
+        self.perform(RECEIVING, buf, source, tag, status)
 
     def Isend(self, buf, int dest, long tag=0):
         """Start a Send, and return its request."""
@@ -88,23 +74,15 @@ cdef class PointToPoint:
     def Sendrecv(self, sendbuf, int dest, long sendtag=0, recvbuf=None, int source=ANY_SOURCE,
                  long recvtag=ANY_TAG, status=None):
         """Send and receive at once. The buffers may overlap."""
-        cdef MessageTask send = self.borrow(), recv = self.borrow()
         check_status(status)
         self.begin()
+        cdef MessageTask send = self.borrow(), recv = self.borrow()
         try:
             self.prepare(send, SENDING, sendbuf, dest, sendtag, "sendbuf")
             self.prepare(recv, RECEIVING, recvbuf, source, recvtag, "recvbuf")
             if may_overlap(send.buffer, recv.buffer):
                 send.buffer.make_private()
                 send.message.address = send.buffer.address
-            if self.messenger is None:
-                incoming = self.hand_to_mpi(recv, source, recvtag)
-                outgoing = self.hand_to_mpi(send, dest, sendtag)
-                try:
-                    self.fallback.wait_for_receive(incoming, status)
-                finally:
-                    self.fallback.wait_for_send(outgoing)
-                return
             self.finish_preparing(send)
             self.finish_preparing(recv)
             self.submit(recv)
@@ -132,11 +110,9 @@ cdef class PointToPoint:
         """Say whether a message could be received now, and describe it in `status`."""
         return self.probe(source, tag, status, False)
 
-    def _move_piece(self, CollectiveLane collectives, str call, int peer, bint sends, piece):
-        """Of the current call in `collectives`, if there is that. It counts as no message."""
-        if self.messenger is None:
-            return self.fallback.move_piece(call, peer, sends, piece)
-        admit(self.messenger)
+    def _move_piece(self, CollectiveLane collectives, int peer, bint sends, piece):
+        """Of the current call in `collectives`. It counts as no message."""
+        self.begin()
         cdef MessageTask task = self.borrow()
         try:
             self.prepare(task, SENDING if sends else RECEIVING, piece, peer, 0, "buf")
@@ -150,7 +126,7 @@ cdef class PointToPoint:
             self.end()
 
     cdef inline int perform(self, Role role, buf, int peer, long tag, status) except -1:
-        admit(self.messenger)
+        self.begin()
         cdef MessageTask task = self.borrow()
         try:
             self.prepare(task, role, buf, peer, tag, "buf")
@@ -163,12 +139,10 @@ cdef class PointToPoint:
             self.end()
 
     cdef object start(self, Role role, buf, int peer, long tag):
-        if self.messenger is None:
-            return self.start_in_mpi(role, buf, peer, tag, True)
         if self.no_requests is not None:
             raise Error(self.no_requests)
+        self.begin()
         cdef MessageTask task = self.new_task()
-        admit(self.messenger)
         try:
             self.prepare(task, role, buf, peer, tag, "buf")
             task.buffer.refuse_overreach()
@@ -182,12 +156,10 @@ cdef class PointToPoint:
 
     cdef bint probe(self, int source, long tag, status, bint blocking) except -1:
         check_status(status)
-        cdef MessageTask task = self.borrow()
         self.begin()
+        cdef MessageTask task = self.borrow()
         try:
             self.prepare(task, PROBING, None, source, tag, "buf")
-            if self.messenger is None:
-                return self.fallback.probe(source, tag, status, blocking)
             self.submit(task)
             if not blocking and not load_system(&task.job.done):
                 self.give_up_probe(task)
@@ -220,7 +192,7 @@ cdef class PointToPoint:
         cdef Message* message = &task.message
         memset(message, 0, sizeof(Message))
         message.role, message.peer, message.tag = role, peer, tag
-        if not 0 <= peer < self.size or <u64>tag > self.highest_tag:
+        if not 0 <= peer < self.size or <u64>tag > INT_MAX:
             self.read_specials(message, tag)
         if message.peer != NOBODY and role != PROBING:
             if task.buffer.role is not name:
@@ -251,10 +223,10 @@ cdef class PointToPoint:
                 f"ranks 0 to {self.size - 1}; for no rank, use MPI.PROC_NULL")
         if tag == ANY_TAG and not sending:
             message.tag = ANY
-        elif <u64>tag > self.highest_tag:
+        elif <u64>tag > INT_MAX:
             raise MpiValueError(
                 MPI.ERR_TAG,
-                f"tag is {tag}, but tags are 0 to {self.highest_tag}, and only a receive or a "
+                f"tag is {tag}, but tags are 0 to {INT_MAX}, and only a receive or a "
                 "probe takes MPI.ANY_TAG")
         return 0
 
@@ -287,48 +259,24 @@ cdef class PointToPoint:
             raise task.error
         return 0
 
-    cdef object start_in_mpi(self, Role role, buf, int peer, long tag, bint outlasts_call=False):
-        cdef MessageTask task = self.borrow()
-        self.begin()
-        try:
-            self.prepare(task, role, buf, peer, tag, "buf")
-            return self.hand_to_mpi(task, peer, tag, outlasts_call)
-        finally:
-            self.give_back(task)
-
-    cdef object hand_to_mpi(self, MessageTask task, int peer, int tag, bint outlasts_call=False):
-        cdef Buffer buffer = task.buffer
-        if task.message.role == SENDING:
-            request = self.fallback.send(buffer.as_bytes(), peer, tag, outlasts_call)
-        else:
-            request = self.fallback.receive(
-                buffer.as_bytes(), peer, tag, buffer.copies, outlasts_call)
-        self._counts.by_mpi += peer != PROC_NULL
-        return request
-
-    cdef int begin(self) except -1:
-        if self.messenger is not None:
-            return admit(self.messenger)
-        if self.fallback is None:
+    cdef inline int begin(self) except -1:
+        if self.messenger is None:
             raise Error(
                 "comm.p2p is not set up: the communicator is MPI.COMM_NULL, or is from Idup. For "
                 "the latter, call Barrier() on all its ranks first")
-        self.fallback.check_open()
-        return 0
+        return admit(self.messenger)
 
     cdef inline int end(self) except -1:
-        if self.messenger is not None:
-            leave(self.messenger.team)
-            if self.messenger.requests:
-                step_back(self.messenger)
-            drain_mpi_if_due()
+        leave(self.messenger.team)
+        if self.messenger.requests:
+            step_back(self.messenger)
+        drain_mpi_if_due()
         return 0
 
     cdef MessageTask new_task(self):
         cdef MessageTask task = MessageTask.__new__(MessageTask)
         task.lane, task.job, task.counts = self.messenger, &task.message.job, self._counts
-        task.buffer = new_buffer(
-            "buf", self.order, self.messenger is not None and self.messenger.team.transport.maps)
+        task.buffer = new_buffer("buf", self.order, self.messenger.team.transport.maps)
         return task
 
     cdef inline MessageTask borrow(self):
@@ -341,5 +289,4 @@ cdef class PointToPoint:
     cdef inline void give_back(self, MessageTask task) noexcept:
         task.let_go()
         task.error, task.cancelled = None, False
-        if task.lane is self.messenger:
-            self.spare, self.second_spare = task, self.spare
+        self.spare, self.second_spare = task, self.spare

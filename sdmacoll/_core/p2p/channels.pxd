@@ -25,6 +25,7 @@ cdef enum:
     MAPPED = 1  # the place is a heap offset, not an address
     HELPS = 2   # the sender is waiting, and can do a share of the copy
     IN_GPU = 4  # the buffer is in GPU memory, and any place is a GPU's
+    BULK = 16   # the sender has started a bulk transfer, whose tag is the place
     TYPED = 8   # it has a typemap, so that only its own rank can copy it
 
 
@@ -45,7 +46,7 @@ cdef struct Envelope:
     u64 stamp  # a signal: how often the slot has been filled
     u8 kind
     u8 flags
-    unsigned short note  # a message's; in a grant to a far rank, the bytes of UCX's key
+    unsigned short note  # a message's
     int tag
     u64 nbytes
     u64 signature

@@ -43,7 +43,7 @@ cdef inline u64 carried(const Envelope* envelope) noexcept nogil:
     """The bytes that go through the ring."""
     if envelope.kind == FRAGMENT or (envelope.kind == WHOLE and envelope.nbytes > SHORT_BYTES):
         return envelope.nbytes
-    return envelope.note if envelope.kind == GRANT else 0
+    return 0
 
 
 cdef inline u64 whole_lines(u64 nbytes) noexcept nogil:
@@ -101,6 +101,7 @@ cdef class Channels:
             channel.incoming = <const Envelope*>(link.inbox + CREDIT_WORDS)
             if channel.is_far:
                 channel.incoming_ring = <const char*>self.team.payload_of(peer)
+                channel.largest_payload = min(ring // 4, self.team.network.network.eager_bytes)
                 continue
             channel.incoming_ring = <const char*>(own + self.team.seats[peer] * ring)
             if self.queued:
@@ -118,7 +119,7 @@ cdef class Channels:
             channel.limit[index] + load_system(channel.credits + index) * channel.quantum[index])
 
     cdef bint send(self, int peer, Envelope* envelope, const char* payload) noexcept nogil:
-        """Returns False if there is no room. `payload` is for a WHOLE, a FRAGMENT or a key."""
+        """Returns False if there is no room. `payload` is for a WHOLE or a FRAGMENT."""
         cdef Channel* channel = &self.ends[peer]
         cdef u64 count = channel.used[<int>ENVELOPES], nbytes = carried(envelope)
         cdef u64 cost = ring_cost(channel, channel.used[<int>RING], nbytes), position = 0

@@ -1,5 +1,5 @@
 from ..._base.native cimport Condition, u64
-from ..._transport.ucx.native cimport Loan
+from ..._transport.net.native cimport Bulk
 from ..lane cimport Job
 from ..planner cimport Route
 
@@ -53,10 +53,10 @@ cdef struct Message:
     bint owes_word   # TAKEN or PUSHED
     bint awaits_peer
 
-    # With a rank on another machine.
-    Loan loan          # of a receive's buffer
-    void* key          # a send's copy of the key to that
-    Condition landing  # holds once its put has landed
+    # A long message with a rank on another machine, of which both sides move all `end` bytes.
+    Bulk* bulk
+    Condition landing  # holds once the slice from `next` has moved; its word is NULL between slices
+    double overdue_at  # once its sender has left in good order, or 0
 
     # Of a buffer in GPU memory, where `address` is 0 or that of `temporary`.
     u64 gpu_address

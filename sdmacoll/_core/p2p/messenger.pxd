@@ -28,7 +28,7 @@ cdef class Messenger(Lane):
     cdef vector[Traffic] traffic
     cdef Node receives   # not matched yet, in order
     cdef Node probes
-    cdef Node unready    # they wait for the GPU work before them, or for their put to land
+    cdef Node unready    # they wait for the GPU work before them, or for a slice to move
     cdef Node arrivals   # in order
     cdef int unfinished
     cdef bint is_closing

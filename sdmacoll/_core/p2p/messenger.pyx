@@ -18,7 +18,8 @@ from ..signatures cimport CLASHES, FITS, TRANSPOSED, Fit, fit_of
 from ..team cimport PRESENT
 from . cimport gpus
 from .channels cimport (
-    BACKLOG, GRANT, OFFER, RING, SLOTS, TAKEN, WHOLE, Channel, backlog_cost, next_arrival)
+    BACKLOG, ENVELOPES, GRANT, OFFER, RING, SLOTS, TAKEN, WHOLE, Channel, backlog_cost,
+    next_arrival)
 from .message cimport ANY, EXACT, LENIENT, NOBODY, PIECE, PROBING, RECEIVING, SENDING
 from .rendezvous cimport (
     FAILED, LONG_COPY, NOT_READY, RESTING, UNMAPPABLE, WORKED, Work, accept, has_work, hear, offer,
@@ -120,11 +121,10 @@ cdef class Messenger(Lane):
 
     cdef void end(self, Message* message) noexcept nogil:
         self.unfinished -= 1
-        if message.loan.memory != NULL and not message.awaits_peer:
-            self.team.network.take_back(&message.loan)
-        elif message.key != NULL:
-            free(message.key)
-            message.key = NULL
+        if message.bulk != NULL:
+            self.team.network.close_bulk(message.bulk)
+            message.bulk = NULL
+            message.landing.word = NULL
         finish(&message.job)
 
     cdef inline bint announce(self, Message* message) noexcept nogil:
@@ -144,8 +144,11 @@ cdef class Messenger(Lane):
             message.route = EAGER
             self.end(message)
             return True
+        if not self.channels.has_room(message.peer, ENVELOPES, 1):
+            return False
         message.id = self.last_id + 1
         if not offer(self.channels, message):
+            store_system(&self.halted, True)
             return False
         self.last_id += 1
         message.committed = True

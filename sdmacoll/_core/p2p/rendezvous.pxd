@@ -8,7 +8,7 @@ cdef enum Work:
     LONG_COPY   # is next
     WORKED      # and there is more
     RESTING     # this side has done all it can
-    NOT_READY   # the GPU work before the call has not ended, or a put has not landed
+    NOT_READY   # the GPU work before the call has not ended, or a slice has not moved
     UNMAPPABLE
     FAILED      # in the GPU's runtime, or for want of memory
 
@@ -17,6 +17,7 @@ cdef bint offer(Channels channels, Message* message) noexcept nogil
 cdef bint accept(Channels channels, Message* message, const Envelope* offer) noexcept nogil
 cdef void hear(Message* message, const Envelope* envelope, const char* payload) noexcept nogil
 cdef Work work(Channels channels, Message* message, u64 most) noexcept nogil
+cdef bint is_arriving(Channels channels, Message* message) noexcept nogil
 
 
 cdef inline bint has_work(const Message* message) noexcept nogil:

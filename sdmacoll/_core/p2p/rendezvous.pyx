@@ -1,8 +1,5 @@
 """Moves a message that was offered rather than sent whole. The receiver chooses the route."""
 
-from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy
-
 from ..._base.lines cimport CACHE_LINE
 from ..._base.native cimport holds, kGet, kPut, kWhole, load_system
 from ..._memory.arenas cimport Arenas
@@ -10,18 +7,21 @@ from ..._memory.pool cimport share_again
 from ..._transport.contract cimport Abilities
 from ..._transport.shm.copy cimport copy_bytes
 from ..._transport.shm.typemap cimport is_typed
+from ..clock cimport now
 from ..fences cimport finish_loads
 from ..planner cimport PULL, PUSH, SPLIT, STAGED
-from ..team cimport PRESENT
+from ..team cimport FAILED as GAVE_UP, PRESENT
 from . cimport gpus
-from .channels cimport FRAGMENT, GRANT, HELPS, IN_GPU, MAPPED, OFFER, PUSHED, TAKEN, TYPED
+from .channels cimport BULK, FRAGMENT, GRANT, HELPS, IN_GPU, MAPPED, OFFER, PUSHED, TAKEN, TYPED
 from .message cimport SENDING
 
 
 cdef enum:
     SLICE = 1 << 20  # the most that is copied under one hold of the lane's lock
     SMALLEST_SPLIT = 32 << 10
-    LONGEST_KEY = 4 << 10  # it fits the smallest ring
+    BULK_SLICE = 4 << 20
+
+cdef double LAST_BYTES = 2.0  # seconds, for those of a send that has ended to arrive
 
 
 cdef inline u64 heap_offset(Channels channels, const Message* message) noexcept nogil:
@@ -38,11 +38,16 @@ cdef inline void name_buffer(Channels channels, const Message* message,
 
 
 cdef bint offer(Channels channels, Message* message) noexcept nogil:
-    """Returns False if the channel has no room."""
+    """The channel has room. Returns False if there is no memory for it."""
     cdef Envelope envelope
     envelope.kind, envelope.tag, envelope.nbytes = OFFER, message.tag, message.nbytes
     envelope.note, envelope.signature = message.note, message.signature
     envelope.content.terms.id = message.id
+    if channels.ends[message.peer].is_far:
+        if not open_bulk(channels, message, 0, message.nbytes):
+            return False
+        envelope.flags, envelope.content.terms.place = BULK, message.bulk.tag
+        return channels.send(message.peer, &envelope, NULL)
     name_buffer(channels, message, &envelope)
     if message.helps:
         envelope.flags |= HELPS
@@ -52,24 +57,57 @@ cdef bint offer(Channels channels, Message* message) noexcept nogil:
     return channels.send(message.peer, &envelope, NULL)
 
 
-cdef bint lend(Channels channels, Message* message) noexcept nogil:
-    if not channels.team.network.lend(message.address, message.wanted, &message.loan):
+cdef bint open_bulk(Channels channels, Message* message, u64 tag, u64 length) noexcept nogil:
+    """The network matches the two sides, so neither needs a word from the other."""
+    message.wanted = min(length, message.nbytes)
+    cdef bint is_awkward = is_typed(message.address) or message.wanted < length
+    message.route, message.end = PUSH, length
+    message.bulk = channels.team.network.open_bulk(
+        message.peer, message.role == SENDING, tag, is_awkward * min(length, <u64>BULK_SLICE))
+    return message.bulk != NULL
+
+
+cdef Work move_bulk(Channels channels, Message* message) noexcept nogil:
+    cdef u64 nbytes = min(message.end - message.next, <u64>BULK_SLICE)
+    cdef char* own = <char*>message.address + message.next
+    cdef char* scratch = message.bulk.scratch
+    if message.landing.word == NULL:
+        if scratch != NULL and message.role == SENDING:
+            copy_bytes(scratch, own, nbytes)
+        message.landing = channels.team.network.move_slice(
+            message.bulk, <u64>(own if scratch == NULL else scratch), nbytes)
+    if not holds(message.landing):
+        return NOT_READY
+    if message.role != SENDING and load_system(
+            &channels.team.presences[message.peer].state) >= GAVE_UP:
+        return lose_peer(message)
+    if scratch != NULL and message.role != SENDING and message.next < message.wanted:
+        copy_bytes(own, scratch, min(nbytes, message.wanted - message.next))
+    message.next += nbytes
+    message.landing.word = NULL
+    return WORKED if has_work(message) else RESTING
+
+
+cdef bint is_arriving(Channels channels, Message* message) noexcept nogil:
+    """Whether a receive may yet end, though its sender has done its part and left."""
+    if message.bulk == NULL or message.role == SENDING or message.awaits_peer or not load_system(
+            &channels.team.presences[message.peer].orderly):
         return False
-    if message.loan.key_bytes > LONGEST_KEY:
-        channels.team.network.take_back(&message.loan)
-    return message.loan.memory != NULL
+    message.overdue_at = message.overdue_at or now() + LAST_BYTES
+    return now() < message.overdue_at
 
 
 cdef bint accept(Channels channels, Message* message, const Envelope* offer) noexcept nogil:
     """Returns False if there is no memory for it."""
     message.wanted = min(message.length, message.nbytes)
     message.id = offer.content.terms.id
-    cdef bint is_far = channels.ends[message.peer].is_far
     if message.gpu_address and message.wanted:
-        if offer.flags & IN_GPU and not is_far and gpus.accept(channels, message):
+        if offer.flags & IN_GPU and gpus.accept(channels, message):
             return True
         if not gpus.receive_on_host(message):
             return False
+    if offer.flags & BULK:
+        return open_bulk(channels, message, offer.content.terms.place, message.length)
     cdef const Abilities* can = &channels.team.transport.abilities
     cdef bint send_mapped = offer.flags & MAPPED, recv_mapped = heap_offset(channels, message) != 0
     cdef bint are_runs = not (offer.flags & TYPED or is_typed(message.address))
@@ -80,8 +118,6 @@ cdef bint accept(Channels channels, Message* message, const Envelope* offer) noe
         can_pull = can_push = False
     if message.wanted == 0:
         message.route = PULL
-    elif is_far:  # over TCP, UCX's gets are several times slower than its puts
-        message.route = PUSH if are_runs and lend(channels, message) else STAGED
     elif can_pull and can_push and offer.flags & HELPS and message.wanted >= SMALLEST_SPLIT:
         message.route, message.end = SPLIT, message.wanted // 2 // CACHE_LINE * CACHE_LINE
     elif can_pull and (send_mapped or not recv_mapped):
@@ -104,10 +140,6 @@ cdef void hear(Message* message, const Envelope* envelope, const char* payload) 
         message.route = SPLIT if message.next else PUSH if message.place else STAGED
         message.owes_word = message.route != STAGED
         message.awaits_peer = message.route == SPLIT
-        if envelope.note:
-            message.key = malloc(envelope.note)
-            if message.key != NULL:
-                memcpy(message.key, payload, envelope.note)
     elif envelope.kind == FRAGMENT:
         copy_bytes(<char*>message.address + message.delivered, payload, envelope.nbytes)
         message.delivered += envelope.nbytes
@@ -129,16 +161,13 @@ cdef Work work(Channels channels, Message* message, u64 most) noexcept nogil:
     elif message.owes_grant:
         envelope.kind, envelope.nbytes = GRANT, message.wanted
         envelope.content.terms.start, envelope.content.terms.place = message.end, 0
-        if message.loan.memory != NULL:
-            envelope.content.terms.place = message.address
-            envelope.note = message.loan.key_bytes
-        elif message.route != STAGED:
+        if message.route != STAGED:
             name_buffer(channels, message, &envelope)
-        if not channels.send(message.peer, &envelope, <char*>message.loan.key):
+        if not channels.send(message.peer, &envelope, NULL):
             return NO_ROOM
         message.owes_grant = False
     elif message.next < message.end:
-        if message.wanted >= most:
+        if message.wanted >= most and (message.bulk == NULL or message.bulk.scratch != NULL):
             return LONG_COPY
         if message.gpu_address and message.role == SENDING and message.address == 0:
             if most != kWhole:
@@ -147,8 +176,8 @@ cdef Work work(Channels channels, Message* message, u64 most) noexcept nogil:
                 return WORKED if gpus.push(channels, message) else FAILED
             if not gpus.send_from_host(channels, message):
                 return FAILED
-        if message.route != STAGED and channels.ends[message.peer].is_far:
-            return put_far(channels, message)
+        if message.bulk != NULL:
+            return move_bulk(channels, message)
         if message.route != STAGED:
             return copy_slice(channels, message)
         envelope.kind = FRAGMENT
@@ -158,8 +187,6 @@ cdef Work work(Channels channels, Message* message, u64 most) noexcept nogil:
             return NO_ROOM
         message.next += envelope.nbytes
     elif message.owes_word:
-        if message.landing.word != NULL and not holds(message.landing):
-            return NOT_READY
         envelope.kind = PUSHED if message.role == SENDING else TAKEN
         if not channels.send(message.peer, &envelope, NULL):
             return NO_ROOM
@@ -172,16 +199,6 @@ cdef Work work(Channels channels, Message* message, u64 most) noexcept nogil:
         if not gpus.unload(channels, message):
             return FAILED
     return WORKED if has_work(message) else RESTING
-
-
-cdef Work put_far(Channels channels, Message* message) noexcept nogil:
-    if message.key == NULL:
-        return FAILED
-    message.landing = channels.team.network.push(
-        message.peer, message.address, message.place, message.end, message.key)
-    free(message.key)
-    message.key, message.next = NULL, message.end
-    return WORKED
 
 
 cdef Work copy_slice(Channels channels, Message* message) noexcept nogil:
@@ -200,7 +217,12 @@ cdef Work copy_slice(Channels channels, Message* message) noexcept nogil:
         if load_system(state) == PRESENT:
             message.next += nbytes
             return WORKED
-    # It now waits for ever, and so is found to have lost its peer.
+    return lose_peer(message)
+
+
+cdef Work lose_peer(Message* message) noexcept nogil:
+    """It now waits for ever, and so is found to have lost its peer."""
+    message.landing.word = NULL
     message.end, message.owes_word, message.awaits_peer = message.next, False, True
     message.id = 0
     return RESTING

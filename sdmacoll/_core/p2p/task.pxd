@@ -9,7 +9,6 @@ from .message cimport Message
 
 cdef class Counts:
     cdef u64 by_route[5]
-    cdef readonly u64 by_mpi
     cdef readonly u64 by_gpu  # which count in their routes too
     cdef public bint is_logged
 

@@ -15,6 +15,7 @@ from ..team cimport Team
 from .channels cimport Channels, next_arrival
 from .message cimport ANY, NOBODY, PIECE, PROBING, RECEIVING, SENDING
 from .messenger cimport Arrival, Messenger
+from .rendezvous cimport is_arriving
 
 from mpi4py import MPI
 
@@ -187,7 +188,7 @@ cdef class MessageTask(Task):
                 error := self.collectives.trouble_with(wanted)) is not None:
             return error
         if message.role == RECEIVING and message.committed and not (
-                message.awaits_peer or message.owes_word):
+                message.awaits_peer or message.owes_word or message.next < message.end):
             return None  # it has all its bytes, and waits only for its own GPU
         # Any source will do, so a rank that left in good order matters only if it was the last.
         lacking = self.lacking()
@@ -197,7 +198,8 @@ cdef class MessageTask(Task):
         if not gone:
             return None
         hold(messenger)
-        cdef bint is_hopeless = wanted == self.message.peer
+        cdef bint is_hopeless = wanted == self.message.peer and not is_arriving(
+            messenger.channels, &self.message)
         for peer in range(team.size):  # what they sent before they went may not have been read
             if wanted == ANY or wanted == peer:
                 is_hopeless &= next_arrival(&messenger.channels.ends[peer]) == NULL

@@ -20,6 +20,7 @@ from ..lane cimport hold, release
 from ..p2p.channels cimport Channels, channels_bytes, next_arrival
 from ..p2p.message cimport EXACT, PROBING, RECEIVING, ROOMY, SENDING, Message, Role
 from ..p2p.messenger cimport Messenger
+from ..p2p.rendezvous cimport is_arriving
 from ..planner cimport (
     BARRIER, BCAST, EAGER, GATHER, GATHERV, ON_HOST, PUSH, SCATTER, SCATTERV, Call, allows_room,
     block_bytes, bytes_from, combines, has_common_counts, is_reduction, received_bytes)
@@ -89,10 +90,8 @@ cdef class RelayLane(CollectiveLane):
 
     cdef int run(self, Arguments arguments) except -1:
         self.open(arguments)
-        self.outcome = self.step(GIL_FREE_BYTES)
-        if self.outcome == WAITING or self.outcome == LONG_COPY:
-            self.began, self.bell = 0, self.team.bell_of(self.team.rank)
-            wait_patiently(self, self.team.timeout)
+        self.began, self.bell = 0, self.team.bell_of(self.team.rank)
+        wait_patiently(self, self.team.timeout)
         if self.outcome != DONE:
             self.failure = self.outcome
             raise self.failure_error()
@@ -380,8 +379,9 @@ cdef class RelayLane(CollectiveLane):
         release(self)
         return sorted(set(<list>ranks))
 
-    cdef inline bint has_news(self, const Message* message) noexcept nogil:
-        return next_arrival(&self.messenger.channels.ends[message.peer]) != NULL
+    cdef inline bint has_news(self, Message* message) noexcept nogil:
+        return next_arrival(&self.messenger.channels.ends[message.peer]) != NULL or (
+            is_arriving(self.messenger.channels, message))
 
     cdef bint has_stalled(self) noexcept:
         """For long enough to be worth connecting to more ranks."""

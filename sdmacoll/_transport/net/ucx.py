@@ -1,16 +1,15 @@
-"""Sets up the ucx transport. MPI carries the workers' addresses and the windows' keys."""
+"""Starts UCX, and meets the ranks over it. MPI carries the workers' addresses."""
 
-import itertools
+import functools
 import os
-import secrets
 import threading
-from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 from ..._base.bootstrap import Bootstrap
 from ..._ucx.context import Context
 from ..._ucx.library import NoUcxError
-from ..contract import Transport
-from .transport import Network, UcxTransport, release_memory
+from .networks import UcxNetwork
 
 # The user's UCX_* and SDMACOLL_UCX_* variables win over these.
 _DEFAULTS = {
@@ -23,13 +22,15 @@ _DEFAULTS = {
 }
 # A network card's atomics are not atomic with those of the target machine's CPUs.
 _REQUIRED = {"ATOMIC_MODE": "cpu"}
+_FEATURES = ["tag", "rma", "atomics", "messages", "wakeup"]
+_RDMA_TRANSPORTS = ("rc_", "dc_", "ud_", "srd")
 
 _starting = threading.Lock()
-_networks: dict[int, Network] = {}  # by pid, so that a forked child never takes its parent's
+_networks: dict[int, UcxNetwork] = {}  # by pid, so that a forked child never takes its parent's
 _known: dict[int, int] = {}
 
 
-def network() -> Network:
+def network() -> UcxNetwork:
     """Starts UCX, the first time."""
     with _starting:
         if os.getpid() not in _networks:
@@ -39,46 +40,43 @@ def network() -> Network:
                 if not {f"UCX_{name}", f"SDMACOLL_UCX_{name}"} & os.environ.keys()
             }
             try:
-                context = Context(["rma", "atomics", "messages", "wakeup"], unset | _REQUIRED)
+                context = Context(_FEATURES, unset | _REQUIRED)
             except ValueError as error:  # it is too old for one of our options
                 raise NoUcxError(str(error)) from None
-            _networks[os.getpid()] = Network(context)
+            _networks[os.getpid()] = UcxNetwork(context)
         return _networks[os.getpid()]
 
 
-def reaches_gpu_memory(vendor: str) -> bool:
-    return {"amd": "rocm", "nvidia": "cuda"}[vendor] in network().context.memory_types()
+def why_it_suits() -> str | None:
+    """Where there is no reason, UCX would open ports that the job has not, for a slower network."""
+    if _is_used_by_mpi():
+        return "the job's MPI uses it"
+    with suppress(OSError, ValueError):
+        if any(Path("/sys/class/infiniband").iterdir()):
+            context = Context(["rma"], {})  # which has no worker, and so opens no port
+            names = context.transports()
+            context.close()
+            if any(name.startswith(_RDMA_TRANSPORTS) for name in names):
+                return "it has an RDMA device"
+    return None
+
+
+@functools.cache
+def _is_used_by_mpi() -> bool:
+    """MPIs load UCX without using it, but only a UCX that is in use has this thread. It is first
+    asked before sdmacoll could have started its own."""
+    names = []
+    for path in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # the thread has ended
+            names.append(path.read_text())
+    return "async\n" in names
 
 
 def meet_peers(boot: Bootstrap) -> list[int]:
     """Collective: a handle for each rank's process. All raise SetupError if one has no UCX."""
-    names = boot.attempt("start UCX", lambda: network().name)
+    _is_used_by_mpi()
+    names = boot.attempt("start UCX", lambda: network().own_name)
     if any(boot.share(not _known.keys() >= set(names))):
         watched, rma = map(boot.share_bytes, network().addresses)
         _known.update(zip(names, map(network().meet, names, watched, rma), strict=True))
-    release_memory()
     return [_known[name] for name in names]
-
-
-def connect(boot: Bootstrap, near: Transport, peers: list[int], is_far: list[bool]) -> UcxTransport:
-    return UcxTransport(network(), near, peers, is_far, fresh_ids(boot))
-
-
-def fresh_ids(boot: Bootstrap) -> Iterator[int]:
-    """Collective. Each set-up needs its own, since one that fails uses up more on some ranks."""
-    return itertools.count(boot.share(secrets.randbits(62))[0])
-
-
-def share_window(boot: Bootstrap, transport: UcxTransport) -> None:
-    """Collective."""
-    keys = []
-
-    def expose() -> int:
-        address, key = transport.expose_window()
-        keys.append(key)
-        return address
-
-    release_memory()
-    addresses = boot.attempt("register the window with UCX", expose)
-    for peer, key in enumerate(boot.share_bytes(keys[0])):
-        transport.learn_window(peer, addresses[peer], key)

@@ -3,21 +3,14 @@ from libcpp.vector cimport vector
 
 from ..._base.native cimport Bell, Condition, Cursor, Plan, Step, u64
 from ..contract cimport Progress, Transport
-from .native cimport Loan, Peer, Zone, Span, Standing, Wire
+from .native cimport Bulk, Peer, Span, Standing, Zone
+from .networks cimport Network
 
 
 @cython.final
-cdef class Network:
-    cdef Wire* wire
-    cdef readonly u64 name
-    cdef readonly object context
-    cdef readonly tuple addresses
-    cdef object workers
-
-
-@cython.final
-cdef class UcxTransport(Transport):
-    cdef Network network
+cdef class NetTransport(Transport):
+    cdef readonly Network network
+    cdef str reason
     cdef readonly Transport near
     cdef vector[Peer*] peers
     cdef vector[char] is_far
@@ -38,10 +31,10 @@ cdef class UcxTransport(Transport):
     cdef Condition atomic(self, int peer, int operation, u64 offset, u64 width, u64 operand,
                           u64 reply) noexcept nogil
     cdef u64 atomic_reply(self, int peer) noexcept nogil
-    cdef bint lend(self, u64 address, u64 nbytes, Loan* loan) noexcept nogil
-    cdef void take_back(self, Loan* loan) noexcept nogil
-    cdef Condition push(self, int peer, u64 source, u64 address, u64 nbytes,
-                        const void* key) noexcept nogil
+    cdef Bulk* open_bulk(self, int peer, bint is_send, u64 tag, u64 scratch_bytes) noexcept nogil
+    cdef Condition move_slice(self, Bulk* bulk, u64 address, u64 nbytes) noexcept nogil
+    cdef void close_bulk(self, Bulk* bulk) noexcept nogil
+    cdef void withdraw_bulks(self) noexcept nogil
     cdef Progress run_near(self, const Plan* plan, const Step* step) noexcept nogil
     cdef int issue(self, const Plan* plan, const Cursor* cursor) noexcept nogil
-    cdef bint reap(self) except -1
+    cdef int reap(self) except -1

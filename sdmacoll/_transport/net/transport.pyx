@@ -4,28 +4,22 @@ A far rank's addresses are places, as zone.h has them. These plans have one roun
 step with a far rank: `quiet` is for that.
 """
 
-import atexit as python_exit
 import os
-import secrets
 
 cimport cython
-from cpython.pylifecycle cimport Py_AtExit
 from cpython.ref cimport Py_DECREF, Py_INCREF
-from libc.stdlib cimport atexit
 from posix.mman cimport (
     MADV_DONTNEED, MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE,
     madvise, mmap, munmap)
 
 from ..._base.native cimport (
     Link, Transfer, kGet, kNoSignal, kPut, kSignal, kWait, transfer_of, try_wait)
-from ..._ucx.abi cimport check
-from ..._ucx.context cimport Context, Memory
-from ..._ucx.worker cimport Worker
+from ..._ucx.context cimport Memory
 from ..contract cimport BLOCKED, FAULTED, FINISHED, Part
+from . cimport networks
 from .native cimport Layout, Cargo, kBroken, kExited, kInWindow, kNoCounter, kSilent
 
 from ..._base import settings
-from ..._ucx import abi
 
 
 cdef extern from "Python.h":
@@ -35,19 +29,7 @@ cdef extern from "Python.h":
 cdef enum:
     SHORT_PUT = 64 << 10  # up to here, a put into a window travels with its signal
 
-cdef Wire* running = NULL
 cdef list leaving = []
-
-
-cdef void note_exit() noexcept nogil:
-    # Just before mpi4py's MPI_Finalize, in which the thread goes on answering.
-    if running != NULL:
-        running.note_exit()
-
-
-cdef void stop() noexcept nogil:
-    if running != NULL:
-        running.stop()
 
 
 cdef int release_now(void* _) noexcept:
@@ -61,59 +43,26 @@ cdef void release_soon() noexcept nogil:
     Py_AddPendingCall(release_now, NULL)
 
 
-def _stop_releasing():
-    if running != NULL:
-        running.call_on_release(NULL)
-
-
-def _forget_parent():
-    global running
-    running = NULL
-    leaving.clear()
-
-
-python_exit.register(_stop_releasing)
-os.register_at_fork(after_in_child=_forget_parent)
-
-
-@cython.final
-cdef class Network:
-    """Make one for the process. It is never torn down, which would need the peers' help."""
-
-    def __init__(self, Context context):
-        global running
-        cdef Worker watched = Worker(context), rma = Worker(context)
-        self.name, self.context, self.workers = secrets.randbits(63), context, (watched, rma)
-        self.addresses = watched.address(), rma.address()
-        self.wire = new Wire(context.ucp, context.handle, watched.handle, rma.handle, self.name)
-        check(self.wire.start(), "start its progress thread")
-        Py_INCREF(self)
-        running = self.wire
-        running.call_on_release(release_soon)
-        Py_AtExit(note_exit)
-        atexit(stop)
-
-    def meet(self, u64 name, bytes watched_address, bytes rma_address):
-        """Returns a handle for that process. It makes no connection."""
-        return <size_t>self.wire.meet(name, watched_address, rma_address)
-
-    def connections(self):
-        return self.wire.connections()
+networks.on_release = release_soon
+os.register_at_fork(after_in_child=leaving.clear)
 
 
 cpdef release_memory():
     """Free what belonged to teams that all ranks have left."""
     for transport in leaving[:]:
-        if (<UcxTransport>transport).reap():
+        if (<NetTransport>transport).zone.is_released() and transport in leaving:
             leaving.remove(transport)
+            (<NetTransport>transport).reap()
     return len(leaving)
 
 
 @cython.final
-cdef class UcxTransport(Transport):
-    def __init__(self, Network network, Transport near, peers, is_far, ids):
-        """All ranks' `ids` give the same numbers, which no other team has."""
-        self.name, self.rank, self.size = "ucx", near.rank, near.size
+cdef class NetTransport(Transport):
+    def __init__(self, Network network, Transport near, peers, is_far, ids, str reason):
+        """All ranks' `ids` give the same numbers, which no other team has. `reason` is why the
+        network was chosen."""
+        self.reason = reason
+        self.name, self.rank, self.size = network.name, near.rank, near.size
         self.network, self.near, self.is_far, self.ids = network, near, is_far, ids
         for peer in peers:
             self.peers.push_back(<Peer*><size_t>peer)
@@ -122,24 +71,25 @@ cdef class UcxTransport(Transport):
         self.abilities.queued = True
 
     def __dealloc__(self):
+        del self.zone
         if self.mailboxes.address:
             munmap(<void*>self.mailboxes.address, self.mailboxes.bytes)
 
     def subset(self, int rank, members):
-        return UcxTransport(
+        return NetTransport(
             self.network, self.near.subset(rank, members),
             [<size_t>self.peers[member] for member in members],
-            [self.is_far[member] for member in members], self.ids)
+            [self.is_far[member] for member in members], self.ids, self.reason)
 
     def renumber(self, ids):
         """Give these ids to the transports that are made from it."""
         self.ids = ids
 
     def describe(self):
-        between = f"UCX {'.'.join(map(str, abi.version()))}"
+        between = self.network.describe()
         if sum(self.is_far) == self.size - 1:
-            return f"{between} to every other rank"
-        return f"{between} between machines; within one, {self.near.describe()}"
+            return f"{between} to every other rank, as {self.reason}"
+        return f"{between} between machines, as {self.reason}; within one, {self.near.describe()}"
 
     cdef u64 open(self, u64 box_bytes, u64 mirror_offset, Span status, Span window,
                   Bell* bell) except 0:
@@ -177,17 +127,13 @@ cdef class UcxTransport(Transport):
             leaving.append(self)
             release_memory()
 
-    cdef bint reap(self) except -1:
-        if self.zone == NULL or not self.zone.is_released():
-            return False
-        del self.zone
-        self.zone = NULL
+    cdef int reap(self) except -1:
         if self.registration is not None:
             self.registration.close()
         self.kept.clear()
         madvise(<void*>self.mailboxes.address, self.mailboxes.bytes, MADV_DONTNEED)
         Py_DECREF(self)
-        return True
+        return 0
 
     cdef bint attend(self) noexcept nogil:
         return self.network.wire.attend()
@@ -253,10 +199,10 @@ cdef class UcxTransport(Transport):
         return taken
 
     cdef Standing inquire(self, int peer) noexcept nogil:
-        return kExited if self.zone == NULL else self.zone.inquire(peer, self.longest_silence)
+        return self.zone.inquire(peer, self.longest_silence)
 
     cdef bint has_answered(self, int peer) noexcept:
-        return self.zone != NULL and self.zone.has_answered(peer)
+        return self.zone.has_answered(peer)
 
     cdef str loss(self, int peer, Standing standing):
         """What became of a rank that gave no reason."""
@@ -264,8 +210,8 @@ cdef class UcxTransport(Transport):
             return (f"has not answered for {self.longest_silence:g} s, so it is cut off, down or "
                     f"stopped; {settings.SILENCE.name} sets that limit")
         if standing == kBroken:
-            return ("was killed, crashed or cannot be reached (UCX says: "
-                    f"{abi.status_text(self.zone.failure(peer))})")
+            return ("was killed, crashed or cannot be reached "
+                    f"({self.network.explain(self.zone.failure(peer))})")
         return "exited"
 
     cdef Condition quiet(self, int peer) noexcept nogil:
@@ -278,12 +224,14 @@ cdef class UcxTransport(Transport):
     cdef u64 atomic_reply(self, int peer) noexcept nogil:
         return self.zone.atomic_reply(peer)
 
-    cdef bint lend(self, u64 address, u64 nbytes, Loan* loan) noexcept nogil:
-        return self.zone.lend(address, nbytes, loan)
+    cdef Bulk* open_bulk(self, int peer, bint is_send, u64 tag, u64 scratch_bytes) noexcept nogil:
+        return self.zone.open_bulk(peer, is_send, tag, scratch_bytes)
 
-    cdef void take_back(self, Loan* loan) noexcept nogil:
-        self.zone.take_back(loan)
+    cdef Condition move_slice(self, Bulk* bulk, u64 address, u64 nbytes) noexcept nogil:
+        return self.network.wire.move_slice(bulk, address, nbytes)
 
-    cdef Condition push(self, int peer, u64 source, u64 address, u64 nbytes,
-                        const void* key) noexcept nogil:
-        return self.zone.push(peer, source, address, nbytes, key)
+    cdef void close_bulk(self, Bulk* bulk) noexcept nogil:
+        self.network.wire.close_bulk(bulk)
+
+    cdef void withdraw_bulks(self) noexcept nogil:
+        self.zone.withdraw_bulks()

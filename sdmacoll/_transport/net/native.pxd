@@ -1,18 +1,29 @@
-# wire.h and zone.h, as Cython sees them. Their comments are the reference.
+# The network's headers, as Cython sees them. Their comments are the reference.
 
 from libcpp cimport bool
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
 from ..._base.native cimport Bell, Condition, u64
-from ..._ucx.abi cimport Calls, Status
+from ..._ucx.abi cimport Calls
 
 
 cdef extern from "zone.h" namespace "sdmacoll" nogil:
     const u64 kInWindow, kNoCounter
 
-    cdef struct Peer:
+    cdef cppclass Peer:
+        Peer() except +
+        u64 own_name
+        string addresses[2]
+        size_t communicator
+        int rank
+
+    cdef cppclass Net:
         pass
+
+    cdef struct Bulk:
+        u64 tag
+        char* scratch
 
     cdef struct Span:
         u64 address
@@ -34,17 +45,18 @@ cdef extern from "zone.h" namespace "sdmacoll" nogil:
         Span window
         Bell* bell
 
-    cdef struct Loan:
-        void* memory
-        void* key
-        size_t key_bytes
+    cdef struct Gil:
+        void* (*release)() noexcept nogil
+        void (*retake)(void* state) noexcept nogil
 
     cdef cppclass Wire:
-        Wire(Calls* ucp, void* context, void* watched, void* atomics, u64 name) except +
-        Status start() except +
+        Wire(Net* net, Gil gil) except +
+        int start(bool with_thread) except +
         void stop() noexcept
         void note_exit() noexcept
-        Peer* meet(u64 name, string watched_address, string atomics_address) except +
+        Peer* meet(u64 name, const Peer& peer) except +
+        Condition move_slice(Bulk* bulk, u64 address, u64 nbytes) noexcept
+        void close_bulk(Bulk* bulk) noexcept
         bool attend() noexcept
         void stop_attending() noexcept
         u64 connections() noexcept
@@ -58,12 +70,27 @@ cdef extern from "zone.h" namespace "sdmacoll" nogil:
         Condition quiet(int rank) noexcept
         Condition atomic(
             int rank, int operation, u64 place, u64 width, u64 operand, u64 reply) noexcept
-        Condition push(int rank, u64 source, u64 address, u64 nbytes, const void* key) noexcept
         u64 atomic_reply(int rank) noexcept
-        bool lend(u64 address, u64 nbytes, Loan* loan) noexcept
-        void take_back(Loan* loan) noexcept
+        Bulk* open_bulk(int rank, bool is_send, u64 tag, size_t scratch_bytes) noexcept
         Standing inquire(int rank, double longest_silence) noexcept
         bool has_answered(int rank) noexcept
-        Status failure(int rank) noexcept
+        int failure(int rank) noexcept
+        void withdraw_bulks() noexcept
         void leave() noexcept
         bool is_released() noexcept
+
+
+cdef extern from "net_ucx.h" namespace "sdmacoll" nogil:
+    cdef cppclass UcxNet(Net):
+        UcxNet(Calls* ucp, void* context, void* watched, void* rma, u64 first_tag) except +
+
+
+cdef extern from "net_mpi.h" namespace "sdmacoll" nogil:
+    cdef cppclass MpiNet(Net):
+        MpiNet(const u64* calls) except +
+        size_t add_communicator(size_t handle) except +
+        void finish() noexcept
+
+
+cdef extern from "atomics.h" namespace "sdmacoll" nogil:
+    u64 update_word(void* word, u64 width, int operation, u64 operand, u64 compare) noexcept

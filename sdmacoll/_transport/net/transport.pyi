@@ -1,18 +1,11 @@
 from collections.abc import Iterator
 
-from ..._ucx.context import Context
 from ..contract import Transport
+from .networks import Network
 
-class Network:
-    name: int
-    context: Context
-    addresses: tuple[bytes, bytes]
-    def __init__(self, context: Context) -> None: ...
-    def meet(self, name: int, watched_address: bytes, rma_address: bytes) -> int: ...
-    def connections(self) -> int: ...
-
-class UcxTransport(Transport):
+class NetTransport(Transport):
     near: Transport
+    network: Network
     kept: list[object]
     def __init__(
         self,
@@ -21,6 +14,7 @@ class UcxTransport(Transport):
         peers: list[int],
         is_far: list[bool],
         ids: Iterator[int],
+        reason: str,
     ) -> None: ...
     def renumber(self, ids: Iterator[int]) -> None: ...
     def expose_window(self) -> tuple[int, bytes]: ...

@@ -1,0 +1,53 @@
+// The network over UCX. Parcels are active messages, and bulk transfers are tagged ones.
+//
+// Both go through endpoints that detect failure. On those UCX has no atomics, and its puts over TCP
+// are five times slower, so RMA has plain ones. Each kind has a worker, since UCX cannot tell two
+// kinds of endpoint between the same workers apart.
+#pragma once
+
+#include "net.h"
+#include "ucx_calls.h"
+
+namespace sdmacoll {
+
+class UcxNet final : public Net, public Rma {
+ public:
+  // No other process's `first_tag` is near this one's.
+  UcxNet(ucx::Calls* ucp, void* context, void* watched_worker, void* rma_worker, u64 first_tag)
+      : ucp_(*ucp), context_(context), workers_{watched_worker, rma_worker}, first_tag_(first_tag) {}
+
+  int start(Wire* wire) override;
+  Rma* rma() override { return this; }
+  void* send(Peer& peer, const void* parcel, size_t bytes) override;
+  u64 tag_after(u64 tag) override { return (tag ? tag : first_tag_) + 1; }
+  void* send_bulk(Peer& peer, u64 tag, const void* data, size_t bytes) override;
+  void* receive_bulk(Peer& peer, u64 tag, void* data, size_t bytes) override;
+  bool settle(Peer& peer, void*& request) override;
+  bool progress(bool with_rma) override;
+  bool arm() override;
+  void sleep(bool has_work, double idle_seconds) override;
+  void wake() override { ucp_.ucp_worker_signal(workers_[kWatched]); }
+
+  bool connect(Peer& peer) override { return endpoint(peer, kRma); }
+  void* unpack_key(Peer& peer, const void* packed) override;
+  void destroy_key(void* key) override { ucp_.ucp_rkey_destroy(key); }
+  bool lend(u64 address, u64 bytes, Loan* loan) override;
+  void take_back(Loan* loan) override;
+  void* put(Peer& peer, const void* local, u64 bytes, u64 remote, void* key) override;
+  void* get(Peer& peer, void* local, u64 bytes, u64 remote, void* key) override;
+  void* atomic(Peer& peer, int operation, u64 width, const u64* operand, u64* reply, u64 remote,
+               void* key) override;
+  void* flush(Peer& peer) override;
+
+ private:
+  void* endpoint(Peer& peer, Track track);  // null if the peer has failed
+
+  ucx::Calls& ucp_;
+  void* const context_;
+  void* const workers_[kTracks];
+  const u64 first_tag_;
+  int descriptors_[kTracks];
+  Wire* wire_ = nullptr;
+};
+
+}  // namespace sdmacoll

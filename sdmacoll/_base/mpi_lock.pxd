@@ -1,0 +1,2 @@
+cdef void leave_callback_lock() noexcept nogil
+cdef void retake_callback_lock() noexcept nogil

@@ -1,0 +1,1 @@
+"""Between machines: UCX, or the job's own MPI."""

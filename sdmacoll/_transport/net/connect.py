@@ -1,0 +1,79 @@
+"""Sets up the transport between machines, over the network that suits the job."""
+
+import itertools
+import secrets
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..._base import settings
+from ..._base.bootstrap import Bootstrap
+from ..._base.errors import Error, MismatchError, SetupError
+from ..contract import Transport
+from . import mpi, ucx
+from .networks import Network, UcxNetwork
+from .transport import NetTransport, release_memory
+
+
+class Choice(NamedTuple):
+    network: Network
+    peers: list[int]  # a handle for each rank's process
+    reason: str
+
+
+def choose_network(boot: Bootstrap, demands_ucx: bool) -> Choice:
+    """Collective. `demands_ucx` is for transport="ucx"."""
+    wish = "ucx" if demands_ucx else settings.NETWORK.get()
+    wishes, reasons = zip(*boot.share([wish, wish == "auto" and ucx.why_it_suits()]), strict=True)
+    for rank, theirs in enumerate(wishes):
+        if theirs != wishes[0]:
+            raise MismatchError(
+                f"ranks disagree on {settings.NETWORK.name}: rank 0 has {wishes[0]} and rank "
+                f"{rank} has {theirs}. Give every rank the same."
+            )
+    release_memory()
+    reason = "transport='ucx' asks for it" if demands_ucx else f"{settings.NETWORK.name}={wish}"
+    if wish == "auto" and not all(reasons):
+        reason = f"on rank {reasons.index(None)}, MPI does not use UCX, and UCX has no RDMA device"
+    elif wish != "mpi":
+        try:
+            peers = ucx.meet_peers(boot)
+            return Choice(ucx.network(), peers, reasons[0] or reason)
+        except SetupError as error:
+            if demands_ucx:
+                raise
+            if wish == "ucx":
+                raise Error(f"{reason} is unusable: {error}. Unset it, to use MPI.") from None
+            reason = str(error)
+    return Choice(mpi.network(), mpi.meet_peers(boot), reason)
+
+
+def connect(boot: Bootstrap, near: Transport, choice: Choice, is_far: list[bool]) -> NetTransport:
+    return NetTransport(choice.network, near, choice.peers, is_far, fresh_ids(boot), choice.reason)
+
+
+def reaches_gpu_memory(transport: NetTransport, vendor: str) -> bool:
+    network, name = transport.network, {"amd": "rocm", "nvidia": "cuda"}[vendor]
+    return isinstance(network, UcxNetwork) and name in network.context.memory_types()
+
+
+def fresh_ids(boot: Bootstrap) -> Iterator[int]:
+    """Collective. Each set-up needs its own, since one that fails uses up more on some ranks."""
+    return itertools.count(boot.share(secrets.randbits(62))[0])
+
+
+def share_window(boot: Bootstrap, transport: NetTransport) -> None:
+    """Collective."""
+    keys = []
+
+    def expose() -> int:
+        address, key = transport.expose_window()
+        keys.append(key)
+        return address
+
+    release_memory()
+    if not transport.network.has_rma:
+        boot.share(None)  # after which any rank may write to it
+        return
+    addresses = boot.attempt("register the window with UCX", expose)
+    for peer, key in enumerate(boot.share_bytes(keys[0])):
+        transport.learn_window(peer, addresses[peer], key)

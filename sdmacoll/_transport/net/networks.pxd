@@ -1,0 +1,25 @@
+from ..._base.native cimport u64
+from .native cimport Gil, MpiNet, Net, Wire
+
+
+cdef class Network:
+    cdef Wire* wire
+    cdef readonly str name
+    cdef readonly bint has_rma
+    cdef readonly u64 eager_bytes  # the longest message that is sent whole
+
+    cdef int start(self, Net* net, bint with_thread, Gil gil) except -1
+
+
+cdef class UcxNetwork(Network):
+    cdef readonly u64 own_name
+    cdef readonly object context
+    cdef readonly tuple addresses
+    cdef object workers
+
+
+cdef class MpiNetwork(Network):
+    cdef MpiNet* net
+
+
+cdef void (*on_release)() noexcept nogil

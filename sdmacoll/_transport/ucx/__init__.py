@@ -1,1 +1,0 @@
-"""UCX between machines, beside shared memory within each."""
