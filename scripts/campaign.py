@@ -46,6 +46,7 @@ def command_of(plan, folder, timeout):
     env = env | {
         "OPENBLAS_NUM_THREADS": "1",
         "PYTHONPATH": PYTHONPATH,
+        "SDMACOLL_NETWORK": plan.network,
         "SDMACOLL_CMA": "0" if plan.path == "staged" else "1",
     }
     if plan.fault == "cut" and plan.seed % 2:

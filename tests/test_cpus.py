@@ -79,3 +79,10 @@ def test_a_quota_of_any_enclosing_group(tmp_path, memberships, files):
 def test_ranks_that_only_the_launcher_knows_of(variables, expected):
     os.environ.update(variables)
     assert is_oversubscribed(EIGHT) == expected
+
+
+def test_ranks_of_other_containers_share_the_cpus_but_not_the_quota(tmp_path):
+    (tmp_path / "memberships").write_text("0::/")
+    (tmp_path / "cpu.max").write_text("200000 100000")
+    assert not cpus.is_oversubscribed({0: EIGHT, 1: EIGHT}, [EIGHT] * 6)
+    assert cpus.is_oversubscribed({0: EIGHT, 1: EIGHT}, [EIGHT] * 7)

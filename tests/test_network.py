@@ -7,6 +7,8 @@ from support.launch import JOBS, LINGERING_SHELL, NEWER_UCX, mpirun, reports, su
 
 full = pytest.mark.full
 
+OVER_UCX, OVER_MPI = {"SDMACOLL_NETWORK": "ucx"}, {"SDMACOLL_NETWORK": "mpi"}
+each_network = pytest.mark.parametrize("env", [OVER_UCX, OVER_MPI], ids=["ucx", "mpi"])
 WAITS = ["collective", "receive", "wait_signal"]
 ACCESSES = ["quiet", "atomic"]
 RANK_1 = r"rank 1 \(pid \d+ on host2\)"
@@ -28,7 +30,9 @@ def assert_endings(output, calls, ending):
     [
         pytest.param({}, id="mpich"),
         pytest.param({"env": NEWER_UCX}, id="newer UCX", marks=full),
-        pytest.param({"mpi": "openmpi"}, id="openmpi", marks=full),
+        pytest.param({"mpi": "openmpi", "env": OVER_UCX}, id="openmpi", marks=full),
+        pytest.param({"env": OVER_MPI}, id="over MPI"),
+        pytest.param({"mpi": "openmpi", "env": OVER_MPI}, id="over Open MPI", marks=full),
     ],
 )
 def test_progress_atomics_and_resources(options):
@@ -45,12 +49,26 @@ def test_ucx_is_started_only_between_machines_and_only_if_all_ranks_have_it():
     assert reports(output, "rank 1 could not start UCX: UCX was not found") == [0, 1, 2]
 
 
+@full
+def test_no_port_is_opened_beside_an_mpi_that_does_not_use_ucx():
+    output = succeeded(job("1+1", "chooses", mpi="openmpi"))
+    assert reports(output, "mpi, with 0 new listening sockets: .*MPI does not use UCX") == [0, 1]
+
+
+def test_the_choice_of_a_network():
+    assert reports(succeeded(job("1+1", "chooses")), "ucx, .*the job's MPI uses it") == [0, 1]
+    output = succeeded(job("1+1", "forces_a_network"))
+    assert reports(output, "=ucx is unusable: rank 1 could not start UCX: UCX was not") == [0, 1]
+    assert reports(output, "rank 0 has ucx and rank 1 has mpi") == [0, 1]
+
+
 @pytest.mark.parametrize("env", [{}, pytest.param(NEWER_UCX, marks=full)], ids=["1.20", "1.22"])
 def test_a_killed_rank_is_named(env):
     output = job("1+1", "loses_rank_1", "kill", wrapper=LINGERING_SHELL, env=env).stdout
     assert_endings(output, WAITS + ACCESSES, f"PeerLostError: .*{RANK_1}, which was killed")
 
 
+@each_network
 @pytest.mark.parametrize(
     ("how", "reason"),
     [
@@ -58,8 +76,8 @@ def test_a_killed_rank_is_named(env):
         pytest.param("exit", "exited", marks=full),
     ],
 )
-def test_a_rank_that_ends_is_named_and_its_windows_stay_usable(how, reason):
-    process = job("1+1", "loses_rank_1", how)
+def test_a_rank_that_ends_is_named_and_its_windows_stay_usable(how, reason, env):
+    process = job("1+1", "loses_rank_1", how, env=env)
     assert_endings(process.stdout, WAITS, f"PeerLostError: .*{RANK_1}, which {reason}")
     assert_endings(process.stdout, ACCESSES, "completed")
     assert bool(process.returncode) == (how == "raise")
@@ -74,8 +92,9 @@ def test_a_stopped_rank_gets_a_warning():
     assert reports(output, f"went on after .*{RANK_1}, which does not answer") == [0]
 
 
-def test_a_host_that_is_cut_off_is_named():
-    output = job("1+1", "loses_rank_1", "cut").stdout
+@each_network
+def test_a_host_that_is_cut_off_is_named(env):
+    output = job("1+1", "loses_rank_1", "cut", env=env).stdout
     calls = WAITS + ACCESSES
     assert_endings(
         output,
@@ -91,9 +110,10 @@ def test_a_host_that_is_cut_off_is_named():
         ("1+1", ("untidy_exit", "auto", "finalize"), {"UCX_TLS": "tcp"}, "sum 10"),
         ("2", ("untidy_exit", "ucx", "plain"), {"UCX_TLS": "posix,self"}, "sum 10"),
         ("1+1", ("pending_at_exit", "auto", "fork"), {}, "leaving"),
+        ("1+1", ("pending_at_exit", "auto", "plain"), OVER_MPI, "leaving"),
         *(
-            pytest.param("1+1", *case, marks=pytest.mark.matrix if env else full)
-            for env in ({}, NEWER_UCX)
+            pytest.param("1+1", *case, marks=pytest.mark.matrix if env is NEWER_UCX else full)
+            for env in (OVER_UCX, OVER_MPI, NEWER_UCX)
             for case in [
                 (("untidy_exit", "auto", "plain"), env, "sum 10"),
                 (("pending_at_exit", "auto", "finalize"), env, "leaving"),
@@ -107,6 +127,14 @@ def test_a_host_that_is_cut_off_is_named():
 def test_untidy_programs_end_in_silence(hosts, arguments, env, expected):
     output = succeeded(job(hosts, *arguments, program=("scenarios.py",), env=env))
     assert sorted(output.splitlines()) == [f"rank {rank}: {expected}" for rank in (0, 1)]
+
+
+@full
+@each_network
+def test_no_reduction_takes_memory_in_proportion_to_the_ranks(env):
+    growth = re.findall(r"grew by (\d+) MiB", succeeded(job("3+3", "reduces", env=env)))
+    assert len(growth) == 6
+    assert max(map(int, growth)) < 32, growth
 
 
 @pytest.mark.matrix

@@ -12,26 +12,37 @@ from support.launch import NEWER_UCX, mpirun, run, succeeded
 full, matrix = pytest.mark.full, pytest.mark.matrix
 
 # Each list has its longest jobs first.
-NETWORKS = {  # ranks, path, and placement
+PLACEMENTS = {  # ranks, path, and options
     "2+2": (4, "hosts", {"hosts": "2+2"}),
     "3+1": (4, "hosts", {"hosts": "3+1", "interleave": True}),
     "tcp": (3, "ucx", {"hosts": "3"}),
     "shared-memory": (3, "ucx", {"hosts": "3"}),
 }
 ONLY = {"tcp": {"SDMACOLL_UCX_TLS": "tcp"}, "shared-memory": {"SDMACOLL_UCX_TLS": "sm"}}
+NETWORKS = {
+    "ucx": {"SDMACOLL_NETWORK": "ucx"},
+    "newer-ucx": {"SDMACOLL_NETWORK": "ucx"} | NEWER_UCX,
+    "mpi": {"SDMACOLL_NETWORK": "mpi"},
+}
 DATA = "(mpi4py and 1) or each_route or lands_before or agrees_with_numpy or many_pending"
 SUMS = "models_bits or bfloat16 or exact_bytes_at_each_size"
-NETWORK_JOBS = [  # network, UCX, and keywords for the tests
+ACROSS = f"{DATA} or disagreements or the_log or remote_memory"
+NETWORK_JOBS = [  # placement, network, MPI, and keywords for the tests
     *(
-        pytest.param(network, ucx, "", id=f"{network}-{ucx}", marks=matrix)
-        for network, ucx in product(NETWORKS, ["1.20", "1.22"])
+        pytest.param(*job, "", id="-".join(job), marks=matrix)
+        for job in [
+            *product(PLACEMENTS, ["ucx", "newer-ucx"], ["mpich"]),
+            ("2+2", "ucx", "openmpi"),
+            *product(["2+2", "3+1"], ["mpi"], ["mpich", "openmpi"]),
+        ]
     ),
+    pytest.param("2+2", "ucx", "mpich", ACROSS, id="2+2-ucx-brief"),
+    pytest.param("2+2", "mpi", "openmpi", ACROSS, id="2+2-mpi-brief", marks=full),
     pytest.param(
-        "2+2", "1.20", f"{DATA} or disagreements or the_log or remote_memory", id="2+2-1.20-brief"
+        "3+1", "mpi", "mpich", f"{SUMS} or (mpi4py and 1)", id="3+1-mpi-brief", marks=full
     ),
-    pytest.param("3+1", "1.20", f"{SUMS} or (mpi4py and 1)", id="3+1-1.20-brief", marks=full),
-    pytest.param("tcp", "1.22", DATA, id="tcp-1.22-brief", marks=full),
-    pytest.param("shared-memory", "1.20", DATA, id="shared-memory-1.20-brief"),
+    pytest.param("tcp", "newer-ucx", "mpich", DATA, id="tcp-newer-ucx-brief", marks=full),
+    pytest.param("shared-memory", "ucx", "mpich", DATA, id="shared-memory-brief"),
 ]
 JOBS = [  # ranks, MPI, paths, and keywords
     # MPICH's own waits are slow where ranks outnumber cores.
@@ -44,7 +55,7 @@ JOBS = [  # ranks, MPI, paths, and keywords
         2,
         "openmpi",
         "shm mpi",
-        "requests or remote_memory or mpi4py or threads or through_mpi",
+        "requests or remote_memory or mpi4py or threads",
         marks=full,
     ),
     (2, "mpich", "shm staged mpi", ""),
@@ -63,14 +74,15 @@ SIMULATED_JOBS = [  # ranks, engine, paths, and keywords for the tests
     pytest.param(3, "proxy", "gpu", BRIEF, id="3-proxy-brief"),
     pytest.param(4, "hardware", "gpu", BRIEF, id="4-hardware-brief", marks=matrix),
     pytest.param(2, "host", "gpu", f"{BRIEF} or {CORNERS}", id="2-host-brief", marks=matrix),
-    pytest.param(2, "host", "shm mpi", THROUGH_HOST, id="2-through-host-memory", marks=matrix),
+    pytest.param(2, "host", "shm", THROUGH_HOST, id="2-through-host-memory", marks=matrix),
 ]
 FAR = "lands_before or training_step or long_reductions or (mpi4py and 1)"
-FAR_GPU_JOBS = [  # network, engine, and keywords for the tests
-    pytest.param("2+2", "hardware", "", id="2+2-hardware", marks=matrix),
-    pytest.param("2+2", "hardware", FAR, id="2+2-hardware-brief"),
-    pytest.param("3+1", "proxy", FAR, id="3+1-proxy-brief", marks=matrix),
-    pytest.param("2+2", "host", f"{FAR} or test_windows", id="2+2-host-brief", marks=matrix),
+FAR_GPU_JOBS = [  # placement, network, engine, and keywords for the tests
+    pytest.param("2+2", "ucx", "hardware", "", id="2+2-ucx-hardware", marks=matrix),
+    pytest.param("2+2", "mpi", "hardware", "", id="2+2-mpi-hardware", marks=matrix),
+    pytest.param("2+2", "mpi", "hardware", FAR, id="2+2-mpi-hardware-brief"),
+    pytest.param("3+1", "ucx", "proxy", FAR, id="3+1-ucx-proxy-brief", marks=full),
+    pytest.param("2+2", "ucx", "host", f"{FAR} or test_windows", id="2+2-host-brief", marks=matrix),
 ]
 
 
@@ -92,11 +104,11 @@ def suite(tmp_path, pytestconfig):
     return partial(run_suite, tmp_path, pytestconfig)
 
 
-@pytest.mark.parametrize(("network", "ucx", "keywords"), NETWORK_JOBS)
-def test_suite_over_ucx(suite, network, ucx, keywords):
-    ranks, path, placement = NETWORKS[network]
-    env = {"SUITE_PATHS": path} | ONLY.get(network, {}) | (NEWER_UCX if ucx == "1.22" else {})
-    suite(ranks, "-k", keywords, env=env, **placement)
+@pytest.mark.parametrize(("placement", "network", "mpi", "keywords"), NETWORK_JOBS)
+def test_suite_over_a_network(suite, placement, network, mpi, keywords):
+    ranks, path, options = PLACEMENTS[placement]
+    env = {"SUITE_PATHS": path} | ONLY.get(placement, {}) | NETWORKS[network]
+    suite(ranks, "-k", keywords, env=env, mpi=mpi, **options)
 
 
 @pytest.mark.parametrize(("ranks", "mpi", "paths", "keywords"), JOBS)
@@ -111,12 +123,12 @@ def test_suite_on_the_simulated_gpu(suite, gpu_job, ranks, engine, paths, keywor
     suite(ranks, "-k", keywords, env=env)
 
 
-@pytest.mark.parametrize(("network", "engine", "keywords"), FAR_GPU_JOBS)
-def test_suite_on_simulated_gpus_across_hosts(suite, gpu_job, network, engine, keywords):
-    ranks, _, placement = NETWORKS[network]
-    env = simulated_gpu.environment() | gpu_job
+@pytest.mark.parametrize(("placement", "network", "engine", "keywords"), FAR_GPU_JOBS)
+def test_suite_on_simulated_gpus_across_hosts(suite, gpu_job, placement, network, engine, keywords):
+    ranks, _, options = PLACEMENTS[placement]
+    env = simulated_gpu.environment() | gpu_job | NETWORKS[network]
     env |= {"SDMACOLL_ENGINE": engine, "SUITE_ENGINE": engine, "SUITE_PATHS": "gpu-hosts"}
-    suite(ranks, "-k", keywords, env=env, **placement)
+    suite(ranks, "-k", keywords, env=env, **options)
 
 
 def test_suite_on_a_real_gpu(suite, gpu_job):

@@ -33,9 +33,10 @@ CASES = {  # the site's folder, the launcher's options, the variables, and what 
     "UCX 1.13": (
         "mpich33",
         None,
-        OLD_MPICH | {"LD_LIBRARY_PATH": f"{SITES}/ucx113/lib"},
+        OLD_MPICH | {"LD_LIBRARY_PATH": f"{SITES}/ucx113/lib", "SDMACOLL_NETWORK": "ucx"},
         r"UCX 1\.13\.1.*by ucx",
     ),
+    "two hosts without UCX": ("mpich33", None, OLD_MPICH, r"MPI does not use UCX.*by mpi"),
 }
 
 

@@ -20,7 +20,9 @@ struct Sum {
 
 }  // namespace
 
-MpiNet::MpiNet(const u64* calls) { std::memcpy(&mpi_, calls, sizeof mpi_); }
+MpiNet::MpiNet(const u64* calls, u64* callers) : callers_(callers) {
+  std::memcpy(&mpi_, calls, sizeof mpi_);
+}
 
 int MpiNet::start(Wire* wire) {
   wire_ = wire;
@@ -90,11 +92,13 @@ bool MpiNet::settle(Peer& peer, void*& pending) {
 
 bool MpiNet::progress(bool) {
   if (is_finished_) return false;
+  __atomic_add_fetch(callers_, 1, __ATOMIC_SEQ_CST);
   bool moved = take_arrivals();
   for (size_t index = 0; index < communicators_.size(); ++index) {
     moved |= probe(index, kParcelTag);
   }
   if (moved) take_arrivals();
+  __atomic_sub_fetch(callers_, 1, __ATOMIC_SEQ_CST);
   return moved;
 }
 

@@ -36,7 +36,8 @@ struct MpiCalls {
 
 class MpiNet final : public Net {
  public:
-  explicit MpiNet(const u64* calls);  // the words of an MpiCalls
+  // `calls` are the words of an MpiCalls. A thread counts itself among `callers` while it polls.
+  MpiNet(const u64* calls, u64* callers);
 
   size_t add_communicator(MpiHandle handle);  // takes the lock, as does the next
   // At the start of MPI_Finalize. It serves peers until all have come, and then leaves MPI nothing
@@ -79,6 +80,7 @@ class MpiNet final : public Net {
   bool take_arrivals();
 
   MpiCalls mpi_;
+  u64* const callers_;
   Wire* wire_ = nullptr;
   std::vector<Communicator> communicators_;
   std::unordered_set<Request*> requests_;

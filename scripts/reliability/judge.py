@@ -6,7 +6,6 @@ from dataclasses import dataclass
 MPIS_OWN = re.compile(r"file .*/(mpich_|sm_segment\.|ompi\.|prte\.|prterun\.|pmix)")
 # Waits that cannot know which rank they lack.
 FOR_NO_ONE = re.compile(r"waiting for (any rank|all \d+ ranks)")
-PATH_NAMES = {"staged": "shm", "hosts": "ucx"}
 
 
 @dataclass
@@ -73,7 +72,8 @@ def complaints(plan, record):
         found.append("the job's status was 0")
     if not record.texts("aim"):
         found.append("the fault was never injected")
-    if other := set(record.texts("path").values()) - {PATH_NAMES.get(plan.path, plan.path)}:
+    expected = {"staged": "shm", "hosts": plan.network}.get(plan.path, plan.path)
+    if other := set(record.texts("path").values()) - {expected}:
         found.append(f"the job used {other.pop()}")
     for rank in range(plan.ranks):
         if complaint := complaint_of(plan, record, rank):

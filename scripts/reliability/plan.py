@@ -17,6 +17,7 @@ class Plan:
     fault: str
     point: str
     mpi: str
+    network: str
     ranks: int
     hosts: str | None
     victim: int  # for a cut, its host is cut off
@@ -38,6 +39,7 @@ class Plan:
             fault,
             point,
             mpi="openmpi" if seed % 11 == 10 else "mpich",
+            network="mpi" if path == "hosts" and seed // 2 % 2 else "ucx",
             ranks=ranks,
             hosts=choose.choice(LAYOUTS[ranks]) if path == "hosts" else None,
             victim=choose.randrange(ranks),
@@ -47,7 +49,11 @@ class Plan:
         )
 
     def __str__(self):
-        where = f"hosts {self.hosts}" if self.hosts else f"{self.ranks} ranks on {self.path}"
+        where = (
+            f"hosts {self.hosts} over {self.network}"
+            if self.hosts
+            else f"{self.ranks} ranks on {self.path}"
+        )
         return (
             f"seed {self.seed}: {self.fault}, rank {self.victim}, {self.point}, {where}, {self.mpi}"
         )
@@ -55,8 +61,9 @@ class Plan:
     @property
     def is_silent(self):
         """Only a timeout can tell such a fault from a slow rank. Before their first communicator,
-        ranks have nothing but MPI to watch each other with."""
-        return self.fault not in ("kill", "raise") or self.step == 0
+        ranks have nothing but MPI to watch each other with, which reports no death."""
+        is_unseen = self.fault == "kill" and self.network == "mpi"
+        return self.fault not in ("kill", "raise") or self.step == 0 or is_unseen
 
     @property
     def must_report(self):

@@ -1,4 +1,4 @@
-"""A communicator's set-up: the ranks agree on a transport, or on leaving everything to MPI."""
+"""A communicator's set-up: the ranks agree on a transport."""
 
 import secrets
 import warnings
@@ -9,7 +9,7 @@ from mpi4py import MPI
 
 from .._base import log, settings
 from .._base.bootstrap import Bootstrap
-from .._base.cpus import cpu_mask, is_oversubscribed
+from .._base.cpus import cpu_mask, is_oversubscribed, kernel_id
 from .._base.errors import Error, MismatchError, SetupError
 from .._base.machines import Machines, machines_of
 from .._core.calls import Calls
@@ -67,8 +67,8 @@ class Connection:
         if is_logged:
             log.write(
                 team.rank,
-                f"a communicator of {team.size} ranks, {len(lanes.machine.near_ranks())} of them on "
-                f"this machine{', who outnumber its CPUs' * lanes.machine.crowded}, uses "
+                f"a communicator of {team.size} ranks, {len(lanes.machine.near_ranks())} of them "
+                f"on this machine{', who outnumber its CPUs' * lanes.machine.crowded}, uses "
                 f"{self.path}: {self.describe()}",
             )
 
@@ -77,8 +77,8 @@ class Connection:
         """Collective, through MPI."""
         watch_finalize()
         ours = options.transport, (MPI.COMM_WORLD.rank, cpu_mask()), MPI.Query_thread()
-        shared = boot.share([*ours, secrets.randbits(62)])
-        transports, cpus, thread_levels, (serial, *_) = zip(*shared, strict=True)
+        shared = boot.share([*ours, kernel_id(), secrets.randbits(62)])
+        transports, cpus, thread_levels, kernels, (serial, *_) = zip(*shared, strict=True)
         for rank, transport in enumerate(transports):
             if transport != transports[0]:
                 raise MismatchError(
@@ -87,7 +87,10 @@ class Connection:
                 )
         machines = boot.blocking(machines_of)
         here = next(ranks for ranks in machines if boot.rank in ranks)
-        crowded = is_oversubscribed(dict(cpus[rank] for rank in here))
+        beside = {rank for rank, kernel in enumerate(kernels) if kernel == kernels[boot.rank]}
+        crowded = is_oversubscribed(
+            dict(cpus[rank] for rank in here), [cpus[rank][1] for rank in beside - set(here)]
+        )
         set_own_core(not crowded)
         lanes, machines = _join(boot, options, machines, crowded)
         remember(boot.comm, lanes.machine.processes)

@@ -3,7 +3,8 @@
 import math
 import os
 import re
-from collections.abc import Iterator
+import socket
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,16 +27,23 @@ def cpu_mask() -> int:
     return sum({1 << cpu % _MASK_BITS for cpu in os.sched_getaffinity(0)})
 
 
-def is_oversubscribed(masks: dict[int, int]) -> bool:
+def kernel_id() -> str:
+    """Containers that MPI takes for machines have the same, and share its CPUs."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    return socket.gethostname()
+
+
+def is_oversubscribed(masks: dict[int, int], in_other_containers: Sequence[int] = ()) -> bool:
     """`masks` are those of a communicator's ranks here. Ranks outside it compete for CPUs too."""
     _masks.update(masks)
-    met = list(_masks.values())
+    met = [*_masks.values(), *in_other_containers]
     union = 0
     for mask in met:
         union |= mask
     if any(sum(other & ~mask == 0 for other in met) > mask.bit_count() for mask in {union, *met}):
         return True
-    return max(len(met), _launched()) > min(os.cpu_count() or 1, _allotted(), *_quotas())
+    return max(len(_masks), _launched()) > min(os.cpu_count() or 1, _allotted(), *_quotas())
 
 
 def _launched() -> int:

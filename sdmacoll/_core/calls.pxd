@@ -25,6 +25,7 @@ cdef class Calls:
     cdef bint may_overlap, serves_gpus
     cdef readonly GpuCollectives gpu
     cdef bint maps  # its blocking calls follow typemaps
+    cdef bint is_over_mpi  # so its calls give MPI progress by themselves
     cdef Arguments arguments
     cdef Arguments inner  # of a call that is a step of another
     cdef list exchanges   # for the collectives of objects

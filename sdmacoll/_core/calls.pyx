@@ -123,6 +123,7 @@ cdef class Calls:
         self.executor, self.timeout = executor, timeout
         self.may_overlap, self.serves_gpus = may_overlap, serves_gpus
         self.maps = executor is not None and executor.team.transport.maps
+        self.is_over_mpi = executor is not None and executor.team.transport.name == "mpi"
         self.arguments = new_arguments(rank, size, Order(timeout), self.maps)
         self.arguments.applies_ops = True
         self.inner = new_arguments(rank, size, None)
@@ -321,7 +322,7 @@ cdef class Calls:
         self.by_route[route] += 1
         if arguments.call.operation == BARRIER:  # programs expect earlier messages to be in
             drain_mpi()
-        else:
+        elif not self.is_over_mpi:
             drain_mpi_if_due()
         if self.is_logged:
             self.write_log(arguments, self.sequence, route)

@@ -81,6 +81,9 @@ cdef class Task(Stall):
     cdef bint help_out(self, bint stays_awake) noexcept nogil:
         return self.lane.team.help_out(stays_awake)
 
+    cdef bint is_intra_node(self) noexcept nogil:
+        return self.lane.is_intra_node()
+
     cdef bint has_moved(self) noexcept:
         cdef u64 before = self.own_moves
         self.own_moves = self.progress()

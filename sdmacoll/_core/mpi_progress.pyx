@@ -13,6 +13,7 @@ from libc.stdint cimport uintptr_t
 from posix.resource cimport getrusage, rusage
 
 from .._base.native cimport back_off, load_system, store_system
+from .._transport.net cimport networks
 from .clock cimport now
 from .fences cimport SEQ_CST, full_fence
 
@@ -57,7 +58,7 @@ cdef char* yields = NULL
 cdef object request = None
 cdef uintptr_t handle = 0
 cdef object set_ups = running_calls
-cdef u64 is_open = False, stepping = 0
+cdef u64 is_open = False
 # Threads may lose each other's updates of these, which only spoils a guess.
 cdef u64 idle = 1 << 40  # picoseconds
 cdef u64 preemptions = 0
@@ -70,7 +71,8 @@ cdef bint take_step(double times_idle) noexcept nogil:
     cdef u64 took = 0, usual = load_system(&idle)
     cdef int flag
     cdef double start
-    add_to(&stepping, 1, SEQ_CST)  # before the look at is_open, as `close` has it the other way
+    # This comes before the look at is_open, as `close` has it the other way.
+    cdef bint is_alone = add_to(&networks.mpi_callers, 1, SEQ_CST) == 1
     # A set-up's thread that is in MPI makes progress itself, and could hold a step up.
     if load_system(&is_open) and size_of(<void*>set_ups) == 0:
         if yields != NULL:
@@ -80,8 +82,9 @@ cdef bint take_step(double times_idle) noexcept nogil:
         took = max(<u64>((now() - start) * 1e12), <u64>1 << FORGETTING)
         if yields != NULL:
             yields[0] = True
+    # Open MPI skips most of a step while another thread is in one.
+    if add_to(&networks.mpi_callers, -1, SEQ_CST) == 0 and is_alone and took:
         store_system(&idle, min(took, usual + (usual >> FORGETTING)))
-    add_to(&stepping, -1, SEQ_CST)
     return took > max(times_idle * usual, <double>usual + LEAST_WORK)
 
 
@@ -119,7 +122,7 @@ cdef void close() noexcept nogil:
     cdef double until = now() + LONGEST_STOP
     store_system(&is_open, False)
     full_fence()
-    while load_system(&stepping) and now() < until:
+    while load_system(&networks.mpi_callers) and now() < until:
         back_off()
 
 
@@ -152,7 +155,7 @@ def _forget_parent():
     global request
     request = None
     store_system(&is_open, False)
-    store_system(&stepping, 0)
+    store_system(&networks.mpi_callers, 0)
 
 
 os.register_at_fork(after_in_child=_forget_parent)

@@ -19,6 +19,7 @@ cdef class Stall:
 
     cdef Sign look(self) noexcept nogil
     cdef bint help_out(self, bint stays_awake) noexcept nogil
+    cdef bint is_intra_node(self) noexcept nogil
     cdef double nap(self, double waited) noexcept nogil
     cdef bint is_over(self) except -1
     cdef bint has_moved(self) noexcept

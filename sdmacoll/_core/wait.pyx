@@ -54,6 +54,10 @@ cdef class Stall:
         """Do a background thread's work, or hand it back. Returns whether anything moved."""
         return False
 
+    cdef bint is_intra_node(self) noexcept nogil:
+        """Whether it needs nothing from the network."""
+        return False
+
     cdef double nap(self, double waited) noexcept nogil:
         """How long to sleep at a time where no bell rings. With 0 it only yields."""
         return BLIND_NAP
@@ -97,6 +101,7 @@ cdef bint rest(Stall stall, double* moved_at, double until) noexcept nogil:
     """Wait without the GIL until the wait is over, which it returns, or the time comes."""
     cdef Bell* armed = NULL
     cdef Sign sign
+    cdef bint is_early
     cdef double time, length, yielded_at = 0
     cdef double yield_gap = PROMPT_PEER * load_system(&has_own_core)
     cdef double patience = OWN_CORE_POLL if load_system(&has_own_core) else SHARED_CORE_POLL
@@ -112,9 +117,10 @@ cdef bint rest(Stall stall, double* moved_at, double until) noexcept nogil:
         if sign == MOVING or time < moved_at[0] + stall.spin_seconds:
             pause_cpu()
         elif time < moved_at[0] + patience or time < stall.mpi_busy_at + stall.urgency * MPI_REPLY:
-            if stall.help_out(True):
+            is_early = time < moved_at[0] + PROMPT_PEER
+            if not (is_early and stall.is_intra_node()) and stall.help_out(True):
                 moved_at[0] = time
-            elif time < moved_at[0] + PROMPT_PEER:
+            elif is_early:
                 back_off()
             elif advance_mpi(False):
                 note_mpi_work(stall)

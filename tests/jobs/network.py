@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 from mpi4py import MPI
 
 import sdmacoll
@@ -41,10 +43,11 @@ def until(condition):
 
 
 def connects_on_first_use(comm):
-    assert ucx.network().connections() == 0
+    network = comm._connected().lanes.collectives.team.transport.network
+    assert network.connections() == 0
     WORLD.Barrier()
     comm.Barrier()  # in which one rank speaks for each host
-    assert ucx.network().connections() == (RANK in (0, 2))
+    assert network.connections() == (RANK in (0, 2))
     WORLD.Barrier()
 
 
@@ -204,6 +207,41 @@ def without_need_or_means():
         report(comm._connected().describe())
     with sdmacoll.Comm(WORLD) as comm:
         assert gather(comm) == only("ucx", 1)
+
+
+def listening_sockets():
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
+    return sum(row[3] == "0A" for row in rows)
+
+
+def chooses():
+    WORLD.Barrier()
+    before = listening_sockets()
+    with sdmacoll.Comm(WORLD) as comm:
+        comm.Barrier()
+        (path,) = (name for name, calls in comm.stats().items() if calls)
+        opened = listening_sockets() - before
+        report(f"{path}, with {opened} new listening sockets: {comm._connected().describe()}")
+
+
+def forces_a_network():
+    missing = mock.patch.object(ucx, "Context", side_effect=NoUcxError("UCX was not found"))
+    for wish in ("ucx", ["ucx", "mpi"][RANK]):
+        os.environ["SDMACOLL_NETWORK"] = wish
+        with missing if RANK == 1 else nullcontext(), pytest.raises(sdmacoll.Error) as caught:
+            sdmacoll.Comm(WORLD)
+        report(caught.value)
+
+
+def reduces():
+    """Of 32 MiB."""
+    send, recv = np.full(4 << 20, RANK + 1.0), np.ones(4 << 20)
+    with sdmacoll.Comm(WORLD) as comm:
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        comm.Reduce(send, recv)
+        comm.Iallreduce(send, recv).Wait()
+        assert (recv == SIZE * (SIZE + 1) / 2).all()
+        report(f"grew by {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before >> 10} MiB")
 
 
 def calls_that_need_rank_1(**options):

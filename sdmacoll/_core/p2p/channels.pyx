@@ -101,7 +101,6 @@ cdef class Channels:
             channel.incoming = <const Envelope*>(link.inbox + CREDIT_WORDS)
             if channel.is_far:
                 channel.incoming_ring = <const char*>self.team.payload_of(peer)
-                channel.largest_payload = min(ring // 4, self.team.network.network.eager_bytes)
                 continue
             channel.incoming_ring = <const char*>(own + self.team.seats[peer] * ring)
             if self.queued:

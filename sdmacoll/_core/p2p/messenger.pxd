@@ -31,6 +31,7 @@ cdef class Messenger(Lane):
     cdef Node unready    # they wait for the GPU work before them, or for a slice to move
     cdef Node arrivals   # in order
     cdef int unfinished
+    cdef u64 on_network  # those of them that may need it
     cdef bint is_closing
     cdef int first_peer  # whom to serve first, in turns
     cdef u64 last_id

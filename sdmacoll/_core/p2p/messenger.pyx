@@ -15,7 +15,7 @@ from ..chain cimport append, clear, is_empty, remove
 from ..lane cimport finish, hold, release
 from ..planner cimport EAGER
 from ..signatures cimport CLASHES, FITS, TRANSPOSED, Fit, fit_of
-from ..team cimport PRESENT
+from ..team cimport PRESENT, is_far
 from . cimport gpus
 from .channels cimport (
     BACKLOG, ENVELOPES, GRANT, OFFER, RING, SLOTS, TAKEN, WHOLE, Channel, backlog_cost,
@@ -77,6 +77,9 @@ cdef class Messenger(Lane):
         cdef Arrival* arrival = <Arrival*>self.arrivals.after
         clear(&message.job.node)
         self.unfinished += 1
+        message.needs_network = message.peer == ANY or (
+            message.peer != NOBODY and is_far(self.team, message.peer))
+        store_system(&self.on_network, self.on_network + message.needs_network)
         if message.peer == NOBODY:
             self.end(message)
         elif message.role != SENDING:
@@ -102,6 +105,9 @@ cdef class Messenger(Lane):
             append(&self.traffic[message.peer].unsent, &message.job.node)
         return True
 
+    cdef bint is_intra_node(self) noexcept nogil:
+        return load_system(&self.on_network) == 0
+
     cdef void note_closing(self) noexcept:
         if self.team.refusal is None:
             self.team.announce(PRESENT, self.closing, True)
@@ -121,6 +127,7 @@ cdef class Messenger(Lane):
 
     cdef void end(self, Message* message) noexcept nogil:
         self.unfinished -= 1
+        store_system(&self.on_network, self.on_network - message.needs_network)
         if message.bulk != NULL:
             self.team.network.close_bulk(message.bulk)
             message.bulk = NULL

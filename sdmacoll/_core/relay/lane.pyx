@@ -43,6 +43,8 @@ cdef enum:
     MOST_ASKED = 64  # up to this many ranks, a stalled one finds out where all of them are
 
 cdef double LONG_STALL = 1.0
+# A rank that never waits still polls this often, so that the progress thread leaves it its core.
+cdef double POLL_GAP = 300e-6
 
 
 @cython.final
@@ -52,6 +54,7 @@ cdef class RelayLane(CollectiveLane):
     cdef Schedule schedule
     cdef Call barrier
     cdef Preface preface
+    cdef double polled_at
     cdef u32 unchecked  # calls since the last in which every rank heard of every other
 
     # The current call.
@@ -95,6 +98,9 @@ cdef class RelayLane(CollectiveLane):
         if self.outcome != DONE:
             self.failure = self.outcome
             raise self.failure_error()
+        if self.began > self.polled_at + POLL_GAP:
+            self.polled_at = self.began
+            self.team.transport.attend()
         return self.route
 
     cdef Sign look(self) noexcept nogil:
@@ -103,6 +109,9 @@ cdef class RelayLane(CollectiveLane):
         if self.outcome == WAITING:
             return STILL if self.moves == before else MOVING
         return MOVING if self.outcome == LONG_COPY else OVER
+
+    cdef bint is_intra_node(self) noexcept nogil:
+        return self.phase == RELAYING and self.messenger.is_intra_node()
 
     cdef bint has_moved(self) noexcept:
         cdef u64 before = self.moves_seen

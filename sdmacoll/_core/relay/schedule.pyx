@@ -25,6 +25,7 @@ cdef enum:
     LONGEST_TRANSPOSED = 1 << 10
     LONGEST_EXCHANGED = 32 << 10
     SHORTEST_PIECE = 256 << 10
+    SHORTEST_WAVE = 2 << 20  # each costs a round trip
     LONGEST_PIECE = 4 << 20
     WAVES = 8  # enough to keep the stages busy
 
@@ -34,7 +35,7 @@ cdef inline u64 how_many(u64 nbytes, u64 each) noexcept nogil:
 
 
 cdef inline u64 piece_for(u64 nbytes, int rails) noexcept nogil:
-    cdef u64 even = how_many(nbytes, rails * WAVES * CACHE_LINE) * CACHE_LINE
+    cdef u64 even = how_many(max(nbytes // WAVES, <u64>SHORTEST_WAVE), rails * CACHE_LINE) * CACHE_LINE
     return min(max(even, <u64>SHORTEST_PIECE), <u64>LONGEST_PIECE)
 
 
@@ -154,8 +155,8 @@ cdef class Schedule:
                 spread(self, round - stage, stage)
             else:
                 combine(self, round - stage, stage)
-        # It comes last, and with the first messages between machines, so as to overlap them.
-        if self.method == SPREAD and 0 < round <= self.waves:
-            place_own_block(self, round - 1)
+        # Not while its piece crosses the network, which may need this CPU to move.
+        if self.method == SPREAD and round >= self.stages - 1:
+            place_own_block(self, round + 1 - self.stages)
         elif self.method == COMBINE and round == self.rounds - 1:
             return_kept(self)

@@ -87,7 +87,7 @@ cdef extern from "net_ucx.h" namespace "sdmacoll" nogil:
 
 cdef extern from "net_mpi.h" namespace "sdmacoll" nogil:
     cdef cppclass MpiNet(Net):
-        MpiNet(const u64* calls) except +
+        MpiNet(const u64* calls, u64* callers) except +
         size_t add_communicator(size_t handle) except +
         void finish() noexcept
 

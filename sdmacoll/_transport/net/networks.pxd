@@ -6,7 +6,6 @@ cdef class Network:
     cdef Wire* wire
     cdef readonly str name
     cdef readonly bint has_rma
-    cdef readonly u64 eager_bytes  # the longest message that is sent whole
 
     cdef int start(self, Net* net, bint with_thread, Gil gil) except -1
 
@@ -23,3 +22,4 @@ cdef class MpiNetwork(Network):
 
 
 cdef void (*on_release)() noexcept nogil
+cdef u64 mpi_callers  # our threads that are polling MPI

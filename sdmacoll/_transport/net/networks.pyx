@@ -30,7 +30,10 @@ cdef extern from "Python.h" nogil:
     void PyEval_RestoreThread(PyThreadState* state)
 
 ctypedef int (*DeleteFunction)(size_t comm, int key, void* value, void* state) noexcept nogil
-ctypedef int (*CreateKeyval)(void* copy, DeleteFunction delete, int* key, void* state) noexcept
+ctypedef int (*CopyFunction)(size_t comm, int key, void* state, void* value, void* copy,
+                             int* is_copied) noexcept nogil
+ctypedef int (*CreateKeyval)(CopyFunction copy, DeleteFunction delete, int* key,
+                             void* state) noexcept
 ctypedef int (*SetAttr)(size_t comm, int key, void* value) noexcept
 
 # In the order of MpiCalls.
@@ -70,10 +73,17 @@ cdef int finish(size_t comm, int key, void* value, void* state) noexcept nogil:
     return 0
 
 
+cdef int copy_nothing(size_t comm, int key, void* state, void* value, void* copy,
+                      int* is_copied) noexcept nogil:
+    is_copied[0] = False
+    return 0
+
+
 def finish_at_finalize():
     """MPI runs these callbacks latest first, and this one also once Python has ended."""
     cdef int key = 0
-    (<CreateKeyval><size_t>address_in_mpi("MPI_Comm_create_keyval"))(NULL, finish, &key, NULL)
+    (<CreateKeyval><size_t>address_in_mpi("MPI_Comm_create_keyval"))(
+        copy_nothing, finish, &key, NULL)
     (<SetAttr><size_t>address_in_mpi("MPI_Comm_set_attr"))(MPI.COMM_SELF.handle, key, NULL)
 
 
@@ -110,7 +120,7 @@ cdef class Network:
 cdef class UcxNetwork(Network):
     def __init__(self, Context context):
         cdef Worker watched = Worker(context), rma = Worker(context)
-        self.name, self.has_rma, self.eager_bytes = "ucx", True, int(os.environ.get("EAGER", 256 << 10))
+        self.name, self.has_rma = "ucx", True
         self.own_name, self.context, self.workers = secrets.randbits(63), context, (watched, rma)
         self.addresses = watched.address(), rma.address()
         self.start(new UcxNet(context.ucp, context.handle, watched.handle, rma.handle,
@@ -137,8 +147,8 @@ cdef class MpiNetwork(Network):
         words += [MPI.BYTE.handle, MPI.INT64_T.handle, MPI.SUM.handle]
         words += [MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.COMM_WORLD.Get_attr(MPI.TAG_UB)]
         cdef vector[u64] calls = [word % (1 << 64) for word in words]
-        self.name, self.eager_bytes = "mpi", int(os.environ.get("EAGER", 256 << 10))
-        self.net = new MpiNet(calls.data())
+        self.name = "mpi"
+        self.net = new MpiNet(calls.data(), &mpi_callers)
         self.start(self.net, MPI.Query_thread() == MPI.THREAD_MULTIPLE,
                    Gil(release_gil, retake_gil))
         over_mpi = self.net
