@@ -8,7 +8,7 @@ from support.launch import JOBS, LINGERING_SHELL, NEWER_UCX, mpirun, reports, su
 full = pytest.mark.full
 
 OVER_UCX, OVER_MPI = {"SDMACOLL_NETWORK": "ucx"}, {"SDMACOLL_NETWORK": "mpi"}
-each_network = pytest.mark.parametrize("env", [OVER_UCX, OVER_MPI], ids=["ucx", "mpi"])
+each_network = pytest.mark.parametrize("env", [OVER_UCX, OVER_MPI], ids=["over UCX", "over MPI"])
 WAITS = ["collective", "receive", "wait_signal"]
 ACCESSES = ["quiet", "atomic"]
 RANK_1 = r"rank 1 \(pid \d+ on host2\)"

@@ -157,7 +157,7 @@ void MpiNet::finish() {
   };
 
   // The first sums only show that all ranks have come.
-  std::unique_lock guard(wire_->lock);
+  std::unique_lock guard(wire_->acquire(), std::adopt_lock);
   for (size_t index = 0; index < sums.size(); ++index) add_up(index);
   guard.unlock();
   for (double moved_at = seconds_now(); !std::all_of(sums.begin(), sums.end(), is_added);) {
@@ -166,7 +166,7 @@ void MpiNet::finish() {
     sleep_on(&silent, std::min((seconds_now() - moved_at) / kIdleOverNap, kLongestNap));
   }
 
-  guard.lock();
+  guard = std::unique_lock(wire_->acquire(), std::adopt_lock);
   is_finished_ = true;
   for (Request* request : requests_) {
     if (request->is_receive) mpi_.cancel(&request->handle);

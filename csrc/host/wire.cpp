@@ -37,6 +37,15 @@ void Wire::stop() {
   lock.lock();  // for good: the network's libraries are about to be finalised
 }
 
+std::mutex& Wire::acquire() {
+  while (!lock.try_lock()) {
+    if (hooks.yield_mpi && hooks.yield_mpi()) continue;
+    lock.lock();
+    break;
+  }
+  return lock;
+}
+
 Peer* Wire::meet(u64 name, const Peer& peer) {
   const Guard guard(*this);
   return &peers_.try_emplace(name, peer).first->second;
@@ -49,6 +58,7 @@ bool Wire::attend() {
   }
   const WithoutGil released(*this);
   const std::unique_lock guard(lock, std::try_to_lock);
+  if (!guard && hooks.yield_mpi) hooks.yield_mpi();
   return guard && (progress(rma_users || !working_.empty()) ||
                    (!rma && !moving_.empty() && seconds_now() < slice_started_at_ + kSliceSeconds));
 }

@@ -48,18 +48,21 @@ struct Bulk {
 
 double seconds_now();
 
-// MPI runs Python callbacks with its own lock held, so no thread may hold the GIL while it waits
-// for MPI, or for a thread that is in MPI.
-struct Gil {
-  void* (*release)();  // null if this thread does not hold it
-  void (*retake)(void* state);
+// Over MPI, the holder of our lock may be waiting for MPI's, whose holder may be in a callback that
+// waits for the GIL or for ours. So a thread lets go of both before it waits.
+struct LockHooks {
+  void* (*release_gil)();  // returns null if this thread does not hold it
+  void (*retake_gil)(void* state);
+  int (*yield_mpi)();  // likewise 0
 };
 
 // It lasts as long as the process. The lock guards all of it and of its zones, and whoever holds
 // the lock never waits for a peer.
 class Wire {
  public:
-  explicit Wire(Net* net, Gil gil = {}) : net(*net), rma(net->rma()), gil(gil) {}
+  explicit Wire(Net* net, LockHooks hooks = {}) : net(*net), rma(net->rma()), hooks(hooks) {}
+
+  std::mutex& acquire();  // the lock. `Guard` does it for a thread that may have the GIL
 
   // These take the lock themselves.
   int start(bool with_thread);  // without it, only waiting threads make progress
@@ -95,7 +98,7 @@ class Wire {
 
   Net& net;
   Rma* const rma;  // or null
-  const Gil gil;   // over MPI
+  const LockHooks hooks;
   std::mutex lock;
   void (*on_release)() = nullptr;
   bool heard_liveness = false;  // which is no progress, or a waiter that asks would never sleep
@@ -137,19 +140,19 @@ class Wire {
 class WithoutGil {
  public:
   explicit WithoutGil(const Wire& wire)
-      : gil_(wire.gil), state_(gil_.release ? gil_.release() : nullptr) {}
+      : hooks_(wire.hooks), state_(hooks_.release_gil ? hooks_.release_gil() : nullptr) {}
   ~WithoutGil() noexcept(false) {  // Python ends a daemon thread here, by unwinding
-    if (state_) gil_.retake(state_);
+    if (state_) hooks_.retake_gil(state_);
   }
 
  private:
-  const Gil& gil_;
+  const LockHooks& hooks_;
   void* const state_;
 };
 
 class Guard : WithoutGil, std::lock_guard<std::mutex> {
  public:
-  explicit Guard(Wire& wire) : WithoutGil(wire), lock_guard(wire.lock) {}
+  explicit Guard(Wire& wire) : WithoutGil(wire), lock_guard(wire.acquire(), std::adopt_lock) {}
 };
 
 }  // namespace sdmacoll

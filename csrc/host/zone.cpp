@@ -321,7 +321,7 @@ Bytes Zone::pack_status() const {
 void Zone::withdraw_bulks() {
   std::vector<int> receivers;
   const WithoutGil released(wire_);
-  std::unique_lock guard(wire_.lock);
+  std::unique_lock guard(wire_.acquire(), std::adopt_lock);
   for (auto& [rank, to] : contacts_) {
     if (!wire_.is_sending_bulk(*to.peer, layout_.bell)) continue;
     receivers.push_back(rank);

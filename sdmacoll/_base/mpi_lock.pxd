@@ -1,2 +1,2 @@
-cdef void leave_callback_lock() noexcept nogil
-cdef void retake_callback_lock() noexcept nogil
+cdef void note_callback(bint is_entering) noexcept nogil
+cdef bint yield_mpi_lock() noexcept nogil

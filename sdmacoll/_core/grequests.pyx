@@ -11,7 +11,7 @@ So while a program may be waiting for a request, it is completed from a poll, of
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.string cimport memcmp, memcpy
 
-from .._base.mpi_lock cimport leave_callback_lock, retake_callback_lock
+from .._base.mpi_lock cimport note_callback
 
 from mpi4py import MPI
 
@@ -102,9 +102,9 @@ cdef int wait(int count, void** states, double timeout, void* status) noexcept n
 
 
 cdef int drive(void** states, int count, bint patiently) noexcept nogil:
-    leave_callback_lock()
+    note_callback(True)
     call_on_poll(states, count, patiently)
-    retake_callback_lock()
+    note_callback(False)
     return 0
 
 

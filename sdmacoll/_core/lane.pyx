@@ -4,6 +4,7 @@ A lane holds tasks. A thread that waits for a task drives its lane, and the move
 that nobody attends. Driving needs no GIL. Whatever does is put off until the task is concluded.
 """
 
+from .._base.mpi_lock cimport yield_mpi_lock
 from .._base.native cimport arm_bell, back_off, is_held, kWhole, load_system, lock_briefly, sleep_on
 from .chain cimport append, clear
 from .wait cimport MOVING, OVER, STILL, Sign
@@ -40,7 +41,7 @@ cdef class Lane(Executor):
             with nogil:
                 back_off()
                 arm_bell(&self.unlocked)
-                if is_held(&self.lock):
+                if is_held(&self.lock) and not yield_mpi_lock():
                     sleep_on(&self.unlocked, LOCK_NAP)
         store_system(&self.attendants, self.attendants - 1)
 
@@ -69,6 +70,7 @@ cdef class Task(Stall):
             return OVER
         if not try_lock(&self.lane.lock):
             self.bell = &self.lane.unlocked
+            yield_mpi_lock()
             return STILL
         cdef bint more = drive(self.lane, kWhole) or self.lane.moves != self.lane_moves
         self.lane_moves, self.polls = self.lane.moves, self.lane.polls

@@ -2,6 +2,7 @@
 
 from libcpp.vector cimport vector
 
+from .._base.mpi_lock cimport yield_mpi_lock
 from .._base.native cimport (
     Bell, Lock, arm_bell, back_off, compare_swap_agent, is_armed, is_held, kMostBells, kWhole,
     load_system, lock_briefly, pause_cpu, ring_bell, sleep_on, sleep_on_any, store_system, try_lock,
@@ -136,6 +137,7 @@ cdef void withdraw(Lane lane) noexcept:
     while inside:
         with nogil:
             back_off()
+            yield_mpi_lock()
         lock_briefly(&registry_lock)
         inside = current == <void*>lane and lane.requests == 0
         unlock(&registry_lock)

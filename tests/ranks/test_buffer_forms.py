@@ -188,6 +188,12 @@ def test_fortran_order_moves_as_it_lies_in_memory(comm):
 
 
 class Oracle(MPI.Intracomm):
+    def Allgather(self, sendbuf, recvbuf):
+        """Across hosts, Open MPI 5.0's own misplaces blocks whose datatypes differ."""
+        memory, count, datatype = recvbuf
+        places = range(0, count * self.size, count)
+        self.Allgatherv(sendbuf, [memory, [count] * self.size, places, datatype])
+
     def Allgatherv(self, sendbuf, recvbuf):
         """MPICH 5.0's own aborts on long blocks whose datatypes differ between ranks."""
         memory, counts, places, datatype = recvbuf

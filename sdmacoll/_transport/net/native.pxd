@@ -45,12 +45,13 @@ cdef extern from "zone.h" namespace "sdmacoll" nogil:
         Span window
         Bell* bell
 
-    cdef struct Gil:
-        void* (*release)() noexcept nogil
-        void (*retake)(void* state) noexcept nogil
+    cdef struct LockHooks:
+        void* (*release_gil)() noexcept nogil
+        void (*retake_gil)(void* state) noexcept nogil
+        bint (*yield_mpi)() noexcept nogil
 
     cdef cppclass Wire:
-        Wire(Net* net, Gil gil) except +
+        Wire(Net* net, LockHooks hooks) except +
         int start(bool with_thread) except +
         void stop() noexcept
         void note_exit() noexcept

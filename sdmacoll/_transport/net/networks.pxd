@@ -1,5 +1,5 @@
 from ..._base.native cimport u64
-from .native cimport Gil, MpiNet, Net, Wire
+from .native cimport LockHooks, MpiNet, Net, Wire
 
 
 cdef class Network:
@@ -7,7 +7,7 @@ cdef class Network:
     cdef readonly str name
     cdef readonly bint has_rma
 
-    cdef int start(self, Net* net, bint with_thread, Gil gil) except -1
+    cdef int start(self, Net* net, bint with_thread, LockHooks hooks) except -1
 
 
 cdef class UcxNetwork(Network):

@@ -10,7 +10,7 @@ from cpython.ref cimport Py_INCREF
 from libc.stdlib cimport atexit
 from libcpp.vector cimport vector
 
-from ..._base.mpi_lock cimport leave_callback_lock, retake_callback_lock
+from ..._base.mpi_lock cimport note_callback, yield_mpi_lock
 from ..._ucx.abi cimport check
 from ..._ucx.context cimport Context
 from ..._ucx.worker cimport Worker
@@ -67,9 +67,9 @@ cdef void stop() noexcept nogil:
 
 cdef int finish(size_t comm, int key, void* value, void* state) noexcept nogil:
     if over_mpi != NULL:
-        leave_callback_lock()
+        note_callback(True)
         over_mpi.finish()
-        retake_callback_lock()
+        note_callback(False)
     return 0
 
 
@@ -103,8 +103,8 @@ os.register_at_fork(after_in_child=_forget_parent)
 
 
 cdef class Network:
-    cdef int start(self, Net* net, bint with_thread, Gil gil) except -1:
-        self.wire = new Wire(net, gil)
+    cdef int start(self, Net* net, bint with_thread, LockHooks hooks) except -1:
+        self.wire = new Wire(net, hooks)
         check(self.wire.start(with_thread), "start its progress thread")
         Py_INCREF(self)
         self.wire.call_on_release(on_release)
@@ -124,7 +124,7 @@ cdef class UcxNetwork(Network):
         self.own_name, self.context, self.workers = secrets.randbits(63), context, (watched, rma)
         self.addresses = watched.address(), rma.address()
         self.start(new UcxNet(context.ucp, context.handle, watched.handle, rma.handle,
-                              self.own_name), True, Gil(NULL, NULL))
+                              self.own_name), True, LockHooks(NULL, NULL, NULL))
 
     def meet(self, u64 name, bytes watched_address, bytes rma_address):
         """Returns a handle for that process. It makes no connection."""
@@ -150,7 +150,7 @@ cdef class MpiNetwork(Network):
         self.name = "mpi"
         self.net = new MpiNet(calls.data(), &mpi_callers)
         self.start(self.net, MPI.Query_thread() == MPI.THREAD_MULTIPLE,
-                   Gil(release_gil, retake_gil))
+                   LockHooks(release_gil, retake_gil, yield_mpi_lock))
         over_mpi = self.net
 
     def add_communicator(self, comm):
