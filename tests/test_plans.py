@@ -17,7 +17,8 @@ from support.planned_calls import (
     reduction,
 )
 
-from sdmacoll._core.planner import HEADER_SLOTS, Operation, Route
+from sdmacoll._core.operation import Operation, Route
+from sdmacoll._core.planner import HEADER_SLOTS
 from sdmacoll._core.preview import Preview
 from sdmacoll._core.trials import choices
 from sdmacoll._transport.sdma.transport import SdmaTransport

@@ -97,7 +97,8 @@ void UcxNet::sleep(bool has_work, double) {
 
 void* UcxNet::unpack_key(Peer& peer, const void* packed) {
   void* key = nullptr;
-  if (void* const to = endpoint(peer, kRma)) peer.failure = ucp_.ucp_ep_rkey_unpack(to, packed, &key);
+  if (void* const to = endpoint(peer, kRma))
+    peer.failure = ucp_.ucp_ep_rkey_unpack(to, packed, &key);
   return key;
 }
 

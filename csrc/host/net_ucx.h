@@ -14,7 +14,10 @@ class UcxNet final : public Net, public Rma {
  public:
   // No other process's `first_tag` is near this one's.
   UcxNet(ucx::Calls* ucp, void* context, void* watched_worker, void* rma_worker, u64 first_tag)
-      : ucp_(*ucp), context_(context), workers_{watched_worker, rma_worker}, first_tag_(first_tag) {}
+      : ucp_(*ucp),
+        context_(context),
+        workers_{watched_worker, rma_worker},
+        first_tag_(first_tag) {}
 
   int start(Wire* wire) override;
   Rma* rma() override { return this; }

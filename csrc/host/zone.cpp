@@ -159,8 +159,10 @@ bool Zone::start(Contact& to, Stream& stream, Operation& operation) {
   Peer& peer = *to.peer;
   const bool is_barrier =
       operation.kind == Operation::kSend || operation.kind == Operation::kFinish;
-  Rma* const rma = wire_.rma && !(is_barrier && stream.landing == kLanded) &&
-                           wire_.rma->connect(peer) ? wire_.rma : nullptr;
+  Rma* const rma =
+      wire_.rma && !(is_barrier && stream.landing == kLanded) && wire_.rma->connect(peer)
+          ? wire_.rma
+          : nullptr;
   if (rma && !wire_.may_use_rma(peer)) return false;
   if (is_barrier && stream.landing == kUnflushed) {
     stream.landing = kUnread;

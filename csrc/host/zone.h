@@ -77,8 +77,18 @@ class Zone {
 
  private:
   enum Kind : u32 {
-    kWrite, kConfirm, kConfirmed, kAsk, kStatus, kBusy, kLeft, kRelease,
-    kRead, kReadReply, kUpdate, kUpdateReply,  // where there is no RMA
+    kWrite,
+    kConfirm,
+    kConfirmed,
+    kAsk,
+    kStatus,
+    kBusy,
+    kLeft,
+    kRelease,
+    kRead,
+    kReadReply,
+    kUpdate,
+    kUpdateReply,  // where there is no RMA
   };
 
   struct Update {

@@ -18,8 +18,8 @@ from .._base.errors import Error, MpiValueError
 from .._core.calls import Calls
 from .._core.gpu.collective import GpuCollectives
 from .._core.methods import Collectives
+from .._core.operation import Operation
 from .._core.p2p.calls import PointToPoint
-from .._core.planner import Operation
 from .._core.window import Tally, Window
 from .arrays import ArraySpec, Shape
 from .connection import Connection, Options

@@ -10,6 +10,7 @@ from typing import TypeVar, cast
 
 from mpi4py import MPI
 
+from .._base import lifecycle
 from .._base.blocking import Testable, Wait, call_blocking, is_in_use, uses_thread
 from .._base.bootstrap import Bootstrap, ranks_in
 from .._base.errors import Error, PeerLostError, TimeoutError
@@ -24,7 +25,6 @@ Members = MPI.Intracomm | MPI.Group
 _FOLLOWING = 1.0  # seconds, for ranks that have just met
 
 _met: dict[int, Process] = {}  # by rank in COMM_WORLD
-_abandoned: list[MPI.Request] = []  # whose buffers MPI may yet write
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def meet(comm: MPI.Intracomm, timeout: float | None, wait: Wait) -> None:
         wait(raw.Ibarrier())
     except BaseException as error:
         news[0], news[1] = comm.rank, (isinstance(error, TimeoutError) and timeout) or 0
-        _abandoned.append(raw.Iallreduce(MPI.IN_PLACE, news, MPI.MAX))
+        lifecycle.keep(raw.Iallreduce(MPI.IN_PLACE, news, MPI.MAX))
         raise
     wait(raw.Iallreduce(MPI.IN_PLACE, news, MPI.MAX))
     what = f"sdmacoll's set-up was waiting for all {comm.size} ranks to join it"

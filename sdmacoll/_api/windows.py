@@ -11,7 +11,7 @@ from .._base.bootstrap import Bootstrap
 from .._base.errors import Error, MismatchError
 from .._core.gpu.window import GpuWindow
 from .._core.one_sided import WindowExecutor
-from .._core.planner import Operation
+from .._core.operation import Operation
 from .._core.team import Team, part_bytes
 from .._core.window import Tally, Window
 from .._transport.net.connect import fresh_ids, share_window

@@ -1,7 +1,5 @@
 """MPI calls that can block. A thread makes them, so that their wait can end."""
 
-import atexit
-import os
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -10,6 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from mpi4py import MPI
 from mpi4py.run import set_abort_status
 
+from . import lifecycle
 from .threads import is_exiting, start_thread
 
 T = TypeVar("T")
@@ -87,7 +86,6 @@ def is_in_use(comm: MPI.Comm) -> bool:
     return bool(running_calls) and comm.handle in [call.handle for call in list(running_calls)]
 
 
-@atexit.register
 def _avoid_finalize() -> None:
     """MPI_Finalize would pull MPI from under such a call."""
     for call in list(running_calls):
@@ -96,4 +94,5 @@ def _avoid_finalize() -> None:
         set_abort_status(1)
 
 
-os.register_at_fork(after_in_child=_forget_threads)
+lifecycle.at_exit(_avoid_finalize)
+lifecycle.after_fork(_forget_threads)

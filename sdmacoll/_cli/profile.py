@@ -1,6 +1,5 @@
 """Times a program's MPI calls, by wrapping the methods of Comm and of requests."""
 
-import atexit
 import functools
 import pickle
 import re
@@ -13,11 +12,11 @@ from typing import Any
 from mpi4py import MPI
 
 from .._api.comm import Cartcomm, Comm, Distgraphcomm, Graphcomm
+from .._base import lifecycle
 from .._base.errors import Error
 from .._core.fallback.requests import MpiRequest
 from .._core.methods import Collectives
 from .._core.requests import Request
-from .._core.team import finalize_hooks
 from .profile_report import Totals, write_report
 from .profile_waits import Entries, Waits
 
@@ -86,8 +85,8 @@ def start_profile(world: Comm, path: str, failures: list[BaseException]) -> None
         test = _timed_test(profile, name, getattr(_Plain, name))
         setattr(_TimedRequest, name, staticmethod(test))
     MPI.Request = _TimedRequest  # type: ignore[misc]
-    atexit.register(profile.finish)
-    finalize_hooks.insert(0, profile.finish)
+    lifecycle.at_exit(profile.finish)
+    lifecycle.at_finalize(profile.finish, first=True)
 
 
 def _is_ours(caller: Any) -> bool:

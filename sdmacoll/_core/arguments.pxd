@@ -4,7 +4,7 @@ from libcpp.vector cimport vector
 from .._base.native cimport u64
 from .buffers cimport Buffer, drop
 from .datatypes cimport Element
-from .planner cimport Call, Operation
+from .operation cimport Call, Operation
 
 
 @cython.final

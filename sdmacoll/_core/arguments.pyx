@@ -9,10 +9,10 @@ from .buffers cimport PART, READ, UPDATE, WRITE, Access, may_overlap, new_buffer
 from .datatypes cimport element_of
 from .layouts cimport is_fortran, make_room_by_rows, reconcile, sign, turn_back
 from .messages cimport datatype_in, is_in_place, read_numbers
-from .planner cimport (
+from .operation cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, BCAST, GATHER, GATHERV, MPI_REDUCTION,
     ON_HOST, REDUCE, REDUCE_SCATTER, SCATTER, SCATTERV, block_bytes, block_offset, bytes_from,
-    combines, has_own_counts, has_root, is_personal, is_reduction, label_of, received_bytes,
+    has_own_counts, has_root, is_personal, is_reduction, label_of, needs_one_layout, received_bytes,
     received_offset, result_bytes, sends_to, sent_bytes, sent_offset)
 from .reductions cimport find_reduction, refuse_swapped
 from .signatures cimport FITS, FORTRAN_ORDER, ORDER, TRANSPOSED, Fit, fit_of, fixed, types_clash
@@ -22,7 +22,7 @@ from mpi4py import MPI
 
 from .._base.errors import MpiValueError
 from .explain import conversion
-from .planner import Operation as Operations
+from .operation import Operation as Operations
 
 cnp.import_array()
 
@@ -116,7 +116,7 @@ cdef class Arguments:
         """Compare the signature in a peer's call with ours, and note a block that needs turning."""
         cdef const Call* call = &self.call
         cdef Fit fit = FITS
-        if combines(call.operation):
+        if needs_one_layout(call.operation):
             return fit_of(theirs, call.signature) == FITS
         if bytes_from(call, peer):
             fit = fit_of(theirs, self.wanted)
@@ -150,12 +150,18 @@ cdef class Arguments:
 
     cdef inline int match_ends(self, bint recv_leads, bint by_rows) except -1:
         """Sign both buffers, of which either may be missing, and bring their layouts into line."""
+        # In a v-form whose only block is the root's own, that may be some rows of either buffer.
+        cdef bint is_roomy = by_rows and self.send.nbytes != self.recv.nbytes and (
+            self.call.size == 1 or (self.call.operation == SCATTERV
+                                    and self.send_counts[self.call.rank] == self.send.nbytes))
         by_rows &= self.call.size > 1
         cdef Access access = UPDATE if self.recv.blocks == 1 or not by_rows else PART
         sign(self.send, by_rows)
         sign(self.recv, by_rows)
         self.usual = self.send.signature
         if is_fortran(self.send) or is_fortran(self.recv):
+            if is_roomy:
+                make_room_by_rows(self.send, self.recv)
             if recv_leads:
                 reconcile(self.recv, access, self.send, READ, by_rows)
             else:

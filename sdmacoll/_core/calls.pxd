@@ -5,7 +5,7 @@ from .arguments cimport Arguments
 from .gpu.collective cimport GpuCollectives
 from .gpu.program cimport Program
 from .lane cimport Task
-from .planner cimport Operation, Residence, Route
+from .operation cimport Operation, Residence, Route
 from .turns cimport CollectiveLane, Queued
 
 

@@ -1,5 +1,5 @@
 from .gpu.collective import GpuCollectives
-from .planner import Operation
+from .operation import Operation
 from .turns import CollectiveLane
 
 class Calls:

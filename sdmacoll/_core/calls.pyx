@@ -6,30 +6,30 @@ from .._base.native cimport load_system, lock_briefly, store_system, unlock
 from .._base.reduction cimport kReduceOps
 from . cimport lane as lanes
 from .arguments cimport deliver_buffers, drop_buffers, main_buffer, new_arguments
-from .board cimport fingerprint_of
 from .buffers cimport READ
 from .chain cimport remove
+from .fingerprint cimport fingerprint_of
 from .habits cimport WORTH_A_THREAD
 from .handoff cimport assume_usual, hand_to, messages_for_mpi
 from .lane cimport admit, drive_lightly, finish
 from .mover cimport attend
 from .mpi_progress cimport drain_mpi, drain_mpi_if_due
-from .own_ops cimport combine, spread_out
-from .planner cimport (
+from .operation cimport (
     ALLGATHER, ALLREDUCE, BARRIER, DEVICE_CALL, GATHER, MPI_REDUCTION, ON_GPU, ON_GPU_NONBLOCKING,
     ON_HOST, Call, is_reduction, result_bytes)
+from .own_ops cimport combine, spread_out
 from .requests cimport detach, hand_over, open_request, step_back
 from .team cimport is_far, leave
 
 from mpi4py import MPI
 
-from .._base import log
+from .._base import lifecycle, log
 from .._base.errors import Error, MismatchError
 from . import explain as words
 from .arguments import ConversionError
 from .fallback.collectives import MpiStarter
 from .gpu.order import Order
-from .planner import Route as Routes
+from .operation import Route as Routes
 
 cdef object OWN_OP = words.LABELS.index("a reduction with a program's own op")
 
@@ -47,7 +47,7 @@ cdef class CollectiveTask(Task):
 
     cdef int fail_lane(self, error) except -1:
         if self.program is not None:
-            lanes.quarantine.append(self.program)
+            lifecycle.keep(self.program)
         elif self.arguments.call.residence != ON_HOST:  # nobody waits for a call on a stream
             self.calls.gpu.watch.give_up(error)
         return self.calls.executor.abandon(error, self.arguments)
@@ -147,7 +147,7 @@ cdef class Calls:
         elif self.executor.team.refusal is None:
             self.executor.team.remark(
                 f"{self.whereabouts(self.executor.team.rank)}, and whose next call raised "
-                + words.cause(error).rstrip("."))
+                + lifecycle.cause_of(error).rstrip("."))
 
     def share(self, str label, sendbuf, recvbuf):
         """An Allgather for sdmacoll's own ends, which `label` names."""
@@ -453,7 +453,7 @@ cdef class Calls:
             log.write(arguments.call.rank, f"{name}: through MPI, which alone has its op or type")
         if not blocks:
             request = self.starter(comm, header).start(name, rest)
-            request.header, request.buffers = posted, rest
+            request.header = posted
             return request
         getattr(MPI.Intracomm, name)(comm, *rest)
         arguments.recv.deliver()

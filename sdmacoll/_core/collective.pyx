@@ -13,32 +13,32 @@ from .._transport.contract cimport BLOCKED, FINISHED, Progress, Transport
 from .._transport.shm.copy cimport copy_bytes
 from .._transport.shm.typemap cimport is_typed
 from . cimport lane as lanes
-from .board cimport (
-    Fingerprint, board_bytes, header_of, inline_block, log_entry, next_header, post, publish,
-    terms_after)
+from .board cimport board_bytes, header_of, inline_block, next_header, post, publish, terms_after
+from .call_log cimport SharedLog, entry_of
 from .disagreements cimport disagreement
 from .executor cimport GIL_FREE_BYTES, advance_plan, rewind
 from .fences cimport full_fence
 from .gpu.program cimport Program, offer_of
 from .lane cimport release
+from .operation cimport (
+    ALLGATHER, EAGER, ON_HOST, PULL, PUSH, REDUCE_SCATTER, SCATTER, SPLIT, STAGED, Call,
+    allows_room, block_bytes, block_offset, goes_to_all, has_own_counts, has_root, is_reduction,
+    received_bytes, received_offset, result_bytes, sent_bytes, sent_offset)
 from .personal_plans cimport (
     equal_blocks_out, implied_terms, outgoing_bytes, personal_offer, personal_route,
     plan_eager_personal, plan_personal, plan_personal_opening, route_from, route_to, write_terms)
 from .planner cimport (
-    ALLGATHER, EAGER, GATHER, INLINE, ON_HOST, PULL, PUSH, RECV_MAPPED, REDUCE_SCATTER, SCATTER,
-    SEND_MAPPED, SPLIT, STAGED, TYPED, Call, allows_room, block_bytes, block_offset, choose_route,
-    has_own_counts, has_root, is_reduction, make_offer, most_steps, plan_body, plan_opening,
-    received_bytes, received_offset, result_bytes, sent_bytes, sent_offset, staging_bytes)
+    INLINE, RECV_MAPPED, SEND_MAPPED, TYPED, choose_route, make_offer, most_steps, plan_body,
+    plan_opening, staging_bytes)
 from .reduction_plans cimport (
     REACHABLE, plan_reduction, plan_reduction_opening, reduction_offer, reduction_route)
 from .team cimport Presence, Team, part_bytes
+from .timer cimport restart
 from .trials cimport DIRECT_STORES, STAGE_IT, STAGING_STORES
 from .turns cimport (
     BODY, DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, OPENING, TAKEN_BACK, UNMAPPABLE,
-    WAITING, grants_hold)
+    WAITING)
 from .wait cimport wait
-
-from . import explain as words
 
 
 @cython.final
@@ -46,15 +46,17 @@ cdef class CollectiveExecutor(CollectiveLane):
     @staticmethod
     def part_bytes(Transport transport, int size):
         cdef Abilities* can = &transport.abilities
-        return part_bytes(
-            size, kSignals, board_bytes(can.inline_bytes, size) + staging_bytes(can, size))
+        cdef u64 payload = board_bytes(can.inline_bytes, size) + staging_bytes(can, size)
+        return part_bytes(size, kSignals, payload, sizeof(SharedLog))
 
     def __init__(self, machine, Transport transport, segment):
         self.can = transport.abilities
         if machine.crowded and self.can.inline_bytes:  # a second wait costs more than a second copy
             self.can.direct_bytes = self.can.inline_bytes + 1
-        self.team = Team("communicator", machine, transport, segment, kSignals)
-        self.board, self.trials = Board(self.team), Trials()
+        self.team = Team("communicator", machine, transport, segment, kSignals,
+                         notice_bytes=sizeof(SharedLog))
+        self.log = self.board = Board(self.team)
+        self.trials = Trials()
         self.reserve(most_steps(self.team.size))
         self.opening_steps.resize(self.team.size)
         self.offers.resize(self.team.size)
@@ -65,12 +67,12 @@ cdef class CollectiveExecutor(CollectiveLane):
 
     cdef int run(self, Arguments arguments) except -1:
         self.open(arguments)
-        self.began = 0  # one deadline for all peers' headers
+        restart(&self.timer)  # one deadline for all peers' headers
         cdef Outcome outcome = self.step(GIL_FREE_BYTES)
         while outcome != DONE:
             if outcome == WAITING:
                 if self.phase == BODY:
-                    self.began = 0
+                    restart(&self.timer)
                 wait(self, self.team.timeout, self.team.spins)
                 outcome = self.step(GIL_FREE_BYTES)
             elif outcome == LONG_COPY:
@@ -90,7 +92,7 @@ cdef class CollectiveExecutor(CollectiveLane):
         self.can.any_memory = self.team.transport.abilities.any_memory and not self.typed
         self.trials.route = self.trials.stores = NULL
         self.writes_to_peers = False
-        if call.operation < GATHER or call.residence != ON_HOST:
+        if goes_to_all(call.operation) or call.residence != ON_HOST:
             self.open_gathering(arguments)
         elif is_reduction(call.operation):
             self.open_reduction(arguments)
@@ -211,7 +213,7 @@ cdef class CollectiveExecutor(CollectiveLane):
                 return self.begin_program(most)
             if self.opening.count > 1:  # or else it has not awaited the root
                 self.can.any_memory &= not header_of(self.board, self.call.root).offer & STAGE_IT
-            if self.call.operation < GATHER:
+            if goes_to_all(self.call.operation):
                 self.can.any_memory &= not self.typed
                 self.route = choose_route(self.call, &self.can, self.common)
                 if self.route == EAGER:
@@ -380,7 +382,7 @@ cdef class CollectiveExecutor(CollectiveLane):
         for step in self.opening.steps[1:self.opening.count if allows_room(call) else 1]:
             theirs, self.culprit = header_of(self.board, step.peer).balance, step.peer
             if theirs == UINT32_MAX:
-                theirs = log_entry(self.board, step.peer, self.board.sequence).own_bytes
+                theirs = entry_of(self.board, step.peer, self.board.sequence).fingerprint.own_bytes
             if not self.sizes_fit(step.peer, theirs * (step.peer == call.root), theirs):
                 return False
         return True
@@ -463,10 +465,6 @@ cdef class CollectiveExecutor(CollectiveLane):
             &self.plan, self.route == (SPLIT if is_reduction(self.call.operation) else STAGED))
         return self.complete()
 
-    cdef Outcome complete(self) noexcept nogil:
-        self.phase, self.team.finished = IDLE, self.board.sequence
-        return DONE
-
     cdef bint bind_region(self, int peer, int region, u64 offset=0) noexcept nogil:
         """To the buffer that the peer's header grants."""
         cdef Header* header = header_of(self.board, peer)
@@ -482,25 +480,12 @@ cdef class CollectiveExecutor(CollectiveLane):
         link.base[region], self.culprit = place + offset, peer
         return place != 0
 
-    cdef Outcome check_grants(self) noexcept nogil:
-        return grants_hold(self, self.board.sequence)
+    cdef bint has_granted_buffers(self) noexcept:
+        return not self.offer & INLINE
 
     cdef object mismatch_error(self, int peer):
         return disagreement(
             self.board, self.team.processes, <Arguments>self.arguments, &self.opening, peer)
-
-    cdef tuple difference_with(self, int peer):
-        cdef const Header* header = header_of(self.board, peer)
-        if load_system(&header.sequence) == self.board.sequence and (
-                header.digest != self.board.digest):
-            return self.board.first_difference(peer)
-
-    cdef str doing(self):
-        lanes.hold(self)  # the mover may be opening the next
-        cdef Fingerprint call = log_entry(self.board, self.team.rank, self.board.sequence)[0]
-        release(self)
-        what = words.describe_numbered(call) if call.sequence else "a call"
-        return f"{what} on rank {self.team.rank}"
 
     cdef list lacking(self):
         cdef vector[int] ranks
@@ -518,6 +503,3 @@ cdef class CollectiveExecutor(CollectiveLane):
                     ranks.push_back(step.peer)
         release(self)
         return sorted(set(<list>ranks))
-
-    cdef str whereabouts(self, int peer):
-        return words.whereabouts(self.board.last_fingerprint_of(peer))

@@ -3,7 +3,10 @@
 from itertools import permutations
 
 from .board cimport Header, header_of, terms_after
-from .planner cimport SCATTER, Call, allows_room, block_bytes, combines, sends_to
+from .call_log cimport entry_of
+from .operation cimport SCATTER, Call, allows_room, block_bytes
+
+from .turns cimport signature_mismatch
 
 from .._base.errors import MismatchError
 from . import explain as words
@@ -14,7 +17,8 @@ cdef object disagreement(Board board, list processes, Arguments arguments, const
     """The error for a call whose opening did not accept that peer's header."""
     cdef const Call* call = &arguments.call
     cdef Header* header = header_of(board, peer)
-    ours, theirs = board.first_difference(peer)
+    ours, theirs = board.first_difference(peer) or (
+        board.last_fingerprint_of(call.rank), entry_of(board, peer, board.sequence).fingerprint)
     if header.digest == board.digest and not arguments.accepts(peer, header.signature):
         return MismatchError(signature_mismatch(processes, ours, arguments, peer, header.signature))
     if header.digest != board.digest or call.operation == SCATTER:
@@ -24,18 +28,8 @@ cdef object disagreement(Board board, list processes, Arguments arguments, const
     return count_error(board, processes, ranks, allows_room(call))
 
 
-cdef str signature_mismatch(list processes, dict fingerprint, Arguments arguments, int peer,
-                            u64 theirs):
-    cdef const Call* call = &arguments.call
-    if combines(call.operation) or sends_to(call, peer):
-        return words.signature_mismatch(
-            processes, fingerprint, call.rank, call.signature, peer, theirs)
-    return words.signature_mismatch(
-        processes, fingerprint, peer, theirs, call.rank, arguments.wanted)
-
-
 cdef object count_error(Board board, list processes, list ranks, bint has_room):
-    call = board.fingerprint_of(board.rank, board.sequence)
+    call = board.last_fingerprint_of(board.rank)
     sent = expected = 0
     for sender, receiver in permutations(ranks, 2):
         sent = terms_after(header_of(board, sender))[<int>receiver].sent_bytes

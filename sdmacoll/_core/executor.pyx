@@ -2,6 +2,7 @@
 
 from .._base.native cimport Link, kWait, load_system, runs_in, u64
 from .._transport.contract cimport FINISHED
+from .timer cimport restart
 from .wait cimport wait
 
 from .._base.errors import Error
@@ -77,7 +78,7 @@ cdef class Executor(TeamStall):
                 return 0
             if progress != BLOCKED:
                 raise self.fault_error()
-            self.began = 0
+            restart(&self.timer)
             wait(self, self.team.timeout, self.team.spins)
 
     cdef object fault_error(self):

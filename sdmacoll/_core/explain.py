@@ -1,10 +1,11 @@
 """Puts calls, and the ways in which they disagree, into words."""
 
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from .._memory.processes import Process
-from .planner import Operation, Residence
+from .losses import name
+from .operation import Operation, Residence, reduces
 from .reductions import op_name, type_name
 from .signatures import differ_in_type, dtype_name, order_name
 
@@ -66,50 +67,8 @@ _RESIDENCES = {
 }
 
 
-def name(rank: int, process: Process) -> str:
-    return f"rank {rank} (pid {process.pid} on {process.host})"
-
-
-def cause(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
-
-
-def loss(doing: str, who: str, reason: str, orderly: bool) -> str:
-    text = f"{doing} needs {who}, which {reason}"
-    if reason.endswith("."):  # it quotes an error of ours, with its remedy
-        return text
-    if orderly:
-        return f"{text}. Every rank must do its part before it leaves."
-    return f"{text}. Look for the cause in that rank's output, or its host's kernel log."
-
-
-def found_by(doing: str, peer: int, disagreement: str) -> str:
-    return f"{doing} cannot finish, because rank {peer} found that {disagreement}"
-
-
-def failed_earlier(noun: str, error: BaseException) -> str:
-    return f"the {noun} failed earlier and can only be freed; the failure was {cause(error)}"
-
-
-def inherited(noun: str) -> str:
-    return f"this {noun} belongs to the parent process: a forked child cannot use it"
-
-
-def giving_up(error: BaseException) -> str:
-    """A loss is passed on from rank to rank, and its origin must still fit at the last."""
-    text = cause(error)
-    return f"gave up with {text[max(text.rfind('PeerLostError: '), 0) :]}"
-
-
-def among_collectives(team: Any, peer: int) -> str:
-    """A rank that sends no message or signal is often stuck in a collective."""
-    connection = team.connection and team.connection()
-    where = connection.calls.whereabouts(peer) if connection else ""
-    return where and f". Among collectives, rank {peer}{where.removeprefix(', which')}"
-
-
 def describe(call: Fingerprint) -> str:
-    if call["op"] and call["operation"] < Operation.REDUCE:
+    if call["op"] and not reduces(call["operation"]):
         return _describe_labelled(call)
     where = _RESIDENCES[Residence(call["residence"])]
     reduction = f"{op_name(call['op'])} of {type_name(call['type'])}"
@@ -167,7 +126,7 @@ def mismatch(
             f"Rank {rank} expects blocks of [{listed}] bytes, {counts[peer]} of them from rank "
             f"{peer}. Every rank must pass the same receive counts"
         )
-    elif max(ours["operation"], theirs["operation"]) >= Operation.REDUCE:
+    elif reduces(ours["operation"]) or reduces(theirs["operation"]):
         remedy += ", and a reduction needs the same op, element type and counts on all"
     return (
         f"ranks disagree on call {ours['sequence']}: rank {rank} made {describe(ours)}, but "

@@ -50,6 +50,16 @@ def nullify(request):
     make_null(request)
 
 
+def holding(request, anchor):
+    """The same request, keeping the anchor alive until it completes. mpi4py does that only for a
+    buffer, and not in all calls, so this borrows the hold of a send that is never started."""
+    send = MPI.Comm.Send_init(MPI.COMM_SELF, anchor, 0)
+    holder = MPI.Request(send)
+    send.Free()
+    memcpy(handle_of(holder), handle_of(request), HANDLE_BYTES)
+    return holder
+
+
 def start_request(state):
     """MPI calls the state's `on_query`, `on_free` and `on_cancel`, and `on_poll` if IS_POLLED."""
     if start_extended == NULL:

@@ -1,5 +1,5 @@
 from .arguments cimport Arguments
-from .planner cimport Call, Operation
+from .operation cimport Call, Operation
 
 
 cdef int assume_usual(Arguments arguments) except -1

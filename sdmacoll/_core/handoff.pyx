@@ -9,10 +9,10 @@ from .._base.reduction cimport (
 from .buffers cimport READ, UPDATE, Access, Buffer
 from .layouts cimport is_fortran, reconcile, sign
 from .messages cimport is_in_place
-from .personal_plans cimport gathers
-from .planner cimport (
+from .operation cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, BCAST, GATHER, REDUCE, REDUCE_SCATTER,
     SCATTER, Call, bytes_from, has_own_counts, is_reduction, result_bytes)
+from .personal_plans cimport gathers
 from .signatures cimport fixed
 
 import numpy as np
@@ -58,7 +58,7 @@ cdef object start_reduction(mpi, Arguments arguments):
         mpi.copies.insert(0, partial(
             fold_arrays, reduction, [partials], [result[:len(partials) // widening]],
             ranks=call.size, from_partials=True))
-        recv = np.frombuffer(partials.data, np.uint8)  # which only MPI's request holds
+        recv = partials
     elif call.in_place and len(send):
         if call.operation == REDUCE_SCATTER and len(recv) < len(send):  # the two start together
             source[0] = send.copy()
@@ -71,9 +71,7 @@ cdef object start_reduction(mpi, Arguments arguments):
     else:
         rest = [count // element_bytes(call.reduction) for count in arguments.counts], op
     name = {ALLREDUCE: "Allreduce", REDUCE: "Reduce"}.get(call.operation, "Reduce_scatter")
-    request = mpi.start(name, (source, [recv, datatype], *rest), recv)
-    request.buffers = source  # which not all of mpi4py's requests keep
-    return request
+    return mpi.start(name, (source, [recv, datatype], *rest))
 
 
 cdef object hand_to(mpi, Arguments arguments):

@@ -2,6 +2,7 @@ from .._base.native cimport Bell, Lock, ring_bell, store_system, try_lock, u64, 
 from .chain cimport Node, remove
 from .executor cimport GIL_FREE_BYTES, Executor
 from .team cimport enter
+from .timer cimport StallTimer
 from .wait cimport Stall
 
 
@@ -30,7 +31,7 @@ cdef class Lane(Executor):
     # The mover's notes.
     cdef Bell* watched
     cdef u64 moves_seen
-    cdef double still_since
+    cdef StallTimer background_timer
     cdef double inspected
     cdef u64 suspect
 
@@ -60,7 +61,6 @@ cdef class Task(Stall):
     cdef int describe(self, status) except -1
 
 
-cdef list quarantine
 cdef Node finished
 cdef Lock finished_lock
 cdef u64 tick

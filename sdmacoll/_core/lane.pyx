@@ -13,9 +13,6 @@ from .._base.errors import Error
 
 cdef double LOCK_NAP = 200e-6
 
-# Buffers that were granted to peers in a call that failed. A peer may yet write to them, so they
-# must never be reused.
-quarantine = []
 clear(&finished)
 
 

@@ -11,7 +11,7 @@ from .objects cimport moves, reductions
 from .objects.exchange cimport (
     OBJECT_ALLGATHER, OBJECT_ALLREDUCE, OBJECT_ALLTOALL, OBJECT_BCAST, OBJECT_EXSCAN, OBJECT_GATHER,
     OBJECT_REDUCE, OBJECT_SCAN, OBJECT_SCATTER, Exchange, Name, begin)
-from .planner cimport (
+from .operation cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, BARRIER, BCAST, GATHER, GATHERV, REDUCE,
     REDUCE_SCATTER, SCATTER, SCATTERV, Operation)
 from .shortcut cimport take_shortcut

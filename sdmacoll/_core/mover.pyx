@@ -13,6 +13,7 @@ from .clock cimport now
 from .fences cimport full_fence
 from .habits cimport WORTH_A_THREAD
 from .lane cimport Job, drive, drive_lightly, release
+from .timer cimport restart, stalled_for
 from .wait cimport rest, wait_patiently
 
 from .._base.errors import TimeoutError
@@ -24,7 +25,6 @@ cdef double TICK = 1e-3          # which also bounds the cost of a missed bell
 cdef double BLIND_TICK = 50e-6   # where it cannot sleep on all the bells
 cdef double DOZE_AFTER = 20e-3
 cdef double INSPECT_EVERY = 0.1
-cdef double STOPPED = 0.5        # such a gap means that this process was, and is not counted
 cdef double FOR_EVER = 3600
 
 cdef Lock registry_lock           # guards the next four
@@ -53,7 +53,8 @@ cdef int attend(Task task) except -1:
             pause_cpu()
         if not load_system(&task.job.done):
             wake_for_others(lane)
-            task.began, task.own_moves = 0, task.progress()
+            restart(&task.timer)
+            task.own_moves = task.progress()
             task.spin_seconds = WAITER_SPIN if lane.team.spins else 0
             wait_patiently(task, lane.team.timeout)
     except TimeoutError as error:
@@ -115,7 +116,8 @@ cdef int enrol(Lane lane, u64 nbytes) except -1:
     if lane.requests == 1:
         lock_briefly(&registry_lock)
         if current != <void*>lane:  # where another thread may still be withdrawing it
-            lane.still_since = lane.inspected = 0
+            restart(&lane.background_timer)
+            lane.inspected = 0
             lane.watched = NULL
         registry.push_back(<void*>lane)
         unlock(&registry_lock)
@@ -196,18 +198,18 @@ cdef void await_errand() noexcept nogil:
 
 cdef void inspect(Lane lane, double time) noexcept nogil:
     """Decide whether the lane's tasks need examining. That takes the GIL, so it must be rare."""
-    if lane.moves != lane.moves_seen or lane.still_since == 0 or lane.bell == NULL:
-        lane.moves_seen, lane.still_since = lane.moves, time
+    if lane.moves != lane.moves_seen or lane.bell == NULL:
+        lane.moves_seen = lane.moves
+        restart(&lane.background_timer)
+    cdef double stalled = stalled_for(&lane.background_timer, time)
     if lane.inspected == 0:
         lane.inspected = time
     cdef bint is_due = time - lane.inspected >= INSPECT_EVERY
-    if time - lane.inspected >= STOPPED:
-        lane.still_since = time
     if is_due:
         lane.inspected = time
     if not load_system(&lane.suspect) and (
             lane.halted or load_system(&lane.team.stopped)
-            or (lane.has_deadline and time - lane.still_since >= lane.team.timeout)
+            or (lane.has_deadline and stalled >= lane.team.timeout)
             or (is_due and lane.bell != NULL and lane.team.is_anyone_gone())):
         store_system(&lane.suspect, True)
         send_on_errand()

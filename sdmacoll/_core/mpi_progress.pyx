@@ -6,8 +6,6 @@ request, and no MPI says whether it did. So a step counts as busy if it took sev
 as an idle one. A wrong guess costs a little time, and never a result.
 """
 
-import os
-
 from cpython.pylifecycle cimport Py_AtExit
 from libc.stdint cimport uintptr_t
 from posix.resource cimport getrusage, rusage
@@ -19,6 +17,7 @@ from .fences cimport SEQ_CST, full_fence
 
 from mpi4py import MPI
 
+from .._base import lifecycle
 from .._base.blocking import running_calls
 from .._base.mpi_library import address_in_mpi
 
@@ -158,4 +157,4 @@ def _forget_parent():
     store_system(&networks.mpi_callers, 0)
 
 
-os.register_at_fork(after_in_child=_forget_parent)
+lifecycle.after_fork(_forget_parent)

@@ -1,4 +1,4 @@
-from .._base.native cimport u8, u64
+from .._base.native cimport u64, u8
 from .executor cimport Executor
 from .trials cimport Trials
 

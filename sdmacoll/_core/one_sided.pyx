@@ -17,7 +17,7 @@ from .wait cimport wait
 import numpy as np
 
 from .._base.errors import PeerLostError
-from . import explain as words
+from . import losses as words
 
 
 @cython.final

@@ -3,7 +3,7 @@
 cimport numpy as cnp
 
 from .._transport.shm.copy cimport copy_bytes
-from .planner cimport Call, result_bytes
+from .operation cimport Call, result_bytes
 
 from mpi4py import MPI
 

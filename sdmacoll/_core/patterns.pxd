@@ -5,7 +5,8 @@ from .._base.native cimport (
     Plan, Step, kAwait, kCredit, kData, kGet, kNoSignal, kPost, kPut, kQuiet, kRecv, kSend, kSignal,
     kStage, kWait, u32, u64)
 from .._transport.contract cimport Abilities
-from .planner cimport HEADER_SLOTS, Call, staging_bytes
+from .operation cimport Call
+from .planner cimport HEADER_SLOTS, staging_bytes
 from .steps cimport add, add_copy, begin, pieces_of, repeat, repeat_copy
 
 

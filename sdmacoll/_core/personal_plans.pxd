@@ -1,8 +1,9 @@
 from .._base.native cimport Plan, u32, u64
 from .._transport.contract cimport Abilities
-from .planner cimport (
-    ALLTOALL, ALLTOALLV, EAGER, GATHER, GATHERV, INLINE, PULL, PUSH, RECV_MAPPED, SCATTER,
-    SCATTERV, SEND_MAPPED, STAGED, TYPED, Call, Route, Terms, received_bytes, sent_bytes)
+from .operation cimport (
+    ALLTOALL, ALLTOALLV, EAGER, GATHER, GATHERV, PULL, PUSH, SCATTER, SCATTERV, STAGED, Call, Route,
+    received_bytes, sent_bytes)
+from .planner cimport INLINE, RECV_MAPPED, SEND_MAPPED, TYPED, Terms
 
 
 cdef inline bint gathers(const Call* call) noexcept nogil:

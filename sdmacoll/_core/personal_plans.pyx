@@ -6,10 +6,10 @@ its very block with us, so offsets in them are 0.
 
 from .._base.native cimport (
     Step, kCredit, kData, kGet, kNoSignal, kPut, kQuiet, kRecv, kSend, kSignal, kStage, kWait)
-from .board cimport mix
+from .fingerprint cimport mix
+from .operation cimport received_offset, sent_offset
 from .patterns cimport (
     can_swap, fill_lane, lane_chunk, neighbour, plan_headers, quiet_all, swap_blocks)
-from .planner cimport received_offset, sent_offset
 from .steps cimport add, add_copy, begin, pieces_of, refills, repeat, repeat_copy
 
 

@@ -8,6 +8,7 @@ than a cache of plans would, so every call is planned afresh.
 from .._base.lines cimport CACHE_LINE
 from .._base.native cimport (
     Step, kCredit, kData, kGet, kNoSignal, kPut, kQuiet, kRecv, kSend, kSignal, kStage, kWait)
+from .operation cimport block_offset
 from .patterns cimport (
     can_swap, first_half, lane_chunk, neighbour, plan_headers, quiet_all, swap_blocks)
 from .steps cimport add, add_copy, begin, pieces_of, repeat, repeat_copy

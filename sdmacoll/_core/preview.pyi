@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .planner import Operation, Route
+from .operation import Operation, Route
 
 class Preview:
     def __init__(

@@ -4,12 +4,12 @@ from libcpp.vector cimport vector
 
 from .._base.native cimport Plan, Step, u32, u64
 from .._transport.contract cimport Abilities
+from .operation cimport EAGER, Call, Operation, Route, has_own_counts, is_personal, is_reduction
 from .personal_plans cimport (
     implied_terms, outgoing_bytes, personal_offer, personal_route, plan_eager_personal,
     plan_personal, plan_personal_opening, write_terms)
 from .planner cimport (
-    EAGER, Call, Operation, Route, Terms, choose_route, has_own_counts, is_personal, is_reduction,
-    make_offer, most_steps, plan_body, plan_opening, staging_bytes)
+    Terms, choose_route, make_offer, most_steps, plan_body, plan_opening, staging_bytes)
 from .reduction_plans cimport (
     plan_reduction, plan_reduction_opening, reduction_offer, reduction_route)
 

@@ -1,8 +1,8 @@
 from .._base.native cimport Plan, u32, u64
 from .._transport.contract cimport Abilities
-from .planner cimport (
-    EAGER, INLINE, PULL, RECV_MAPPED, REDUCE, REDUCE_SCATTER, SEND_MAPPED, SPLIT, STAGED, Call,
-    Route, result_bytes)
+from .operation cimport (
+    EAGER, PULL, REDUCE, REDUCE_SCATTER, SPLIT, STAGED, Call, Route, result_bytes)
+from .planner cimport INLINE, RECV_MAPPED, SEND_MAPPED
 
 
 cpdef enum:

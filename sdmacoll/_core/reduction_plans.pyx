@@ -8,7 +8,7 @@ the result folds it. A larger one is cut into slices, and each is folded by the 
 from .._base.lines cimport CACHE_LINE
 from .._base.native cimport (
     Step, kCredit, kData, kGet, kNoSignal, kPut, kQuiet, kRecv, kReduce, kSend, kSignal, kStage,
-    kStore, kWait, u8, u64)
+    kStore, kWait, u64, u8)
 from .patterns cimport fill_lane, lane_chunk, neighbour, plan_headers, quiet_all
 from .steps cimport add, add_copy, begin, pieces_of, refills, repeat, repeat_copy
 

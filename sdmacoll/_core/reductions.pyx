@@ -4,8 +4,8 @@ cimport numpy as cnp
 from cpython.object cimport PyObject
 
 from .._base.reduction cimport (
-    is_defined, kAvg, kBfloat16, kBool, kComplex64, kComplex128, kElementTypes, kFloat64,
-    kMaxLoc, kMinLoc, kReduceOps)
+    is_defined, kAvg, kBfloat16, kBool, kComplex128, kComplex64, kElementTypes, kFloat64, kMaxLoc,
+    kMinLoc, kReduceOps)
 from .datatypes cimport element_of
 
 import numpy as np

@@ -1,8 +1,6 @@
 """Requests that MPI can wait for, and the thread that completes them."""
 
-import atexit
 import logging
-import os
 import sys
 import threading
 import time
@@ -19,16 +17,17 @@ from .mover cimport attend, attend_briefly, await_errand, enrol, linger, rouse, 
 from .mpi_progress cimport drain_mpi, drain_mpi_if_due
 from .team cimport add_user, leave
 from .tickets cimport Ticket, report_status, take_ticket
-from .wait cimport STILL, Sign
+from .timer cimport restart, stalled_for
+from .wait cimport STILL, Sign, is_warning_due
 
 from mpi4py import MPI
 
+from .._base import lifecycle
 from .._base.errors import Error
 from .._base.threads import is_exiting, start_thread
 from . import wait
 from .grequests import IS_POLLED
 from .mover import move_for_ever
-from .team import finalize_hooks
 
 LAST_SENDS_SECONDS = 10.0
 
@@ -163,25 +162,23 @@ cdef int drive_for_mpi(Ticket ticket, bint patiently) except -1:
 cdef int warn_if_stuck(Task task) except -1:
     """Nothing can be raised through MPI's wait, so it is logged, for one request of the many."""
     global last_warning
-    cdef double moment = now()
-    if task.has_moved() or task.began == 0:
-        task.began, task.warned = moment, False
-    elif not task.warned and moment - task.began >= wait.WARN_AFTER_SECONDS:
-        task.warned = True
-        _mapped = task.lane.team.segment
-        if last_warning < task.began and not load_system(&task.job.done):
-            last_warning = moment
-            logging.getLogger("sdmacoll").warning(
-                f"sdmacoll: after {wait.WARN_AFTER_SECONDS:g} s in one of MPI's waits, "
-                f"{task.explain()}. It will go on waiting; with a timeout, the request's own Wait "
-                f"gives an error instead. {wait.RAW_CALLS}")
+    if task.has_moved():
+        restart(&task.timer)
+    stalled_for(&task.timer, now())
+    _mapped = task.lane.team.segment
+    if (is_warning_due(&task.timer) and last_warning < task.timer.began
+            and not load_system(&task.job.done)):
+        last_warning = now()
+        warning = wait.stall_warning(f"in one of MPI's waits, {task.explain()}",
+                                     "with a timeout, the request's own Wait gives")
+        logging.getLogger("sdmacoll").warning(f"{warning} {wait.RAW_CALLS}")
     return 0
 
 
 cdef bint is_overdue(Lane lane) noexcept:
     hold(lane)
-    cdef bint answer = 0 < lane.still_since <= now() - lane.team.timeout and (
-        load_system(&lane.moves) == lane.moves_seen)
+    cdef bint answer = load_system(&lane.moves) == lane.moves_seen and (
+        stalled_for(&lane.background_timer, now()) >= lane.team.timeout)
     release(lane)
     return answer
 
@@ -388,7 +385,7 @@ def _finish_freed_sends():
     """MPI delivers a send whose request was freed, even if the program ends at once."""
     cdef Task task
     deadline = now() + LAST_SENDS_SECONDS
-    if is_child or hasattr(sys, "last_value"):
+    if is_child or lifecycle.failure():
         return
     for task, ticket in list(outstanding.items()):
         while (task.is_send and (<Ticket>ticket).is_freed and task.ticket is ticket
@@ -410,6 +407,6 @@ def _forget_parent():
 
 
 tickets.drive = drive_for_mpi
-atexit.register(_finish_freed_sends)
-finalize_hooks.append(_before_finalize)
-os.register_at_fork(after_in_child=_forget_parent)
+lifecycle.at_exit(_finish_freed_sends)
+lifecycle.at_finalize(_before_finalize)
+lifecycle.after_fork(_forget_parent)

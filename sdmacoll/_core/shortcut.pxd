@@ -1,5 +1,5 @@
 from .calls cimport Calls
-from .planner cimport Operation
+from .operation cimport Operation
 
 
 cdef bint take_shortcut(Calls calls, Operation operation, sendbuf, recvbuf, op) noexcept

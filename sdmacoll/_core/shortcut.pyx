@@ -18,9 +18,9 @@ from .board cimport Board, Header, header_of, inline_block, next_header, publish
 from .buffers cimport READ, WRITE, Access, bytes_in, is_plain, overlap
 from .collective cimport CollectiveExecutor
 from .layouts cimport layout_of
+from .operation cimport ALLGATHER, ALLREDUCE, ALLTOALL, EAGER, ON_HOST, Call, label_of
 from .personal_plans cimport equal_blocks_out, implied_terms, personal_offer
-from .planner cimport (
-    ALLGATHER, ALLREDUCE, ALLTOALL, EAGER, INLINE, ON_HOST, Call, label_of, make_offer)
+from .planner cimport INLINE, make_offer
 from .reduction_plans cimport reduction_offer
 from .reductions cimport find_plain_reduction, is_datatype_of
 from .signatures cimport FIXED_FORTRAN, type_code

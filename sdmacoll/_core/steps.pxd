@@ -1,6 +1,6 @@
 # Helpers that write a plan. The caller provides room for its steps.
 
-from .._base.native cimport Plan, Step, kBySize, kNoSignal, kWhole, u8, u32, u64
+from .._base.native cimport Plan, Step, kBySize, kNoSignal, kWhole, u32, u64, u8
 
 
 cdef inline void begin(Plan* plan, u64 footprint) noexcept nogil:

@@ -1,16 +1,13 @@
-from collections.abc import Callable
-
 from .._base.errors import Error
 from .._memory.processes import Machine, Process
 from .._memory.segment import Segment
 from .._transport.contract import Transport
 
-finalize_hooks: list[Callable[[], None]]
-exit_hooks: list[Callable[[str], None]]
-
 def part_bytes(size: int, signals: int, payload_bytes: int, notice_bytes: int = 0) -> int: ...
 
 class Team:
+    rank: int
+    size: int
     connection: object
     def __init__(
         self,

@@ -1,8 +1,5 @@
 """The ranks of one communicator or window, and how they learn that one is gone."""
 
-import atexit
-import os
-import sys
 import weakref
 
 cimport cython
@@ -16,22 +13,20 @@ from .fences cimport full_fence, load_words, store_words
 
 from mpi4py import MPI
 
+from .._base import lifecycle
 from .._base.errors import Error, MismatchError, PeerLostError
-from .._base.exits import watch_exit
 from .._transport.net.networks import finish_at_finalize
-from . import explain as words, mpi_progress
+from . import losses as words, mpi_progress
 
 
 cdef enum:
     SPINS = 256  # a few microseconds
 
 FINALIZED = "called MPI.Finalize"
-finalize_hooks = []  # called at the start of MPI.Finalize
-exit_hooks = []      # called with the reason, if the program is ending with an error
 
 cdef object teams = weakref.WeakSet()
 cdef str farewell = None  # set once the process is on its way out
-cdef bint exit_error = False
+cdef bint is_failing = False
 
 
 cdef inline u64 whole_lines(u64 nbytes) noexcept:
@@ -120,7 +115,7 @@ cdef class Team:
         teams.add(self)
 
     def __del__(self):
-        self.close(farewell or f"dropped its last reference to the {self.noun}", not exit_error)
+        self.close(farewell or f"dropped its last reference to the {self.noun}", not is_failing)
 
     def close(self, str reason, bint orderly=True):
         """Leave the team. This needs nothing from peers, and is no error if we did our part."""
@@ -312,23 +307,18 @@ def ending_of(process, int rank, str doing):
 
 def _note_exit(str cause=None):
     """Leave word of why we are going. Later exit handlers may still communicate."""
-    global exit_error, farewell
+    global farewell, is_failing
     cdef Team team
-    if cause is None and (error := getattr(sys, "last_value", None)) is not None:
-        cause = words.cause(error)
-    if not exit_error:
-        exit_error = cause is not None
-        farewell = f"exited with {cause}" if exit_error else "exited"
-        for hook in exit_hooks if exit_error else ():
-            hook(farewell)
+    if not is_failing:
+        is_failing = cause is not None
+        farewell = f"exited with {cause}" if is_failing else "exited"
     for team in list(teams):
         if team.refusal is None:
-            team.announce(PRESENT, farewell, not exit_error)
+            team.announce(PRESENT, farewell, not is_failing)
 
 
 def _close_all(*_):
-    for hook in finalize_hooks:
-        hook()
+    lifecycle.run_finalize_hooks()
     for team in list(teams):
         team.close(FINALIZED)
     mpi_progress.stop()
@@ -350,11 +340,12 @@ def watch_finalize():
     global watching_finalize
     if not watching_finalize:
         watching_finalize = True
-        watch_exit(_note_exit)
+        lifecycle.watch_sys_exit()
         finish_at_finalize()
         mpi_progress.start()
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_close_all), True)
 
 
-atexit.register(_note_exit)
-os.register_at_fork(after_in_child=_disown)
+lifecycle.at_failure(_note_exit)
+lifecycle.at_exit(_note_exit)
+lifecycle.after_fork(_disown)

@@ -2,7 +2,7 @@ cimport cython
 from libcpp.unordered_map cimport unordered_map
 
 from .._base.native cimport Plan, u32, u64
-from .planner cimport Call
+from .operation cimport Call
 
 
 cdef enum:

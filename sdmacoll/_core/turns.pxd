@@ -1,11 +1,10 @@
 from .._base.native cimport Lock, load_system, u32, u64
 from .arguments cimport Arguments
+from .call_log cimport CallLog
 from .chain cimport Node
-from .fences cimport finish_loads
 from .gpu.watch cimport Watch
 from .lane cimport Job, Lane
-from .planner cimport Call, Route
-from .team cimport FAILED, Presence, is_far
+from .operation cimport Call, Route
 
 
 cdef enum Phase:
@@ -38,6 +37,7 @@ cdef struct Queued:
 
 
 cdef class CollectiveLane(Lane):
+    cdef CallLog log
     cdef Node queue
     cdef Lock queue_lock  # so that a call can join while the lane is in a long copy
 
@@ -58,8 +58,8 @@ cdef class CollectiveLane(Lane):
     cdef Outcome check_grants(self) noexcept nogil
     cdef Outcome complete(self) noexcept nogil
     cdef object mismatch_error(self, int peer)
+    cdef bint has_granted_buffers(self) noexcept
 
-    cdef tuple difference_with(self, int peer)
     cdef object trouble_with(self, int peer)
     cdef bint is_in(self, Arguments arguments) noexcept
     cdef int abandon(self, error, Arguments arguments) except -1
@@ -70,18 +70,5 @@ cdef class CollectiveLane(Lane):
     cdef object failure_error(self)
 
 
-cdef inline Outcome grants_hold(CollectiveLane lane, u64 sequence) noexcept nogil:
-    """A rank that gives up on a call takes its buffers back, and may be changing them.
-
-    A far one then sends nothing more, so it needs no check.
-    """
-    cdef const Presence* presence
-    cdef int peer
-    finish_loads()  # of their buffers, or those could be later than the state that we see
-    for peer in range(lane.team.size):
-        presence = lane.team.presences[peer]
-        if (load_system(&presence.state) >= FAILED and not is_far(lane.team, peer)
-                and presence.finished < sequence):
-            lane.culprit = peer
-            return TAKEN_BACK
-    return DONE
+cdef str signature_mismatch(list processes, dict fingerprint, Arguments arguments, int peer,
+                            u64 theirs)

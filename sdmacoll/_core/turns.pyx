@@ -6,13 +6,15 @@ Nonblocking ones queue up, and whoever drives the lane takes the steps of the fi
 
 from .._base.native cimport holds, kWhole, load_system, lock_briefly, store_system, unlock
 from .._transport.contract cimport BLOCKED, FINISHED, Progress
-from . cimport lane as lanes
 from .chain cimport append, clear, first, remove
 from .executor cimport Executor
+from .fences cimport finish_loads
 from .gpu.program cimport Program, agreed_program
 from .lane cimport finish
-from .planner cimport INLINE
+from .operation cimport needs_one_layout, sends_to
+from .team cimport FAILED, Presence, is_far
 
+from .._base import lifecycle
 from .._base.errors import MismatchError
 from . import explain as words
 
@@ -35,23 +37,38 @@ cdef class CollectiveLane(Lane):
         return FAULT
 
     cdef Outcome check_grants(self) noexcept nogil:
-        """TAKEN_BACK if a rank has given up on the current call, and else DONE."""
+        """A rank that gives up on a call takes its buffers back, and may be changing them.
+
+        A far one then sends nothing more, so it needs no check.
+        """
+        cdef const Presence* presence
+        cdef int peer
+        finish_loads()  # of their buffers, or those could be later than the state that we see
+        for peer in range(self.team.size):
+            presence = self.team.presences[peer]
+            if (load_system(&presence.state) >= FAILED and not is_far(self.team, peer)
+                    and presence.finished < self.log.sequence):
+                self.culprit = peer
+                return TAKEN_BACK
         return DONE
 
     cdef Outcome complete(self) noexcept nogil:
-        """Count the current call as finished, and return DONE."""
-        return FAULT
+        self.phase, self.team.finished = IDLE, self.log.sequence
+        return DONE
 
     cdef object mismatch_error(self, int peer):
         raise NotImplementedError
 
-    cdef tuple difference_with(self, int peer):
-        """Our fingerprint and the peer's, if its calls so far differ from ours."""
-        raise NotImplementedError
+    cdef str doing(self):
+        call = self.log.last_fingerprint_of(self.team.rank)
+        return f"{words.describe_numbered(call) if call else 'a call'} on rank {self.team.rank}"
+
+    cdef str whereabouts(self, int peer):
+        return words.whereabouts(self.log.last_fingerprint_of(peer))
 
     cdef object trouble_with(self, int peer):
         """The exception to raise if the last call goes on in messages, but lacks that peer."""
-        if (difference := self.difference_with(peer)) is not None:
+        if (difference := self.log.first_difference(peer)) is not None:
             ours, theirs = difference
             return MismatchError(
                 words.mismatch(self.team.processes, self.team.rank, ours, peer, theirs, []))
@@ -64,10 +81,14 @@ cdef class CollectiveLane(Lane):
         """Whether that call has posted its header, and has not finished."""
         return self.phase != IDLE and self.call == &arguments.call
 
+    cdef bint has_granted_buffers(self) noexcept:
+        """Whether peers may use those of the current call."""
+        return True
+
     cdef int abandon(self, error, Arguments arguments) except -1:
         """A call ends with an error. That is fatal to the communicator."""
-        if self.is_in(arguments) and not self.offer & INLINE:
-            lanes.quarantine.append((arguments.send.owner, arguments.recv.owner))
+        if self.is_in(arguments) and self.has_granted_buffers():
+            lifecycle.keep(arguments.send.owner, arguments.recv.owner)
         return self.team.fail(error)
 
     cdef void enqueue(self, Queued* queued) noexcept:
@@ -160,3 +181,13 @@ cdef class CollectiveLane(Lane):
         if self.phase == ON_THE_GPU and not self.lacking():
             return f"{self.doing()} is waiting for {self.watch.awaited()}"
         return Executor.explain(self)
+
+
+cdef str signature_mismatch(list processes, dict fingerprint, Arguments arguments, int peer,
+                            u64 theirs):
+    cdef const Call* call = &arguments.call
+    if needs_one_layout(call.operation) or sends_to(call, peer):
+        return words.signature_mismatch(
+            processes, fingerprint, call.rank, call.signature, peer, theirs)
+    return words.signature_mismatch(
+        processes, fingerprint, peer, theirs, call.rank, arguments.wanted)

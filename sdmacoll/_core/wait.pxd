@@ -1,4 +1,5 @@
 from .._base.native cimport Bell, Condition, holds, pause_cpu
+from .timer cimport StallTimer
 
 
 cdef enum Sign:
@@ -12,8 +13,7 @@ cdef class Stall:
     cdef Bell* bell    # rung when it is worth looking again; NULL if only MPI can tell
     cdef bint polls    # it also waits for a GPU, which rings no bell
     cdef double spin_seconds  # after each sign of movement
-    cdef double began  # when the wait stopped spinning; 0 restarts the clock
-    cdef bint warned   # since it began
+    cdef StallTimer timer  # it starts when the wait stops spinning
     cdef double mpi_busy_at  # when MPI last had work
     cdef double urgency      # grows with that work, and fades with each nap that finds none
 
@@ -31,6 +31,7 @@ cdef class Stall:
 
 
 cdef bint rest(Stall stall, double* moved_at, double until) noexcept nogil
+cdef bint is_warning_due(StallTimer* timer) except -1
 cdef int wait_patiently(Stall stall, double timeout) except -1
 
 

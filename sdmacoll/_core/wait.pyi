@@ -6,6 +6,8 @@ from .._base.errors import Error
 
 WARN_AFTER_SECONDS: float
 
+def stall_warning(what: str, remedy: str = ...) -> str: ...
+
 class Pace(IntEnum):
     STEADY = 0
     DROWSY = 1

@@ -13,7 +13,9 @@ from posix.time cimport nanosleep, timespec
 from .._base.native cimport arm_bell, back_off, is_armed, load_system, sleep_on, store_system, u64
 from .clock cimport now
 from .mpi_progress cimport advance_mpi
+from .timer cimport restart, stalled_for
 
+from .._base import lifecycle
 from .._base.errors import TimeoutError
 
 WARN_AFTER_SECONDS = 60.0
@@ -29,14 +31,11 @@ cdef double MOST_URGENT = 100
 cdef double LONGEST_NAP = 1e-3      # which also bounds the cost of a missed bell
 cdef double BLIND_NAP = 50e-6       # where no bell rings: for MPI or a GPU
 cdef double REST = 8e-3
-cdef double LONGEST_GAP = 0.25      # between two rests, unless this process was stopped
 cdef double STALLED = 2.0           # a call that has written to its buffer then lets handlers run
 cdef double FIRST_LOOK = 0.3        # for a lost rank, since asking a far one connects to it
 cdef double LOOK_EVERY = 0.1
 cdef int SIGHTINGS = 5  # a rank may have gone after doing its part, which is then still on its way
 
-# MPI may still write to the buffers of a request that was given up on.
-cdef list abandoned_requests = []
 cdef u64 has_own_core = False
 
 
@@ -159,36 +158,42 @@ cdef void doze(Stall stall, double seconds) noexcept nogil:
         stall.urgency *= 0.6 if load_system(&has_own_core) else 0.15
 
 
+cdef bint is_warning_due(StallTimer* timer) except -1:
+    """Once for each stall."""
+    if timer.has_warned or timer.read_at - timer.began < WARN_AFTER_SECONDS:
+        return False
+    timer.has_warned = True
+    return True
+
+
+def stall_warning(str what, str remedy="set timeout= or SDMACOLL_TIMEOUT to get"):
+    return (f"sdmacoll: after {WARN_AFTER_SECONDS:g} s, {what}. It will go on waiting; {remedy} "
+            "an error instead.")
+
+
 cdef int wait_patiently(Stall stall, double timeout) except -1:
-    cdef double time = now(), moved_at = time, until, before
+    cdef double time = now(), moved_at = time, stalled
     cdef bint over
-    if stall.began == 0:
-        stall.began, stall.warned = time, False
     while True:
-        until = min(time + REST, stall.began + timeout)
+        # This is from before the look, so a slow handler or the GIL cannot cause a timeout.
+        stalled = stalled_for(&stall.timer, time)
         with nogil:
-            over = rest(stall, &moved_at, until)
+            over = rest(stall, &moved_at, time + min(REST, timeout - stalled))
         if over or stall.is_over():
             return 0
-        # `time` is from before that look, so a slow handler or the GIL cannot cause a timeout.
         if stall.has_moved():
-            stall.began, stall.warned = now(), False
-        elif time - stall.began >= timeout:
+            restart(&stall.timer)
+            stalled = stalled_for(&stall.timer, now())
+        elif stalled >= timeout:
             raise stall.timeout_error(timeout)
-        if timeout == INFINITY and not stall.warned and time - stall.began >= WARN_AFTER_SECONDS:
-            stall.warned = True
-            warnings.warn(
-                f"sdmacoll: after {WARN_AFTER_SECONDS:g} s, {stall.explain()}. It will go on "
-                f"waiting; set timeout= or SDMACOLL_TIMEOUT to get an error instead. {RAW_CALLS}",
-                RuntimeWarning)
-        if time - stall.began >= STALLED:
+        if timeout == INFINITY and is_warning_due(&stall.timer):
+            warnings.warn(f"{stall_warning(stall.explain())} {RAW_CALLS}", RuntimeWarning)
+        if stalled >= STALLED:
             PyErr_CheckSignals()
         else:
             stall.run_handlers()
         stall.check()
-        before, time = time, now()
-        # Peers were probably stopped too, as when a scheduler suspends the job.
-        stall.began = min(stall.began + max(time - before - LONGEST_GAP, 0.0), time)
+        time = now()
 
 
 cpdef enum Pace:
@@ -240,5 +245,5 @@ def wait_request(request, str what, timeout, find_loss=None, Pace pace=STEADY):
     try:
         wait_until(request.Test, what, timeout, find_loss, pace)
     except BaseException:
-        abandoned_requests.append(request)
+        lifecycle.keep(request)
         raise

@@ -6,7 +6,7 @@ from libc.math cimport INFINITY
 from libc.string cimport memmove
 from libcpp.vector cimport vector
 
-from .._base.native cimport kGet, kNoSignal, kPut, u8, u64
+from .._base.native cimport kGet, kNoSignal, kPut, u64, u8
 from .buffers cimport READ, WRITE, Buffer, drop, new_buffer, overlap, take
 from .gpu.window cimport GpuWindow
 from .layouts cimport is_fortran

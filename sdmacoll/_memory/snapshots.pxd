@@ -9,7 +9,7 @@ from libc.string cimport memcpy, memset
 from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.unistd cimport pwrite
 
-from .._base.native cimport store_system, u8, u64
+from .._base.native cimport store_system, u64, u8
 from .arenas cimport GRAIN, Arenas, arena_at
 from .extents cimport Extent, after
 from .headroom cimport has_room

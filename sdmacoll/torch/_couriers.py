@@ -1,13 +1,12 @@
 """Threads that wait for calls on the program's behalf, so that futures complete by themselves."""
 
-import atexit
-import os
 import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 
+from .._base import lifecycle
 from .._base.threads import start_thread
 
 _LAST_CALLBACKS_SECONDS = 10.0
@@ -90,5 +89,5 @@ class _Crew:
 
 
 _crew = _Crew()
-atexit.register(_crew.dismiss)
-os.register_at_fork(after_in_child=_crew.forget_parent)
+lifecycle.at_exit(_crew.dismiss)
+lifecycle.after_fork(_crew.forget_parent)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from mpi4py import MPI
 
-from .._base.errors import Error
+from .._base.errors import Error, MpiTypeError, MpiValueError
 from .._core.wait import wait_until
 from ._couriers import Route
 from ._quirks import untraced
@@ -19,8 +19,11 @@ from ._quirks import untraced
 
 def renamed(error: Exception, name: str) -> Exception:
     """The error with torch's name for the call, if it is of a kind that we raise."""
-    if isinstance(error, Error) or type(error) in (TypeError, ValueError):
-        return type(error)(f"torch.distributed.{name}: {error}").with_traceback(error.__traceback__)
+    kind = type(error)
+    if kind in (MpiTypeError, MpiValueError):
+        kind = TypeError if kind is MpiTypeError else ValueError
+    if isinstance(error, Error) or kind in (TypeError, ValueError):
+        return kind(f"torch.distributed.{name}: {error}").with_traceback(error.__traceback__)
     return error
 
 

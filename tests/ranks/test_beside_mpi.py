@@ -44,7 +44,7 @@ def test_a_message_from_before_a_barrier_is_found_after_it(comm, path):
 
 
 def test_a_waiter_serves_a_window_with_no_nap_for_each_request(comm):
-    """It counts the waiter's sleeps, which no busy machine makes more."""
+    """A nap for each would make at least 300. A busy machine makes some."""
     counter, one, old = np.zeros(1, "i8"), np.ones(1, "i8"), np.zeros(1, "i8")
     win = MPI.Win.Create(counter, comm=comm)
     sleeps = []
@@ -58,7 +58,7 @@ def test_a_waiter_serves_a_window_with_no_nap_for_each_request(comm):
         sleeps.append(voluntary_switches() - before)
     win.Free()
     assert RANK or counter[0] == 900
-    assert RANK or SIZE > 2 or min(sleeps) < 100, sleeps
+    assert RANK or SIZE > 2 or min(sleeps) < 250, sleeps
 
 
 def voluntary_switches():

@@ -68,7 +68,7 @@ def test_records_and_their_fields_move_though_dlpack_cannot_describe_them(comm):
 
 def test_an_irregular_datatype_is_refused(comm):
     irregular = MPI.INT.Create_indexed([2, 1], [1, 5]).Commit()
-    with pytest.raises(TypeError, match=r"GPU memory.*indexed"):
+    with pytest.raises(TypeError, match=r"GPU memory.*2 irregular blocks"):
         comm.Bcast([values(8, RANK), 1, irregular])
     irregular.Free()
     assert comm.stats() == only("gpu", 0)

@@ -191,6 +191,14 @@ def test_rows_land_in_the_first_rows_of_a_roomy_array(comm, ours, theirs):
     assert same(recv[:2], blocks[comm.rank])
     comm.Scatterv([whole, [14] * comm.size], recv := blank(ours, (3, 7)))
     assert same(recv[:2], blocks[comm.rank])
+    only_root = [14] + [0] * (comm.size - 1)
+    comm.Scatterv([laid_out(theirs, blocks[0]), only_root], recv := blank(ours, (3, 7)))
+    assert comm.rank or same(recv[:2], blocks[0])
+    comm.Gatherv(
+        laid_out(ours, blocks[comm.rank]),
+        [recv := blank(theirs, (2 * comm.size + 1, 7)), [14] * comm.size],
+    )
+    assert comm.rank or same(recv[:-1], np.concatenate(blocks))
     for name in ("Gather", "Allgather"):
         recv = blank(theirs, (comm.size, 3, 7))
         getattr(comm, name)(laid_out(ours, blocks[comm.rank]), recv)

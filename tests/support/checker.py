@@ -21,7 +21,8 @@ from operator import itemgetter
 import numpy as np
 from sdmacoll._core.reduction_plans import REACHABLE
 
-from sdmacoll._core.planner import HEADER_SLOTS, Offer, Route
+from sdmacoll._core.operation import Route
+from sdmacoll._core.planner import HEADER_SLOTS, Offer
 from sdmacoll._core.preview import Preview
 
 from .planned_calls import FOLDED, Personal, Reduction

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import accumulate, compress
 from operator import add
 
-from sdmacoll._core.planner import Operation
+from sdmacoll._core.operation import Operation
 
 FOLDED = "all ranks, in order"  # the source of a reduction's result
 
@@ -85,7 +85,7 @@ class Personal(Call):
     def fields(self, rank):
         largest = max(self.counts(rank) + self.send_counts[rank])
         return {
-            "total": largest * len(self.offsets) * (self.operation < Operation.GATHERV),
+            "total": largest * len(self.offsets) * (not self.operation.name.endswith("V")),
             "largest": largest,
             "counts": self.counts(rank),
             "offsets": self.offsets[rank],

@@ -18,7 +18,7 @@ from mpi4py import MPI
 from sdmacoll._core.relay.preview import rounds_of
 from sdmacoll._core.relay.schedule import Act, Area, Schedule
 
-from sdmacoll._core.planner import Operation
+from sdmacoll._core.operation import Operation
 from sdmacoll._core.reductions import reduction_of
 
 from .checker import Flaw, without_collector

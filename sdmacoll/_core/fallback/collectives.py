@@ -43,25 +43,24 @@ class MpiStarter:
         self.comm, self._what, self._timeout = comm, what, timeout
         self.copies, self._is_private = list(copies or ()), has_private_buffer
 
-    def start(self, name: str, arguments: tuple[Any, ...], recv: Any = None) -> MpiRequest:
-        """With mpi4py's arguments, among which `recv` is."""
+    def start(self, name: str, arguments: tuple[Any, ...]) -> MpiRequest:
+        """With mpi4py's arguments."""
         started = getattr(MPI.Comm, f"I{name.lower()}")(self.comm, *arguments)
-        return adopt(started, self._what, self._timeout, recv, self.copies, self._is_private)
+        return adopt(started, self._what, self._timeout, arguments, self.copies, self._is_private)
 
     def bcast(self, buffer: Bytes, root: int) -> MpiRequest:
         with byte_message(buffer) as message:
-            return self.start("Bcast", (message, root), buffer)
+            return self.start("Bcast", (message, root))
 
     def allgather(self, send: Bytes | None, recv: Bytes) -> MpiRequest:
         with byte_message(recv[: len(recv) // self.comm.size]) as (_, *block):
             source = MPI.IN_PLACE if send is None else [send, *block]
-            return self.start("Allgather", (source, [recv, *block]), recv)
+            return self.start("Allgather", (source, [recv, *block]))
 
     def allgatherv(
         self, send: Bytes | None, recv: Bytes, counts: list[int], offsets: list[int]
     ) -> MpiRequest:
-        """As an Alltoallw, whose datatypes reach any size. Nor does mpi4py's Iallgatherv keep its
-        buffers alive."""
+        """As an Alltoallw, whose datatypes reach any size."""
         rank, size = self.comm.rank, self.comm.size
         own = recv[offsets[rank] :][: counts[rank]]
         if send is not None:
@@ -71,21 +70,21 @@ class MpiStarter:
             others = [int(peer != rank) for peer in range(size)], [0] * size
             # By its address, since Open MPI takes two equal buffers to mean in place.
             sent = [MPI.BOTTOM, others, [run_of_bytes(stack, len(own), own.ctypes.data)] * size]
-            return self.start("Alltoallw", (sent, [recv, others, types]), recv)
+            return self.start("Alltoallw", (sent, [recv, others, types]))
 
     def gather(self, send: Bytes | None, recv: Bytes, root: int) -> MpiRequest:
         with byte_message(recv[: len(recv) // self.comm.size] if send is None else send) as own:
             source = MPI.IN_PLACE if send is None else own
-            return self.start("Gather", (source, [recv, *own[1:]], root), recv)
+            return self.start("Gather", (source, [recv, *own[1:]], root))
 
     def scatter(self, send: Bytes, recv: Bytes | None, root: int) -> MpiRequest:
         with byte_message(send[: len(send) // self.comm.size] if recv is None else recv) as own:
             target = MPI.IN_PLACE if recv is None else own
-            return self.start("Scatter", ([send, *own[1:]], target, root), recv)
+            return self.start("Scatter", ([send, *own[1:]], target, root))
 
     def alltoall(self, send: Bytes, recv: Bytes) -> MpiRequest:
         with byte_message(recv[: len(recv) // self.comm.size]) as (_, *block):
-            return self.start("Alltoall", ([_apart(send), *block], [recv, *block]), recv)
+            return self.start("Alltoall", ([_apart(send), *block], [recv, *block]))
 
     def alltoallv(
         self,
@@ -100,4 +99,4 @@ class MpiStarter:
         with ExitStack() as stack:
             sent = _blocks(stack, send, send_counts, send_offsets)
             received = _blocks(stack, recv, counts, offsets)
-            return self.start("Alltoallw", (sent, received), received[0])
+            return self.start("Alltoallw", (sent, received))

@@ -1,15 +1,16 @@
 """MPI's own requests, with our timeout, and with packed copies that are unpacked in time."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
 
 from mpi4py import MPI
 
-from ..byte_messages import Bytes
-from ..grequests import nullify
+from ..._base.lifecycle import keep
+from ..grequests import holding, nullify
 from ..wait import wait_until
-from .unpacking import Unpacking, can_unpack_in_time, unpack_on_release
+from .unpacking import Unpacking, can_unpack_in_time
 
 Copies = Sequence[Callable[[], None]]
 
@@ -17,7 +18,6 @@ _EAGER_TESTS = 200_000  # before a wait with no timeout starts to rest, and so c
 
 # The tests of requests that the program let go of. They hold buffers that MPI may still be using.
 _orphans: list[Callable[[], object]] = []
-_untestable: list[MPI.Request] = []
 
 
 class Header(Protocol):
@@ -27,21 +27,24 @@ class Header(Protocol):
     def test(self) -> None: ...
 
 
+class _Anchor(bytearray):
+    arguments: object
+
+
 class MpiRequest(MPI.Request):
     what = "a request"
     timeout: float | None = None
     header: Header | None = None  # ends first, unless MPI's would never end
     advance: Callable[[], object] | None = None  # that of its Unpacking
     unpack: Callable[[], object] | None = None  # or else, once it is complete
-    buffers: object = None  # that mpi4py does not keep alive
-    is_private = False  # some are ours
+    is_private = False  # some of its buffers are ours
 
     def __del__(self) -> None:
         """The program may have ended it through a copy, so its handle must not be used again."""
         if self and self.advance and _orphans is not None:
             _orphans.append(self.advance)
-        elif self and self.is_private and _untestable is not None:
-            _untestable.append(MPI.Request(self))
+        elif self and self.is_private and keep is not None:
+            keep(MPI.Request(self))
 
     def Wait(self, status: MPI.Status | None = None) -> Literal[True]:
         if self.header:
@@ -85,16 +88,19 @@ def adopt(
     started: MPI.Request,
     what: str,
     timeout: float | None,
-    received: Bytes | None,
+    arguments: object,
     copies: Copies,
     keeps_buffers: bool,
 ) -> MpiRequest:
-    """`copies` deliver what `received` gets. With those, or `keeps_buffers`, the buffers outlive a
-    request that is dropped."""
+    """`copies` deliver what the call receives. With those, or `keeps_buffers`, its `arguments`
+    outlive a request that is dropped."""
     for _ in range(min(len(_orphans), 2)):  # more than can be added, so that the list shrinks
         with contextlib.suppress(IndexError, MPI.Exception):
             if not (orphan := _orphans.pop(0))():
                 _orphans.append(orphan)
+    anchor = _Anchor()
+    anchor.arguments = arguments
+    started = holding(started, anchor)
     if (copies or keeps_buffers) and can_unpack_in_time():
         unpacking = Unpacking(started, copies)
         request = MpiRequest(unpacking.request)
@@ -102,7 +108,8 @@ def adopt(
     else:
         request = MpiRequest(started)
         request.is_private = bool(copies) or keeps_buffers
-        if copies and received is not None:
-            request.unpack = unpack_on_release(received, copies)
+        if copies:  # mpi4py drops the anchor as the request completes, in whichever Wait or Test
+            request.unpack = unpack = weakref.finalize(anchor, lambda: [copy() for copy in copies])
+            unpack.atexit = False
     request.what, request.timeout = what, timeout
     return request

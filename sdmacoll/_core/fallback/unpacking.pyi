@@ -2,14 +2,9 @@ from collections.abc import Callable, Sequence
 
 from mpi4py import MPI
 
-from ..byte_messages import Bytes
-
 class Unpacking:
     request: MPI.Grequest
     def __init__(self, started: MPI.Request, copies: Sequence[Callable[[], None]]) -> None: ...
     def advance(self) -> bool: ...
 
 def can_unpack_in_time() -> bool: ...
-def unpack_on_release(
-    received: Bytes, copies: Sequence[Callable[[], None]]
-) -> Callable[[], object]: ...

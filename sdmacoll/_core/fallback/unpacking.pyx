@@ -8,13 +8,12 @@ that itself, and under other MPIs a thread does.
 import functools
 import threading
 import time
-import weakref
 
 from mpi4py import MPI
 
+from ..._base import lifecycle
 from ..._base.threads import start_thread
 from ..grequests import IS_POLLED, start_request
-from ..team import finalize_hooks
 
 _NAP_SECONDS = 50e-6
 
@@ -96,13 +95,4 @@ def _stop_watching():
 @functools.cache
 def _start_watching():
     start_thread(_watch, "unpacker")
-    finalize_hooks.append(_stop_watching)
-
-
-def unpack_on_release(received, copies):
-    """Where neither can be had. mpi4py drops a request's buffer as it completes, whichever Wait or
-    Test does that. So `received` must be the very array that it was given, and nothing else may
-    keep it. Calling the result unpacks sooner."""
-    unpack = weakref.finalize(received, lambda: [copy() for copy in copies])
-    unpack.atexit = False
-    return unpack
+    lifecycle.at_finalize(_stop_watching)

@@ -3,7 +3,7 @@ cimport cython
 from ..._base.native cimport u64
 from ..._gpu.device cimport Device
 from ..arguments cimport Arguments
-from ..planner cimport Route
+from ..operation cimport Route
 from ..relay.schedule cimport Schedule
 from .mappings cimport Mappings
 from .program cimport Program

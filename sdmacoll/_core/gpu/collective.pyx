@@ -7,7 +7,7 @@ cimport cython
 from ..._gpu.copies cimport GpuCopy
 from ..._gpu.proxy_thread cimport ProxyThread
 from ..clock cimport now
-from ..planner cimport ON_GPU_NONBLOCKING, PUSH, STAGED
+from ..operation cimport ON_GPU_NONBLOCKING, PUSH, STAGED
 from ..team cimport Team
 from .far_folds cimport least_staging
 from .program cimport AWAIT, FOLLOW

@@ -10,7 +10,7 @@ cimport cython
 from ..._base.reduction cimport element_bytes, partial_bytes
 from ..._gpu.copies cimport plain_copy
 from ..._gpu.native cimport GpuFold
-from ..planner cimport ALLREDUCE, Call
+from ..operation cimport ALLREDUCE, Call
 from ..relay.topology cimport edge_of, member, population
 from .ranges cimport Range, aligned_down, piece_of, result_of
 from .rounds cimport PIECE_ALIGNMENT

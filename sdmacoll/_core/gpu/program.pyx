@@ -9,8 +9,7 @@ cimport cython
 from ..._base.native cimport holds, kOwnEngine, u32
 from ..._gpu.copies cimport enqueue_copy
 from ..._gpu.device cimport Visit
-from ..._gpu.native cimport (
-    Reach, advance_exchange, is_stopped, kAllSteps, kBlockedStep, kFoldBlock)
+from ..._gpu.native cimport Reach, advance_exchange, is_stopped, kAllSteps, kBlockedStep, kFoldBlock
 from ..._gpu.runtime cimport kNotReady
 from ..._transport.contract cimport BLOCKED, FAULTED, FINISHED
 

@@ -11,8 +11,8 @@ from ..._base.native cimport (
     Plan, kAwait, kData, kNoSignal, kPost, kPut, kQuiet, kRecv, kSend, kWait)
 from ..._gpu.copies cimport plain_copy
 from ..._gpu.native cimport kFoldBlock, kMostSteps
-from ..board cimport digest_counts, kind_of, mix
-from ..planner cimport block_bytes, has_own_counts, received_bytes, sent_bytes
+from ..fingerprint cimport digest_counts, kind_of, mix
+from ..operation cimport block_bytes, has_own_counts, received_bytes, sent_bytes
 from ..steps cimport add, add_copy, begin
 
 

@@ -1,4 +1,4 @@
-from ..planner cimport Call
+from ..operation cimport Call
 from ..relay.topology cimport Topology
 from .rounds cimport Rounds
 

@@ -1,6 +1,9 @@
+from libcpp.unordered_map cimport unordered_map
+
 from ..._base.native cimport u64
 from ..._gpu.native cimport Status
 from ..team cimport Team
+from ..timer cimport StallTimer
 from .mappings cimport Mappings
 
 
@@ -14,10 +17,9 @@ cdef class Watch:
     cdef list exposed         # not empty once kernels that we do not launch may use the status
     cdef object error         # the first, until a call has raised it
     cdef int gpu_error        # from a call without the GIL
-    cdef dict stalls          # when each was first seen
+    cdef unordered_map[u64, StallTimer] stalls
     cdef u64 last_stall
     cdef object suspected     # a loss that was seen before the stall word was last cleared
-    cdef bint warned
     cdef Mappings mappings    # kept up to date, if there are any
     cdef object bridge        # to other machines, or None
     cdef list bridges         # the same, for the condition that ends the lease

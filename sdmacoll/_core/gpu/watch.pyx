@@ -4,8 +4,6 @@ A thread does this, since kernels may come from a graph or from the user, while 
 the runtime's own wait.
 """
 
-import atexit
-import os
 import threading
 import time
 import warnings
@@ -21,12 +19,14 @@ from ..._gpu.native cimport (
     kDisagreement, kNoSuchPeer, kNoSuchSignal, kOtherCounts, kStallPeerBits, kStallSignalBits)
 from ..clock cimport now
 from ..team cimport FAILED, MISMATCHED
+from ..timer cimport stalled_for
+from ..wait cimport is_warning_due
 
+from ..._base import lifecycle
 from ..._base.errors import Error, MismatchError, TimeoutError
 from ..._base.threads import start_thread
 from ..._gpu import engine
 from .. import explain, wait
-from ..team import finalize_hooks
 from .bridge import Bridge
 from .order import Sequence
 
@@ -36,7 +36,6 @@ EXIT_SECONDS = 2.0
 cdef object watches = weakref.WeakSet()
 cdef object lock = threading.Lock()  # guards that set and the thread's start and end
 cdef bint has_thread = False
-cdef list kept_for_ever = []
 
 
 cdef class Watch:
@@ -48,7 +47,7 @@ cdef class Watch:
         pinned = gpu.take_pinned(sizeof(Status))
         self.team, self.crew, self.sequence = team, crew, Sequence(gpu)
         self.status, self.for_kernels = <Status*><u64>pinned.block.address, pinned.for_kernels
-        self.lease, self.exposed, self.stalls = ExitStack(), [], {}
+        self.lease, self.exposed = ExitStack(), []
         self.lease.callback(_give_back, gpu, pinned, self.exposed)
         self.bridges, self.unanswered = [], {}
         gpu.when(partial(_is_unused, team.departures(), crew.proxy.thread, self.bridges),
@@ -115,9 +114,9 @@ cdef class Watch:
         if stall == 0:
             return 0
         doing = self.doing(stall)
-        if len(self.stalls) > 1024:
+        if self.stalls.size() > 1024:
             self.stalls.clear()
-        waited = now() - self.stalls.setdefault(stall, now())
+        cdef double waited = stalled_for(&self.stalls[stall], now())
         self.last_stall = stall
         if self.suspected is not None and self.suspected[0] == stall:
             self.suspected[1] += 1
@@ -130,12 +129,9 @@ cdef class Watch:
             return self.give_up(TimeoutError(
                 f"timed out after {timeout:g} s: {doing} is waiting for {self.awaited()}. Check "
                 "that every rank makes the matching call, and that its stream gets that far."))
-        if timeout == INFINITY and waited >= wait.WARN_AFTER_SECONDS and not self.warned:
-            self.warned = True
+        if timeout == INFINITY and is_warning_due(&self.stalls[stall]):
             warnings.warn(
-                f"sdmacoll: after {wait.WARN_AFTER_SECONDS:g} s, {doing} is waiting for "
-                f"{self.awaited()}. It will go on waiting; set timeout= or SDMACOLL_TIMEOUT to get "
-                "an error instead.", RuntimeWarning)
+                wait.stall_warning(f"{doing} is waiting for {self.awaited()}"), RuntimeWarning)
         return 0
 
     cdef str doing(self, u64 stall):
@@ -232,7 +228,7 @@ def _is_unused(have_all_left, proxy, bridges):
 def _give_back(gpu, pinned, exposed):
     """A graph or a handle can outlive its team, and must then find the status still aborted."""
     if exposed:
-        kept_for_ever.append(pinned)
+        lifecycle.keep(pinned)
     else:
         gpu.give_back(pinned)
 
@@ -273,13 +269,19 @@ def _stop_kernels():
             store_system(watch.team.abort, True)
 
 
-def _at_exit(pid):
-    if pid == os.getpid():
-        _stop_kernels()
-        with lock:
-            watches.clear()
-        engine.close_all()
+def _stop_using_gpu():
+    _stop_kernels()
+    with lock:
+        watches.clear()
+    engine.close_all()
 
 
-finalize_hooks.append(_stop_kernels)
-atexit.register(_at_exit, os.getpid())
+def _forget_parent():
+    global lock
+    lock = threading.Lock()
+    watches.clear()
+
+
+lifecycle.after_fork(_forget_parent)
+lifecycle.at_finalize(_stop_kernels)
+lifecycle.at_exit(_stop_using_gpu)

@@ -1,7 +1,7 @@
 cimport cython
 from libcpp.vector cimport vector
 
-from ..._base.native cimport u8, u64
+from ..._base.native cimport u64, u8
 from ..._gpu.device cimport Device
 from ..._gpu.native cimport Handle, WindowPeer
 from ..buffers cimport Buffer

@@ -3,7 +3,7 @@ cimport numpy as cnp
 
 from ..._base.native cimport u64
 from ..calls cimport Calls
-from ..planner cimport Operation
+from ..operation cimport Operation
 from .slots cimport Failure, Head
 
 

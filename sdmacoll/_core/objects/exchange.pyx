@@ -11,7 +11,7 @@ from functools import partial
 cimport cython
 
 from ..mpi_progress cimport drain_mpi_if_due
-from ..planner cimport ALLGATHER, ALLGATHERV, ALLTOALL, BCAST
+from ..operation cimport ALLGATHER, ALLGATHERV, ALLTOALL, BCAST
 from ..shortcut cimport take_shortcut
 from .slots cimport bytes_used, failure_of, pack, receive_pieces, unpack
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ..planner cimport ALLGATHER, ALLGATHERV, ALLTOALL, BCAST, GATHER, SCATTER
+from ..operation cimport ALLGATHER, ALLGATHERV, ALLTOALL, BCAST, GATHER, SCATTER
 from .exchange cimport received_slot, sent_slot
 from .slots cimport ARRAY, Head, receive_pieces
 

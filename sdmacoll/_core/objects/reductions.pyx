@@ -7,7 +7,7 @@ scans. With mpi4py.rc.fast_reduce off it is from left to right.
 cimport numpy as cnp
 from libc.string cimport memcmp
 
-from ..planner cimport ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALLV, BARRIER, BCAST, GATHER
+from ..operation cimport ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALLV, BARRIER, BCAST, GATHER
 from .exchange cimport received_slot, sent_slot
 from .slots cimport ARRAY, Head, bytes_used
 

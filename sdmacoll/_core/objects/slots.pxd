@@ -1,4 +1,4 @@
-from ..._base.native cimport u8, u32, u64
+from ..._base.native cimport u32, u64, u8
 
 
 cdef enum Kind:

@@ -1,7 +1,7 @@
 cimport cython
 from libcpp.vector cimport vector
 
-from ..._base.native cimport Plan, Step, load_system, u8, u64
+from ..._base.native cimport Plan, Step, load_system, u64, u8
 from ..._gpu.device cimport Device
 from ..._transport.contract cimport Transport
 from ..team cimport Team

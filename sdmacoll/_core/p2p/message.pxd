@@ -1,7 +1,7 @@
 from ..._base.native cimport Condition, u64
 from ..._transport.net.native cimport Bulk
 from ..lane cimport Job
-from ..planner cimport Route
+from ..operation cimport Route
 
 
 cdef enum:

@@ -13,7 +13,7 @@ from ..._transport.shm.copy cimport copy_bytes
 from ..._transport.shm.typemap cimport is_typed
 from ..chain cimport append, clear, is_empty, remove
 from ..lane cimport finish, hold, release
-from ..planner cimport EAGER
+from ..operation cimport EAGER
 from ..signatures cimport CLASHES, FITS, TRANSPOSED, Fit, fit_of
 from ..team cimport PRESENT, is_far
 from . cimport gpus

@@ -9,7 +9,7 @@ from ..._transport.shm.copy cimport copy_bytes
 from ..._transport.shm.typemap cimport is_typed
 from ..clock cimport now
 from ..fences cimport finish_loads
-from ..planner cimport PULL, PUSH, SPLIT, STAGED
+from ..operation cimport PULL, PUSH, SPLIT, STAGED
 from ..team cimport FAILED as GAVE_UP, PRESENT
 from . cimport gpus
 from .channels cimport BULK, FRAGMENT, GRANT, HELPS, IN_GPU, MAPPED, OFFER, PUSHED, TAKEN, TYPED

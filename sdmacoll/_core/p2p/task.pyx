@@ -19,12 +19,13 @@ from .rendezvous cimport is_arriving
 
 from mpi4py import MPI
 
-from ..._base import log
+from ..._base import lifecycle, log
 from ..._base.errors import MismatchError, PeerLostError, TruncationError
 from ..._gpu.context import this_gpu
 from .. import explain as words
 from ..executor import NO_ANSWER
-from ..planner import Route
+from ..losses import among_collectives
+from ..operation import Route
 
 
 cdef enum:
@@ -85,7 +86,7 @@ cdef class MessageTask(Task):
             self.event, self.staging, self.message.temporary = 0, None, NULL
 
     cdef void quarantine(self) noexcept:
-        lanes.quarantine.append((self.buffer.owner, self.staging))
+        lifecycle.keep(self.buffer.owner, self.staging)
         self.message.temporary = NULL
 
     cdef u64 progress(self) noexcept:
@@ -246,7 +247,7 @@ cdef class MessageTask(Task):
             return f"{text}; ranks {gone} have left"
         if message.peer == ANY:
             return text
-        return text + words.among_collectives(self.lane.team, message.peer)
+        return text + among_collectives(self.lane.team, message.peer)
 
     cdef str near_misses(self):
         """A wrong tag or source is the usual reason that a receive waits."""

@@ -4,7 +4,7 @@ One rank of a machine speaks for it, and keeps the blocks in its work space, mac
 """
 
 from ..._base.native cimport u64
-from ..planner cimport ALLTOALL, GATHER, SCATTER, Call, block_bytes, block_offset, has_root
+from ..operation cimport ALLTOALL, GATHER, SCATTER, Call, block_bytes, block_offset, has_root
 from .moves cimport add, add_copy, hand_round
 from .schedule cimport INPUT, OUTPUT, RECEIVE, SEND, WORK, Act, Spot
 from .topology cimport (

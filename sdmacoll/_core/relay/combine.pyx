@@ -4,7 +4,7 @@ A piece's rank on each machine collects it from the others there, and folds it i
 partial values go up the tree to the piece's owner, and the result to the ranks that want it.
 """
 
-from ..planner cimport ALLREDUCE, REDUCE, Call, block_offset, result_bytes
+from ..operation cimport ALLREDUCE, REDUCE, Call, block_offset, result_bytes
 from .moves cimport add, add_copy, hand_round, pass_down
 from .schedule cimport FOLD, INPUT, KEPT, OPERAND, OUTPUT, RECEIVE, SEND, WORK, Move, Spot
 from .topology cimport NOBODY, Edge, Topology, edge_of, member, population, span_of

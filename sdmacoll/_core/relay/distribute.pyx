@@ -1,6 +1,6 @@
 """The rounds of the calls that move blocks one by one."""
 
-from ..planner cimport (
+from ..operation cimport (
     ALLTOALL, ALLTOALLV, BCAST, GATHER, GATHERV, Call, block_bytes, block_offset, received_bytes,
     received_offset, sent_bytes, sent_offset)
 from .moves cimport add, add_copy, hand_round, pass_down

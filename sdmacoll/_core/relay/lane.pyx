@@ -1,4 +1,8 @@
-"""Carries out collective calls across machines, as rounds of messages in channels of their own."""
+"""Carries out collective calls across machines, as rounds of messages in channels of their own.
+
+Messages are tagged with the digest of all calls so far, so ranks that disagree never take each
+other's. They stall, and some rank then waits for one whose log differs from its own.
+"""
 
 cimport cython
 from libc.stdlib cimport free, malloc
@@ -11,25 +15,26 @@ from ..._transport.contract cimport Transport
 from ..._transport.shm.copy cimport fan_out, stream_to_self
 from ..._transport.shm.reduce cimport reduce
 from ..arguments cimport Arguments
-from ..board cimport mix
+from ..call_log cimport MOST_UNCHECKED, CallLog, SharedLog, record
 from ..clock cimport now
-from ..disagreements cimport signature_mismatch
 from ..executor cimport GIL_FREE_BYTES
+from ..fingerprint cimport mix
 from ..gpu.program cimport Program, offer_of
 from ..lane cimport hold, release
+from ..operation cimport (
+    BARRIER, BCAST, EAGER, GATHER, GATHERV, ON_HOST, PUSH, SCATTER, SCATTERV, Call, allows_room,
+    block_bytes, bytes_from, goes_to_all, has_common_counts, is_reduction, needs_one_layout,
+    received_bytes)
 from ..p2p.channels cimport Channels, channels_bytes, next_arrival
 from ..p2p.message cimport EXACT, PROBING, RECEIVING, ROOMY, SENDING, Message, Role
 from ..p2p.messenger cimport Messenger
 from ..p2p.rendezvous cimport is_arriving
-from ..planner cimport (
-    BARRIER, BCAST, EAGER, GATHER, GATHERV, ON_HOST, PUSH, SCATTER, SCATTERV, Call, allows_room,
-    block_bytes, bytes_from, combines, has_common_counts, is_reduction, received_bytes)
 from ..signatures cimport merged
+from ..timer cimport restart
 from ..turns cimport (
     DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, RELAYING, WAITING, CollectiveLane, Outcome,
-    grants_hold)
+    signature_mismatch)
 from ..wait cimport MOVING, OVER, STILL, Sign, wait_patiently
-from .ledger cimport MOST_UNCHECKED, Ledger, Log
 from .preface cimport Preface
 from .schedule cimport (
     COPY, FOLD, INPUT, KEPT, OPERAND, OUTPUT, PAIRWISE, RECEIVE, SEND, WORK, WORK_BYTES, Move,
@@ -50,7 +55,6 @@ cdef double POLL_GAP = 300e-6
 @cython.final
 cdef class RelayLane(CollectiveLane):
     cdef Messenger messenger
-    cdef Ledger ledger
     cdef Schedule schedule
     cdef Call barrier
     cdef Preface preface
@@ -73,16 +77,16 @@ cdef class RelayLane(CollectiveLane):
 
     @staticmethod
     def part_bytes(Transport transport, int near_ranks):
-        return channels_bytes(transport, near_ranks, sizeof(Log))
+        return channels_bytes(transport, near_ranks, sizeof(SharedLog))
 
     def __init__(self, machine, Transport transport, segment, machine_of):
         self.areas[<int>WORK] = <char*>malloc(WORK_BYTES)  # its pages come as calls need them
         if self.areas[<int>WORK] == NULL:
             raise MemoryError(f"cannot allocate {WORK_BYTES} bytes; raise `ulimit -v` if it is set")
-        channels = Channels(machine, transport, segment, "communicator", sizeof(Log))
+        channels = Channels(machine, transport, segment, "communicator", sizeof(SharedLog))
         self.messenger, self.schedule = Messenger(channels), Schedule(machine_of)
         self.team = self.messenger.team
-        self.ledger, self.preface = Ledger(self.team), Preface()
+        self.log, self.preface = CallLog(self.team), Preface()
         self.messages.resize(1)
         self.barrier.operation, self.barrier.in_place = BARRIER, True
         self.barrier.rank, self.barrier.size = self.team.rank, self.team.size
@@ -93,13 +97,14 @@ cdef class RelayLane(CollectiveLane):
 
     cdef int run(self, Arguments arguments) except -1:
         self.open(arguments)
-        self.began, self.bell = 0, self.team.bell_of(self.team.rank)
+        restart(&self.timer)
+        self.bell = self.team.bell_of(self.team.rank)
         wait_patiently(self, self.team.timeout)
         if self.outcome != DONE:
             self.failure = self.outcome
             raise self.failure_error()
-        if self.began > self.polled_at + POLL_GAP:
-            self.polled_at = self.began
+        if self.timer.read_at > self.polled_at + POLL_GAP:
+            self.polled_at = self.timer.read_at
             self.team.transport.attend()
         return self.route
 
@@ -134,9 +139,9 @@ cdef class RelayLane(CollectiveLane):
     cdef void open(self, Arguments arguments) noexcept nogil:
         cdef const Call* call = &arguments.call
         cdef bint on_host = call.residence == ON_HOST
-        self.ledger.enter(call)
+        record(self.log, call)
         self.call, self.phase, self.route, self.has_written = call, RELAYING, EAGER, False
-        self.tag = mix(self.ledger.digest, self.ledger.sequence) >> 33
+        self.tag = mix(self.log.digest, self.log.sequence) >> 33
         self.areas[<int>INPUT] = <char*>arguments.send.address
         self.areas[<int>OUTPUT] = <char*>arguments.recv.address
         self.arguments, self.informant, self.note = <void*>arguments, -1, 0
@@ -303,7 +308,7 @@ cdef class RelayLane(CollectiveLane):
             message.signature = self.passed_on()
         elif is_reduction(self.call.operation):
             message.signature = self.call.signature
-        elif move.nbytes:
+        elif move.nbytes or (goes_to_all(self.call.operation) and self.call.total):
             message.signature = (<Arguments>self.arguments).wanted
         self.messenger.submit(message)
 
@@ -359,21 +364,17 @@ cdef class RelayLane(CollectiveLane):
             return True
         for peer in range(self.call.size):
             if peer != self.call.rank and (
-                    combines(self.call.operation) or bytes_from(self.call, peer)):
+                    needs_one_layout(self.call.operation) or bytes_from(self.call, peer)):
                 if not (<Arguments>self.arguments).accepts(peer, self.heard):
                     self.culprit = peer
                     return False
         self.informant = -1
         return True
 
-    cdef Outcome check_grants(self) noexcept nogil:
-        return grants_hold(self, self.ledger.sequence)
-
     cdef Outcome complete(self) noexcept nogil:
         free(self.areas[<int>KEPT])
         self.areas[<int>KEPT] = NULL
-        self.phase, self.team.finished = IDLE, self.ledger.sequence
-        return DONE
+        return CollectiveLane.complete(self)
 
     cdef list lacking(self):
         cdef vector[int] ranks
@@ -395,7 +396,7 @@ cdef class RelayLane(CollectiveLane):
     cdef bint has_stalled(self) noexcept:
         """For long enough to be worth connecting to more ranks."""
         hold(self)
-        cdef double since = self.still_since if self.requests else self.began
+        cdef double since = self.background_timer.began if self.requests else self.timer.began
         release(self)
         return 0 < since <= now() - min(LONG_STALL, self.team.timeout / 2)
 
@@ -414,7 +415,7 @@ cdef class RelayLane(CollectiveLane):
     cdef object trouble(self):
         if self.team.refusal is None and self.is_relaying():
             for peer in self.lacking():
-                if self.ledger.first_difference(peer) is not None:
+                if self.log.first_difference(peer) is not None:
                     return self.mismatch_error(peer)
             if self.has_stalled():
                 for peer in self.suspects():
@@ -423,7 +424,7 @@ cdef class RelayLane(CollectiveLane):
 
     cdef str explain(self):
         late = [peer for peer in self.suspects()
-                if self.ledger.sequence_of(peer) < self.ledger.sequence_of(self.team.rank)]
+                if self.log.sequence_of(peer) < self.log.sequence_of(self.team.rank)]
         if not self.is_relaying() or not late:
             return CollectiveLane.explain(self)
         return self.waiting_for(sorted({*late, *self.lacking()}))
@@ -431,9 +432,9 @@ cdef class RelayLane(CollectiveLane):
     cdef object mismatch_error(self, int peer):
         cdef const Message* message = self.messenger.refused
         cdef int rank = self.team.rank
-        processes, call = self.team.processes, self.ledger.last_fingerprint_of(rank)
+        processes, call = self.team.processes, self.log.last_fingerprint_of(rank)
         if self.failure != DISAGREED:
-            ours, theirs = self.ledger.first_difference(peer)
+            ours, theirs = self.log.first_difference(peer)
             counts = [block_bytes(self.call, other) for other in range(self.team.size)
                       if has_common_counts(self.call.operation)]
             return MismatchError(words.mismatch(processes, rank, ours, peer, theirs, counts))
@@ -451,15 +452,5 @@ cdef class RelayLane(CollectiveLane):
                 self.heard if message == NULL else message.sent_signature))
         return MismatchError(words.count_mismatch(processes, call, peer, sent, rank, expected))
 
-    cdef tuple difference_with(self, int peer):
-        return self.ledger.first_difference(peer)
-
     cdef object fault_error(self):
         return self.messenger.halt_error(self.doing())
-
-    cdef str doing(self):
-        call = self.ledger.last_fingerprint_of(self.team.rank)
-        return f"{words.describe_numbered(call) if call else 'a call'} on rank {self.team.rank}"
-
-    cdef str whereabouts(self, int peer):
-        return words.whereabouts(self.ledger.last_fingerprint_of(peer))

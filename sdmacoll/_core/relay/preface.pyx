@@ -3,7 +3,7 @@
 cimport cython
 from libc.string cimport memset
 
-from ..planner cimport ALLTOALL, has_own_counts, received_bytes, sent_bytes
+from ..operation cimport ALLTOALL, has_own_counts, received_bytes, sent_bytes
 
 
 @cython.final

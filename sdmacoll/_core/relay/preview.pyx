@@ -3,7 +3,7 @@
 from libcpp.vector cimport vector
 
 from ..._base.native cimport Reduction, u64
-from ..planner cimport Call, Operation
+from ..operation cimport Call, Operation
 from .schedule cimport Schedule
 
 

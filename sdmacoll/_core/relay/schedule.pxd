@@ -2,7 +2,7 @@ cimport cython
 from libcpp.vector cimport vector
 
 from ..._base.native cimport u64
-from ..planner cimport Call
+from ..operation cimport Call
 from .topology cimport Topology
 
 

@@ -12,7 +12,7 @@ cimport cython
 
 from ..._base.lines cimport CACHE_LINE
 from ..._base.reduction cimport element_bytes, partial_bytes
-from ..planner cimport (
+from ..operation cimport (
     ALLGATHER, ALLREDUCE, ALLTOALL, ALLTOALLV, BCAST, GATHER, REDUCE, REDUCE_SCATTER, SCATTER,
     block_bytes, has_own_counts, is_personal, is_reduction, result_bytes)
 from .bundles cimport bundle
@@ -35,7 +35,8 @@ cdef inline u64 how_many(u64 nbytes, u64 each) noexcept nogil:
 
 
 cdef inline u64 piece_for(u64 nbytes, int rails) noexcept nogil:
-    cdef u64 even = how_many(max(nbytes // WAVES, <u64>SHORTEST_WAVE), rails * CACHE_LINE) * CACHE_LINE
+    cdef u64 wave = max(nbytes // WAVES, <u64>SHORTEST_WAVE)
+    cdef u64 even = how_many(wave, rails * CACHE_LINE) * CACHE_LINE
     return min(max(even, <u64>SHORTEST_PIECE), <u64>LONGEST_PIECE)
 
 

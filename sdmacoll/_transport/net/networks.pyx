@@ -1,8 +1,6 @@
 """The two networks. A process has at most one of each, and never tears it down, which would need
 its peers' help."""
 
-import atexit as python_exit
-import os
 import secrets
 
 from cpython.pylifecycle cimport Py_AtExit
@@ -18,6 +16,7 @@ from .native cimport Peer, UcxNet
 
 from mpi4py import MPI
 
+from ..._base import lifecycle
 from ..._base.mpi_library import address_in_mpi
 from ..._ucx import abi
 
@@ -98,8 +97,8 @@ def _forget_parent():
     over_mpi = NULL
 
 
-python_exit.register(_stop_releasing)
-os.register_at_fork(after_in_child=_forget_parent)
+lifecycle.at_exit(_stop_releasing)
+lifecycle.after_fork(_forget_parent)
 
 
 cdef class Network:
@@ -167,4 +166,5 @@ cdef class MpiNetwork(Network):
         return "MPI's own messages"
 
     def explain(self, int code):
-        return f"MPI says: {MPI.Get_error_string(code).splitlines()[-1] if code > 0 else 'finalized'}"
+        reason = MPI.Get_error_string(code).splitlines()[-1] if code > 0 else "finalized"
+        return f"MPI says: {reason}"

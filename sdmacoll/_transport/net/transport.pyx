@@ -4,8 +4,6 @@ A far rank's addresses are places, as zone.h has them. These plans have one roun
 step with a far rank: `quiet` is for that.
 """
 
-import os
-
 cimport cython
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from posix.mman cimport (
@@ -17,9 +15,9 @@ from ..._base.native cimport (
 from ..._ucx.context cimport Memory
 from ..contract cimport BLOCKED, FAULTED, FINISHED, Part
 from . cimport networks
-from .native cimport Layout, Cargo, kBroken, kExited, kInWindow, kNoCounter, kSilent
+from .native cimport Cargo, Layout, kBroken, kInWindow, kNoCounter, kSilent
 
-from ..._base import settings
+from ..._base import lifecycle, settings
 
 
 cdef extern from "Python.h":
@@ -44,7 +42,7 @@ cdef void release_soon() noexcept nogil:
 
 
 networks.on_release = release_soon
-os.register_at_fork(after_in_child=leaving.clear)
+lifecycle.after_fork(leaving.clear)
 
 
 cpdef release_memory():

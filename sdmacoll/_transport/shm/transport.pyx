@@ -8,8 +8,8 @@ from libcpp.vector cimport vector
 from posix.uio cimport iovec
 
 from ..._base.native cimport (
-    Cursor, Link, Plan, Step, Transfer, kGet, kNoSignal, kPut, kReduce, kWait,
-    load_system, ring_bell, runs_in, store_system, transfer_of, try_wait, u64)
+    Cursor, Link, Plan, Step, Transfer, kGet, kNoSignal, kPut, kReduce, kWait, load_system,
+    ring_bell, runs_in, store_system, transfer_of, try_wait, u64)
 from ..contract cimport BLOCKED, FAULTED, FINISHED, Progress, Transport
 from ..folding cimport fold
 from .copy cimport copy_bytes, fan_out, streams

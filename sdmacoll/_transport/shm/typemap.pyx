@@ -145,7 +145,7 @@ cdef void move_block(const Block* block, u64 start, u64 nbytes, char* packed,
                      bint unpacks) noexcept nogil:
     cdef u64 places[MOST_AXES]
     cdef u64 width = block.item_bytes, number = start // width, skipped = start % width
-    cdef u64 length = block.axes[0].count, count, lines, moved
+    cdef u64 length = block.axes[0].count, count, moved
     cdef bint is_tiled = (block.axis_count > 1 and width < 64
                           and block.axes[1].stride == <long long>width)
     cdef char* item = block.base
