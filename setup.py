@@ -19,7 +19,7 @@ from setuptools.modified import newer_group
 
 NETWORK = ["csrc/host/wire.cpp", "csrc/host/zone.cpp"]
 CPP_SOURCES = {
-    "sdmacoll._core.gpu.bridge": ["csrc/host/bridge.cpp", "csrc/host/decoder.cpp", *NETWORK],
+    "sdmacoll._core.gpu.net_proxy": ["csrc/host/bridge.cpp", "csrc/host/decoder.cpp", *NETWORK],
     "sdmacoll._gpu.proxy_thread": ["csrc/host/decoder.cpp", "csrc/host/proxy_engine.cpp"],
     "sdmacoll._transport.net.networks": [
         *NETWORK,

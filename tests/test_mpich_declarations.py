@@ -7,7 +7,7 @@ from support.launch import ROOT, run, succeeded
 
 
 def test_the_extended_generalised_request_matches_mpi_h(tmp_path):
-    source = (ROOT / "sdmacoll" / "_core" / "grequests.pyx").read_text()
+    source = (ROOT / "sdmacoll" / "_core" / "runtime" / "grequests.pyx").read_text()
     typedefs = re.findall(r"^ctypedef (int \(\*\w+\)\(.*?\))", source, re.MULTILINE | re.DOTALL)
     assert len(typedefs) == 5
     ours = "".join(f"typedef {text};\n" for text in typedefs)

@@ -17,10 +17,10 @@ from support.planned_calls import (
     reduction,
 )
 
-from sdmacoll._core.operation import Operation, Route
-from sdmacoll._core.planner import HEADER_SLOTS
-from sdmacoll._core.preview import Preview
-from sdmacoll._core.trials import choices
+from sdmacoll._core.call.operation import Operation, Route
+from sdmacoll._core.shm.planner import HEADER_SLOTS
+from sdmacoll._core.shm.preview import Preview
+from sdmacoll._core.shm.autotuning import choices
 from sdmacoll._transport.sdma.transport import SdmaTransport
 from sdmacoll._transport.shm.transport import ShmTransport
 

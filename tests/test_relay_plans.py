@@ -19,7 +19,7 @@ from support.planned_calls import (
 )
 from support.relay_checker import COPY, FOLD, OPERAND, RECEIVE, SEND, WORK, RelayChecker
 
-from sdmacoll._core.operation import Operation
+from sdmacoll._core.call.operation import Operation
 
 SHORT = 4 << 10  # bytes that are one piece, for any job here
 LONG = (1 << 20) + 8  # several pieces

@@ -15,12 +15,12 @@ from .._base import log
 from .._base.blocking import is_in_use
 from .._base.bootstrap import ranks_in
 from .._base.errors import Error, MpiValueError
-from .._core.calls import Calls
+from .._core.dispatch.calls import Calls
 from .._core.gpu.collective import GpuCollectives
-from .._core.methods import Collectives
-from .._core.operation import Operation
+from .._core.dispatch.methods import Collectives
+from .._core.call.operation import Operation
 from .._core.p2p.calls import PointToPoint
-from .._core.window import Tally, Window
+from .._core.rma.window import Tally, Window
 from .arrays import ArraySpec, Shape
 from .connection import Connection, Options
 from .rendezvous import check_launcher, derive, derive_among, rendezvous

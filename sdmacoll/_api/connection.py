@@ -12,12 +12,12 @@ from .._base.bootstrap import Bootstrap
 from .._base.cpus import cpu_mask, is_oversubscribed, kernel_id
 from .._base.errors import Error, MismatchError, SetupError
 from .._base.machines import Machines, machines_of
-from .._core.calls import Calls
-from .._core.gpu.crew import Crew
+from .._core.dispatch.calls import Calls
+from .._core.gpu.context import Crew
 from .._core.p2p.calls import PointToPoint
-from .._core.team import watch_finalize
-from .._core.wait import set_own_core
-from .lanes import Lanes, derive_lanes, join_machine, join_network
+from .._core.runtime.team import watch_finalize
+from .._core.runtime.wait import set_own_core
+from .queues import Lanes, derive_lanes, join_machine, join_network
 from .rendezvous import Parent, remember
 
 TRANSPORTS = ("auto", "shm", "sdma", "ucx")

@@ -15,8 +15,8 @@ from .._base.blocking import Testable, Wait, call_blocking, is_in_use, uses_thre
 from .._base.bootstrap import Bootstrap, ranks_in
 from .._base.errors import Error, PeerLostError, TimeoutError
 from .._base.installation import launcher_mismatch
-from .._core.team import Team, ending_of
-from .._core.wait import wait_request
+from .._core.runtime.team import Team, ending_of
+from .._core.runtime.wait import wait_request
 from .._memory.processes import Process
 
 T = TypeVar("T")

@@ -10,16 +10,16 @@ from mpi4py import MPI
 from .._base.bootstrap import Bootstrap
 from .._base.errors import Error, MismatchError
 from .._core.gpu.window import GpuWindow
-from .._core.one_sided import WindowExecutor
-from .._core.operation import Operation
-from .._core.team import Team, part_bytes
-from .._core.window import Tally, Window
+from .._core.rma.executor import WindowExecutor
+from .._core.call.operation import Operation
+from .._core.runtime.team import Team, part_bytes
+from .._core.rma.window import Tally, Window
 from .._transport.net.connect import fresh_ids, share_window
 from .._transport.net.transport import NetTransport
 from . import cupy_arrays
 from .arrays import ArraySpec
 from .connection import Connection
-from .lanes import Lanes, machine_segment
+from .queues import Lanes, machine_segment
 from .rendezvous import rendezvous
 
 MOST_SIGNALS = 1 << 16

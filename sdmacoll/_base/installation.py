@@ -23,7 +23,7 @@ def get_include() -> str:
 
 def check_installation() -> None:
     """Start MPI, or raise ImportError if it or the compiled core is missing."""
-    if importlib.util.find_spec("sdmacoll._core.calls") is None:
+    if importlib.util.find_spec("sdmacoll._core.dispatch.calls") is None:
         checkout = Path(__file__).parents[2]
         raise ImportError(
             f"sdmacoll's compiled core is not built in {checkout} for this Python. Run "

@@ -8,7 +8,7 @@ from mpi4py import MPI
 
 from .._api.arrays import empty
 from .._api.comm import Comm
-from .._core.gpu.crew import Crew
+from .._core.gpu.context import Crew
 from .._gpu.context import Gpu, this_gpu
 from .._gpu.discovery import load
 from .._gpu.errors import GpuError

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from .._api.arrays import ArraySpec
 from .._api.comm import Comm
 from .._api.windows import open_window
-from .._core.window import Window
+from .._core.rma.window import Window
 from .._gpu.context import this_gpu
 
 # Freeing would wait for kernels that wait for peers, so ordinary memory is reused instead.

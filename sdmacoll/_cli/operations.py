@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from mpi4py import MPI
 
-from . import exchanges, overlap, personal, sums, workloads
+from . import exchanges, overlap, personalized as personal, sums, workloads
 
 OPERATIONS: dict[str, Callable[[MPI.Intracomm, int, workloads.Allocator], workloads.Workload]] = {
     "allgather": workloads.Allgather,

@@ -1,1 +1,1 @@
-"""Buffer intake, planning, execution and waiting."""
+"""From a call's arguments to its result. docs/architecture.md has the order of the folders."""

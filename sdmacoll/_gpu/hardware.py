@@ -9,7 +9,7 @@ from .engine import CLOSE_SECONDS, Engine
 from .errors import QueueError
 from .kfd import Driver, DriverQueue
 from .runtime import Runtime
-from .workbench import Workbench, poll
+from .scratch import Workbench, poll
 
 RING_BYTES = 1 << 20
 PROOF_SECONDS = 5.0

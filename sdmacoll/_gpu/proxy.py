@@ -9,7 +9,7 @@ from .errors import GpuError
 from .kernels import kernels
 from .proxy_thread import CONTROL_BYTES, ProxyThread, control_words
 from .runtime import Runtime
-from .workbench import Workbench, poll
+from .scratch import Workbench, poll
 
 RING_BYTES = 64 << 10
 PROBE_SECONDS = 2.0

@@ -15,7 +15,7 @@ from .._api.comm import Comm
 from .._base.errors import Error
 from . import _operations as operations
 from ._call import Call, deliver
-from ._couriers import Route
+from ._callback_threads import Route
 from ._memory import empty
 from ._quirks import native_for_join, untraced, with_short_forms
 from ._work import Pending, Work, finished, renamed

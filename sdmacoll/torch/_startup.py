@@ -15,7 +15,7 @@ from torch.distributed.constants import default_pg_timeout
 from .._api.rendezvous import check_launcher, duplicate, meet, rendezvous
 from .._base.blocking import call_blocking
 from .._base.errors import Error
-from .._core.wait import wait_request
+from .._core.runtime.wait import wait_request
 from ._group import DEVICES, NAME, Group
 
 

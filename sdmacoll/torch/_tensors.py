@@ -10,8 +10,8 @@ from torch.utils.dlpack import to_dlpack
 
 from .._base.average import AVG
 from .._base.dlpack import view_capsule
-from .._core.addresses import array_at
-from .._core.reductions import TYPE_NAMES
+from .._core.call.addresses import array_at
+from .._core.call.reductions import TYPE_NAMES
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _OPS = {

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from mpi4py import MPI
 
 from .._base.errors import Error, MpiTypeError, MpiValueError
-from .._core.wait import wait_until
-from ._couriers import Route
+from .._core.runtime.wait import wait_until
+from ._callback_threads import Route
 from ._quirks import untraced
 
 

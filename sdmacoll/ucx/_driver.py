@@ -17,7 +17,7 @@ from typing import Any, Protocol
 
 from .._ucx import abi
 from .._ucx.context import Context
-from .._ucx.switchboard import Switchboard
+from .._ucx.request_table import Switchboard
 from .._ucx.worker import Worker
 
 MODES = ("thread", "blocking", "polling", "thread-polling")

@@ -15,7 +15,7 @@ import pytest
 from mpi4py import MPI
 
 import sdmacoll
-from sdmacoll._api import lanes
+from sdmacoll._api import queues as lanes
 from sdmacoll._base.abort import abort
 from sdmacoll._base.bootstrap import Bootstrap
 

@@ -9,7 +9,7 @@ from mpi4py import MPI
 import sdmacoll
 from sdmacoll._cli.gpu_bytes import GpuBytes
 from sdmacoll._cli.launch import launch
-from sdmacoll._cli.selftest import bed, queues, runner
+from sdmacoll._cli.selftest import fixture as bed, queues, runner
 
 WORLD = MPI.COMM_WORLD
 

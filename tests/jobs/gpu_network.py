@@ -20,7 +20,7 @@ from support.paths import set_up_gpu
 
 import sdmacoll
 from sdmacoll._base.abort import abort
-from sdmacoll._core.gpu import bridge
+from sdmacoll._core.gpu import net_proxy as bridge
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size

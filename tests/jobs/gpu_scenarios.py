@@ -21,7 +21,7 @@ from support.paths import engine_of, only
 
 import sdmacoll
 from sdmacoll._gpu import hardware, proxy
-from sdmacoll._gpu.workbench import Workbench
+from sdmacoll._gpu.scratch import Workbench
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size

@@ -20,7 +20,7 @@ from mpi4py import MPI
 
 import sdmacoll
 from sdmacoll._base.abort import abort
-from sdmacoll._core import wait
+from sdmacoll._core.runtime import wait
 from sdmacoll._transport.net import ucx
 from sdmacoll._ucx.library import NoUcxError
 

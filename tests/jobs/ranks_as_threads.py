@@ -14,7 +14,7 @@ import numpy as np
 from mpi4py import MPI
 
 import sdmacoll
-from sdmacoll._api import connection, lanes
+from sdmacoll._api import connection, queues as lanes
 from sdmacoll._base.bootstrap import Bootstrap
 from sdmacoll._memory.segment import create_segment
 

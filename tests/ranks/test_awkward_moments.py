@@ -11,7 +11,7 @@ from support.arrays import same, values, zeros
 from support.paths import connect
 
 import sdmacoll
-from sdmacoll._core import buffers
+from sdmacoll._core.call import buffers
 
 pytestmark = [pytest.mark.mpi, pytest.mark.any_route]
 

@@ -19,7 +19,7 @@ from support.arrays import (
 from support.paths import effective, only, takes_route
 
 import sdmacoll
-from sdmacoll._core.planner import HEADER_SLOTS
+from sdmacoll._core.shm.planner import HEADER_SLOTS
 from sdmacoll._transport.shm.copy import STREAM_TO_PEERS, STREAM_TO_SELF
 
 pytestmark = pytest.mark.mpi

@@ -25,7 +25,7 @@ from support.arrays import (
 from support.paths import NETWORK, NETWORK_PATHS, connect, counter_of, device_of, only, set_up_gpu
 
 import sdmacoll
-from sdmacoll._api import lanes
+from sdmacoll._api import queues as lanes
 from sdmacoll._base.bootstrap import Bootstrap
 from sdmacoll._gpu.context import this_gpu
 from sdmacoll._memory.arenas import own_heap

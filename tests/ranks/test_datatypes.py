@@ -10,7 +10,7 @@ from support.arrays import host, place, same, zeros
 from support.paths import connect, only
 
 import sdmacoll
-from sdmacoll._core.shortcut import shortcuts_taken
+from sdmacoll._core.dispatch.shortcut import shortcuts_taken
 
 pytestmark = pytest.mark.mpi
 on_host = pytest.mark.host_memory

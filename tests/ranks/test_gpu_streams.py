@@ -12,7 +12,7 @@ from support.gpu import both_routes, captured, gate, new_stream, ready_comm
 from support.paths import ENGINE, only, set_up_gpu
 
 import sdmacoll
-from sdmacoll._core.planner import HEADER_SLOTS
+from sdmacoll._core.shm.planner import HEADER_SLOTS
 
 pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.gpu]
 comm = pytest.fixture(ready_comm, name="comm")

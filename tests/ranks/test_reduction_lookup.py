@@ -8,7 +8,7 @@ from support.folds import DTYPES, OPS, is_defined
 
 import sdmacoll
 from sdmacoll._base.dlpack import BFLOAT16
-from sdmacoll._core.reductions import op_name, reduction_of, type_name
+from sdmacoll._core.call.reductions import op_name, reduction_of, type_name
 
 pytestmark = pytest.mark.mpi
 

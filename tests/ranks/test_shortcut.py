@@ -9,7 +9,7 @@ from support.data import values
 from support.paths import connect, only
 
 import sdmacoll
-from sdmacoll._core.shortcut import shortcuts_taken
+from sdmacoll._core.dispatch.shortcut import shortcuts_taken
 
 pytestmark = [pytest.mark.mpi, pytest.mark.host_memory, pytest.mark.any_route]
 

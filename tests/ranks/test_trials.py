@@ -7,7 +7,7 @@ from support.data import values
 from support.paths import PATHS, effective, takes_route
 
 import sdmacoll
-from sdmacoll._core.trials import Question
+from sdmacoll._core.shm.autotuning import Question
 
 pytestmark = [
     pytest.mark.mpi(min_size=2),

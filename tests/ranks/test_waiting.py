@@ -23,7 +23,7 @@ from support.arrays import (
 from support.paths import NETWORK_PATHS, PATHS, connect, counter_of, device_of, set_up_gpu
 
 import sdmacoll
-from sdmacoll._core import wait
+from sdmacoll._core.runtime import wait
 
 pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.any_route]
 

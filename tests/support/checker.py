@@ -19,11 +19,11 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 
 import numpy as np
-from sdmacoll._core.reduction_plans import REACHABLE
+from sdmacoll._core.shm.reduction_plans import REACHABLE
 
-from sdmacoll._core.operation import Route
-from sdmacoll._core.planner import HEADER_SLOTS, Offer
-from sdmacoll._core.preview import Preview
+from sdmacoll._core.call.operation import Route
+from sdmacoll._core.shm.planner import HEADER_SLOTS, Offer
+from sdmacoll._core.shm.preview import Preview
 
 from .planned_calls import FOLDED, Personal, Reduction
 

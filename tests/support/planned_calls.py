@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import accumulate, compress
 from operator import add
 
-from sdmacoll._core.operation import Operation
+from sdmacoll._core.call.operation import Operation
 
 FOLDED = "all ranks, in order"  # the source of a reduction's result
 

@@ -15,11 +15,11 @@ from operator import itemgetter
 
 import numpy as np
 from mpi4py import MPI
-from sdmacoll._core.relay.preview import rounds_of
-from sdmacoll._core.relay.schedule import Act, Area, Schedule
+from sdmacoll._core.schedule.preview import rounds_of
+from sdmacoll._core.schedule.schedule import Act, Area, Schedule
 
-from sdmacoll._core.operation import Operation
-from sdmacoll._core.reductions import reduction_of
+from sdmacoll._core.call.operation import Operation
+from sdmacoll._core.call.reductions import reduction_of
 
 from .checker import Flaw, without_collector
 from .order import combined

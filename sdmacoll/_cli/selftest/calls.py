@@ -14,11 +14,11 @@ from ..._base import settings
 from ..._base.average import AVG
 from ..._base.sizes import format_bytes
 from ..._gpu.hardware import HardwareEngine
-from .. import gpu_bytes, personal, sums, workloads
+from .. import gpu_bytes, personalized as personal, sums, workloads
 from ..devices import crew_of
 from ..timing import first_error
 from ..workloads import Allocator, Workload
-from .bed import Bed, agree
+from .fixture import Bed, agree
 from .runner import Failed
 
 _KINDS: dict[str, Allocator] = {"ordinary": gpu_bytes.ordinary, "uncached": gpu_bytes.shared}

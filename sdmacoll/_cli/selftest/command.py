@@ -18,7 +18,7 @@ from ... import __version__
 from ..._api.rendezvous import check_launcher
 from ..common import cpu_name, mpi_name, say
 from . import calls, queues
-from .bed import Bed
+from .fixture import Bed
 from .runner import FAIL, NO_GPU, PASS, SKIP, TIMEOUT, Outcome, Runner
 
 NO_GPU_STATUS = 77

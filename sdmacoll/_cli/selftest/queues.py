@@ -7,9 +7,9 @@ import numpy as np
 from mpi4py import MPI
 
 from ..._gpu.hardware import RING_BYTES, HardwareEngine
-from ..._gpu.workbench import poll
+from ..._gpu.scratch import poll
 from .. import gpu_bytes
-from .bed import ROW, WORDS, Bed, agree, pattern, together
+from .fixture import ROW, WORDS, Bed, agree, pattern, together
 from .runner import Skipped
 
 _WAIT_SECONDS = 2.5  # within the stage's deadline, so that the kernel can say how far it came

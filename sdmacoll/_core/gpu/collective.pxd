@@ -2,9 +2,9 @@ cimport cython
 
 from ..._base.native cimport u64
 from ..._gpu.device cimport Device
-from ..arguments cimport Arguments
-from ..operation cimport Route
-from ..relay.schedule cimport Schedule
+from ..call.arguments cimport Arguments
+from ..call.operation cimport Route
+from ..schedule.schedule cimport Schedule
 from .mappings cimport Mappings
 from .program cimport Program
 from .rounds cimport Rounds

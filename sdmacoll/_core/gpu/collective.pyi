@@ -1,6 +1,6 @@
 from ..._base.bootstrap import Bootstrap
-from ..team import Team
-from .crew import Crew
+from ..runtime.team import Team
+from .context import Crew
 
 class GpuCollectives:
     crew: Crew

@@ -6,10 +6,10 @@ cimport cython
 
 from ..._gpu.copies cimport GpuCopy
 from ..._gpu.proxy_thread cimport ProxyThread
-from ..clock cimport now
-from ..operation cimport ON_GPU_NONBLOCKING, PUSH, STAGED
-from ..team cimport Team
-from .far_folds cimport least_staging
+from ..call.operation cimport ON_GPU_NONBLOCKING, PUSH, STAGED
+from ..runtime.clock cimport now
+from ..runtime.team cimport Team
+from .multi_node_reductions cimport least_staging
 from .program cimport AWAIT, FOLLOW
 from .rounds cimport PIECE_ALIGNMENT, Rounds
 from .schedules cimport fills_buffer_by_puts, write_call

@@ -3,7 +3,7 @@ from libcpp.vector cimport vector
 
 from ..._base.native cimport u64
 from ..._gpu.device cimport Device
-from ..team cimport Team
+from ..runtime.team cimport Team
 
 
 @cython.final

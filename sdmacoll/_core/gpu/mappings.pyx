@@ -8,7 +8,7 @@ cimport cython
 
 from ..._base.native cimport load_system, store_system
 from ..._gpu.device cimport MOST_ARENAS, OFFSET_BITS, arena_of, offset_of
-from .bridge cimport far_place
+from .net_proxy cimport far_place
 
 from ..._gpu.remedies import OPEN
 

@@ -7,7 +7,7 @@ from ..._gpu.device cimport Device
 from ..._gpu.native cimport Exchange, GpuFold
 from ..._gpu.proxy_thread cimport NativeProxy
 from ..._transport.contract cimport Progress
-from ..operation cimport Route
+from ..call.operation cimport Route
 from .watch cimport Watch
 
 

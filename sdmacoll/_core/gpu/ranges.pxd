@@ -1,5 +1,5 @@
 from ..._base.native cimport u64
-from ..operation cimport (
+from ..call.operation cimport (
     REDUCE_SCATTER, Call, block_bytes, block_offset, is_personal, received_bytes, received_offset,
     result_bytes, sent_bytes, sent_offset)
 from .rounds cimport PIECE_ALIGNMENT

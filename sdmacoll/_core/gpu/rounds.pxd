@@ -4,8 +4,8 @@ from libcpp.vector cimport vector
 from ..._base.native cimport Step, u64
 from ..._gpu.copies cimport Copy
 from ..._gpu.native cimport Exchange, GpuFold
-from ..operation cimport Call
-from ..relay.topology cimport Topology
+from ..call.operation cimport Call
+from ..schedule.topology cimport Topology
 from .mappings cimport Mappings
 from .program cimport Program
 

@@ -11,9 +11,9 @@ from ..._base.native cimport (
     Plan, kAwait, kData, kNoSignal, kPost, kPut, kQuiet, kRecv, kSend, kWait)
 from ..._gpu.copies cimport plain_copy
 from ..._gpu.native cimport kFoldBlock, kMostSteps
-from ..fingerprint cimport digest_counts, kind_of, mix
-from ..operation cimport block_bytes, has_own_counts, received_bytes, sent_bytes
-from ..steps cimport add, add_copy, begin
+from ..call.fingerprint cimport digest_counts, kind_of, mix
+from ..call.operation cimport block_bytes, has_own_counts, received_bytes, sent_bytes
+from ..runtime.steps cimport add, add_copy, begin
 
 
 cdef enum:

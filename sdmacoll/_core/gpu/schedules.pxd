@@ -1,5 +1,5 @@
-from ..operation cimport Call
-from ..relay.topology cimport Topology
+from ..call.operation cimport Call
+from ..schedule.topology cimport Topology
 from .rounds cimport Rounds
 
 

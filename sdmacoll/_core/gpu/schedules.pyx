@@ -10,9 +10,9 @@ from ..._base.native cimport u64
 from ..._base.reduction cimport element_bytes
 from ..._gpu.copies cimport plain_copy
 from ..._gpu.native cimport GpuFold
-from ..operation cimport REDUCE_SCATTER, block_bytes, is_personal, is_reduction, result_bytes
-from ..relay.topology cimport member, population
-from .far_folds cimport write_far_folds
+from ..call.operation cimport REDUCE_SCATTER, block_bytes, is_personal, is_reduction, result_bytes
+from ..schedule.topology cimport member, population
+from .multi_node_reductions cimport write_far_folds
 from .ranges cimport Range, aligned_down, incoming, outgoing, piece_of, result_of
 from .rounds cimport PIECE_ALIGNMENT
 

@@ -2,8 +2,8 @@ from libcpp.unordered_map cimport unordered_map
 
 from ..._base.native cimport u64
 from ..._gpu.native cimport Status
-from ..team cimport Team
-from ..timer cimport StallTimer
+from ..runtime.team cimport Team
+from ..runtime.timer cimport StallTimer
 from .mappings cimport Mappings
 
 

@@ -17,18 +17,19 @@ from ..._base.native cimport kOwnEngine, load_system, store_system
 from ..._gpu.device cimport Device
 from ..._gpu.native cimport (
     kDisagreement, kNoSuchPeer, kNoSuchSignal, kOtherCounts, kStallPeerBits, kStallSignalBits)
-from ..clock cimport now
-from ..team cimport FAILED, MISMATCHED
-from ..timer cimport stalled_for
-from ..wait cimport is_warning_due
+from ..runtime.clock cimport now
+from ..runtime.team cimport FAILED, MISMATCHED
+from ..runtime.timer cimport stalled_for
+from ..runtime.wait cimport is_warning_due
 
 from ..._base import lifecycle
 from ..._base.errors import Error, MismatchError, TimeoutError
 from ..._base.threads import start_thread
 from ..._gpu import engine
-from .. import explain, wait
-from .bridge import Bridge
-from .order import Sequence
+from ..call import explain
+from ..call.gpu_order import Sequence
+from ..runtime import wait
+from .net_proxy import Bridge
 
 PERIOD = 0.05
 EXIT_SECONDS = 2.0

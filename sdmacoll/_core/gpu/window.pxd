@@ -4,7 +4,7 @@ from libcpp.vector cimport vector
 from ..._base.native cimport u64, u8
 from ..._gpu.device cimport Device
 from ..._gpu.native cimport Handle, WindowPeer
-from ..buffers cimport Buffer
+from ..call.buffers cimport Buffer
 from .watch cimport Watch
 
 

@@ -1,7 +1,7 @@
 from ..._base.bootstrap import Bootstrap
 from ..._gpu.heap import Block
-from ..team import Team
-from .crew import Crew
+from ..runtime.team import Team
+from .context import Crew
 
 class GpuWindow:
     block: Block

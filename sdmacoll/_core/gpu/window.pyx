@@ -11,18 +11,18 @@ from ..._gpu.native cimport (
     Status, WindowCall, kWindowFarGet, kWindowPut, kWindowPutAndQuiet, kWindowQuiet, kWindowWait,
     perform)
 from ..._gpu.proxy_thread cimport ProxyThread
-from ..buffers cimport READ, WRITE, overlap
-from ..executor cimport TeamStall
-from ..team cimport Team, is_far
-from ..wait cimport OVER, STILL, Sign, wait_patiently
+from ..call.buffers cimport READ, WRITE, overlap
+from ..runtime.executor cimport TeamStall
+from ..runtime.team cimport Team, is_far
+from ..runtime.wait cimport OVER, STILL, Sign, wait_patiently
 
 import numpy as np
 
 from ..._base.errors import Error
 from ..._gpu.copies import GpuCopy
-from . import packing
-from .crew import Signals
-from .views import private_view, view_on_gpu
+from ..call import gpu_packing as packing
+from ..call.gpu_views import private_view, view_on_gpu
+from .context import Signals
 
 
 cdef enum:

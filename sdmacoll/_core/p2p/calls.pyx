@@ -6,18 +6,18 @@ from libc.limits cimport INT_MAX
 from libc.string cimport memset
 
 from ..._base.native cimport back_off, load_system, u64
-from ..buffers cimport READ, UPDATE, may_overlap, new_buffer, take
-from ..clock cimport now
-from ..executor cimport GIL_FREE_BYTES
-from ..habits cimport WORTH_A_THREAD
-from ..lane cimport admit, drive, hold, release
-from ..layouts cimport sign
-from ..mover cimport attend
-from ..mpi_progress cimport drain_mpi, drain_mpi_if_due
-from ..requests cimport check_status, hand_over, open_request, step_back
-from ..team cimport leave
-from ..tickets cimport report_status
-from ..turns cimport CollectiveLane
+from ..call.buffers cimport READ, UPDATE, may_overlap, new_buffer, take
+from ..call.layouts cimport sign
+from ..collective.fifo cimport CollectiveLane
+from ..runtime.clock cimport now
+from ..runtime.executor cimport GIL_FREE_BYTES
+from ..runtime.mpi_progress cimport drain_mpi, drain_mpi_if_due
+from ..runtime.progress_queue cimport admit, drive, hold, release
+from ..runtime.progress_thread cimport attend
+from ..runtime.request_pool cimport report_status
+from ..runtime.requests cimport check_status, hand_over, open_request, step_back
+from ..runtime.team cimport leave
+from ..runtime.wake_heuristic cimport WORTH_A_THREAD
 from .message cimport ANY, NOBODY, PIECE, PROBING, RECEIVING, SENDING, Message, Role
 from .messenger cimport Messenger
 from .task cimport Counts, MessageTask
@@ -25,7 +25,7 @@ from .task cimport Counts, MessageTask
 from mpi4py import MPI
 
 from ..._base.errors import Error, MpiValueError, TimeoutError
-from ..gpu.order import Order
+from ..call.gpu_order import Order
 
 cnp.import_array()
 

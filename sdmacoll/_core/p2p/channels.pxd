@@ -4,7 +4,7 @@ from libcpp.vector cimport vector
 from ..._base.native cimport Plan, Step, load_system, u64, u8
 from ..._gpu.device cimport Device
 from ..._transport.contract cimport Transport
-from ..team cimport Team
+from ..runtime.team cimport Team
 
 
 cdef enum:

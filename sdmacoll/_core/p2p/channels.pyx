@@ -13,8 +13,8 @@ from ..._base.native cimport (
 from ..._transport.contract cimport BLOCKED, FINISHED, Progress, Transport
 from ..._transport.shm.copy cimport copy_bytes
 from ..._transport.shm.typemap cimport is_typed
-from ..steps cimport add, add_copy, begin
-from ..team cimport is_far, part_bytes
+from ..runtime.steps cimport add, add_copy, begin
+from ..runtime.team cimport is_far, part_bytes
 
 
 cdef enum:

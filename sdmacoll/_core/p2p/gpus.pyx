@@ -9,7 +9,7 @@ from libc.stdlib cimport malloc
 
 from ..._base.native cimport u64
 from ..._gpu.runtime cimport kNotReady
-from ..operation cimport PUSH, STAGED
+from ..call.operation cimport PUSH, STAGED
 from .channels cimport GRANT, IN_GPU, MAPPED
 
 

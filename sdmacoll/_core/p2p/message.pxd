@@ -1,7 +1,7 @@
 from ..._base.native cimport Condition, u64
 from ..._transport.net.native cimport Bulk
-from ..lane cimport Job
-from ..operation cimport Route
+from ..call.operation cimport Route
+from ..runtime.progress_queue cimport Job
 
 
 cdef enum:

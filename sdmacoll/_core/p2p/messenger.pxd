@@ -2,8 +2,8 @@ cimport cython
 from libcpp.vector cimport vector
 
 from ..._base.native cimport u64
-from ..chain cimport Node
-from ..lane cimport Lane
+from ..runtime.chain cimport Node
+from ..runtime.progress_queue cimport Lane
 from .channels cimport Channels, Envelope
 from .message cimport Message
 

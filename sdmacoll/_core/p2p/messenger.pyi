@@ -1,4 +1,4 @@
-from ..lane import Lane
+from ..runtime.progress_queue import Lane
 from .channels import Channels
 
 class Messenger(Lane):

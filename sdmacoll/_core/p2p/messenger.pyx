@@ -11,11 +11,11 @@ from libc.string cimport memmove
 from ..._base.native cimport holds, kWhole, load_system, store_system
 from ..._transport.shm.copy cimport copy_bytes
 from ..._transport.shm.typemap cimport is_typed
-from ..chain cimport append, clear, is_empty, remove
-from ..lane cimport finish, hold, release
-from ..operation cimport EAGER
-from ..signatures cimport CLASHES, FITS, TRANSPOSED, Fit, fit_of
-from ..team cimport PRESENT, is_far
+from ..call.operation cimport EAGER
+from ..call.signatures cimport CLASHES, FITS, TRANSPOSED, Fit, fit_of
+from ..runtime.chain cimport append, clear, is_empty, remove
+from ..runtime.progress_queue cimport finish, hold, release
+from ..runtime.team cimport PRESENT, is_far
 from . cimport gpus
 from .channels cimport (
     BACKLOG, ENVELOPES, GRANT, OFFER, RING, SLOTS, TAKEN, WHOLE, Channel, backlog_cost,

@@ -7,10 +7,10 @@ from ..._memory.pool cimport share_again
 from ..._transport.contract cimport Abilities
 from ..._transport.shm.copy cimport copy_bytes
 from ..._transport.shm.typemap cimport is_typed
-from ..clock cimport now
-from ..fences cimport finish_loads
-from ..operation cimport PULL, PUSH, SPLIT, STAGED
-from ..team cimport FAILED as GAVE_UP, PRESENT
+from ..call.operation cimport PULL, PUSH, SPLIT, STAGED
+from ..runtime.clock cimport now
+from ..runtime.fences cimport finish_loads
+from ..runtime.team cimport FAILED as GAVE_UP, PRESENT
 from . cimport gpus
 from .channels cimport BULK, FRAGMENT, GRANT, HELPS, IN_GPU, MAPPED, OFFER, PUSHED, TAKEN, TYPED
 from .message cimport SENDING

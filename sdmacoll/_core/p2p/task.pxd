@@ -1,9 +1,9 @@
 cimport cython
 
 from ..._base.native cimport u64
-from ..buffers cimport Buffer
-from ..lane cimport Task
-from ..turns cimport CollectiveLane
+from ..call.buffers cimport Buffer
+from ..collective.fifo cimport CollectiveLane
+from ..runtime.progress_queue cimport Task
 from .message cimport Message
 
 

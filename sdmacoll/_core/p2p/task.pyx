@@ -6,12 +6,12 @@ from libcpp.pair cimport pair
 from libcpp.vector cimport vector
 
 from ..._base.native cimport load_system, lock_briefly, unlock
-from .. cimport lane as lanes
-from ..buffers cimport drop
-from ..lane cimport hold, release
-from ..layouts cimport turn_back
-from ..signatures cimport TRANSPOSED, fit_of
-from ..team cimport Team
+from ..call.buffers cimport drop
+from ..call.layouts cimport turn_back
+from ..call.signatures cimport TRANSPOSED, fit_of
+from ..runtime cimport progress_queue as lanes
+from ..runtime.progress_queue cimport hold, release
+from ..runtime.team cimport Team
 from .channels cimport Channels, next_arrival
 from .message cimport ANY, NOBODY, PIECE, PROBING, RECEIVING, SENDING
 from .messenger cimport Arrival, Messenger
@@ -22,10 +22,10 @@ from mpi4py import MPI
 from ..._base import lifecycle, log
 from ..._base.errors import MismatchError, PeerLostError, TruncationError
 from ..._gpu.context import this_gpu
-from .. import explain as words
-from ..executor import NO_ANSWER
-from ..losses import among_collectives
-from ..operation import Route
+from ..call import explain as words
+from ..call.operation import Route
+from ..runtime.executor import NO_ANSWER
+from ..runtime.losses import among_collectives
 
 
 cdef enum:

@@ -6,7 +6,7 @@ from libcpp.vector cimport vector
 
 from ..._base.native cimport Bell, Cursor, Link, Plan, Queue, kReduce, u64
 from ..contract cimport BLOCKED, FAULTED, FINISHED, Part, Progress, Transport
-from ..folding cimport fold
+from ..reducing cimport fold
 
 
 cdef extern from "sdmacoll/interpreter.h" namespace "sdmacoll" nogil:

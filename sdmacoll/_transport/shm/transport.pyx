@@ -11,7 +11,7 @@ from ..._base.native cimport (
     Cursor, Link, Plan, Step, Transfer, kGet, kNoSignal, kPut, kReduce, kWait, load_system,
     ring_bell, runs_in, store_system, transfer_of, try_wait, u64)
 from ..contract cimport BLOCKED, FAULTED, FINISHED, Progress, Transport
-from ..folding cimport fold
+from ..reducing cimport fold
 from .copy cimport copy_bytes, fan_out, streams
 
 from .copy import kernels

@@ -1,0 +1,1 @@
+"""What a call is: its operation, arguments, buffers, datatypes and reduce op."""

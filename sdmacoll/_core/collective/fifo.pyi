@@ -1,0 +1,3 @@
+from ..runtime.progress_queue import Lane
+
+class CollectiveLane(Lane): ...

@@ -1,0 +1,1 @@
+"""The collective methods, and the choice of who carries each call out."""

@@ -1,0 +1,24 @@
+from ..gpu.collective import GpuCollectives
+from ..call.operation import Operation
+from ..collective.fifo import CollectiveLane
+
+class Calls:
+    by_mpi: int
+    by_gpu: int
+    sequence: int
+    is_logged: bool
+    gpu: GpuCollectives | None
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        timeout: float | None,
+        executor: CollectiveLane | None = None,
+        may_overlap: bool = False,
+        serves_gpus: bool = False,
+    ) -> None: ...
+    def routes(self) -> dict[str, int]: ...
+    def whereabouts(self, peer: int) -> str: ...
+    def note_refusal(self, error: BaseException) -> None: ...
+    def share(self, label: str, sendbuf: object, recvbuf: object) -> None: ...
+    def meet(self, operation: Operation) -> None: ...

@@ -1,7 +1,0 @@
-from ..._base.native cimport u64
-from ..relay.topology cimport Topology
-from .rounds cimport Rounds
-
-
-cdef u64 least_staging(const Topology* topology) noexcept
-cdef void write_far_folds(Rounds rounds) noexcept

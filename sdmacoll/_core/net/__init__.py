@@ -1,0 +1,1 @@
+"""Collectives across nodes: the executor of a Schedule for host memory."""

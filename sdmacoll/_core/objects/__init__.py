@@ -1,1 +1,0 @@
-"""The lower-case collectives, which move Python objects."""

@@ -1,1 +1,0 @@
-"""Collectives across machines."""

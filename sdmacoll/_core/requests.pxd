@@ -1,9 +1,0 @@
-from .._base.native cimport u64
-from .lane cimport Lane, Task
-
-
-cdef int open_request(Task task, u64 nbytes) except -1
-cdef object hand_over(Task task)
-cdef int detach(Task task) except -1
-cdef int check_status(status) except -1
-cdef int step_back(Lane lane) except -1

@@ -1,0 +1,1 @@
+"""Teams of ranks, waiting, progress and requests."""

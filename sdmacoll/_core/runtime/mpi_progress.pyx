@@ -1,0 +1,160 @@
+"""Gives MPI the progress that it would have had from its own collectives.
+
+A step asks for the status of a request that never completes. Unlike a probe, that needs no
+communicator, and does not search the unexpected messages. It moves about one fragment or RMA
+request, and no MPI says whether it did. So a step counts as busy if it took several times as long
+as an idle one. A wrong guess costs a little time, and never a result.
+"""
+
+from cpython.pylifecycle cimport Py_AtExit
+from libc.stdint cimport uintptr_t
+from posix.resource cimport getrusage, rusage
+
+from ..._base.native cimport back_off, load_system, store_system
+from ..._transport.net cimport networks
+from .clock cimport now
+from .fences cimport SEQ_CST, full_fence
+
+from mpi4py import MPI
+
+from ..._base import lifecycle
+from ..._base.blocking import running_calls
+from ..._base.mpi_library import address_in_mpi
+
+
+cdef extern from "Python.h":
+    Py_ssize_t size_of "PySet_GET_SIZE"(void* items) noexcept nogil
+
+cdef extern from "<sys/resource.h>" nogil:
+    const int RUSAGE_THREAD
+
+cdef extern from * nogil:
+    u64 add_to "__atomic_add_fetch"(u64* word, long long amount, int order) noexcept
+
+# A handle is an int or a pointer, and travels in the same register either way.
+ctypedef int (*GetStatus)(uintptr_t request, int* flag, void* status) noexcept nogil
+
+
+# These are multiples of an idle step's time.
+cdef double BUSY_IN_DRAIN = 1.6  # a short message takes little longer than none
+cdef double BUSY = 4
+cdef double BUSY_IF_COLD = 10    # after a sleep, when even an idle step misses the caches
+cdef double LONGEST_GAP = 16     # so that drains take a small part of the time
+
+cdef enum:
+    FORGETTING = 14  # a step raises `idle` by 2**-14, so that it follows an MPI that slows down
+    EARNED = 4       # further steps of a drain, by each busy one
+    MOST_AHEAD = 32
+    MOST_DRAINED = 256
+    LEAST_WORK = 48_000  # picoseconds: no message takes less, and the clock is coarse
+
+cdef double CALIBRATION = 100e-6
+cdef double LONGEST_STOP = 1.0
+
+cdef GetStatus get_status = <GetStatus><size_t>address_in_mpi("MPI_Request_get_status")
+# Where ranks outnumber cores, Open MPI yields in an idle step, which would then seem the busy one.
+cdef char* yields = NULL
+cdef object request = None
+cdef uintptr_t handle = 0
+cdef object set_ups = running_calls
+cdef u64 is_open = False
+# Threads may lose each other's updates of these, which only spoils a guess.
+cdef u64 idle = 1 << 40  # picoseconds
+cdef u64 preemptions = 0
+cdef double ticks_per_picosecond = 0
+
+
+cdef bint take_step(double times_idle) noexcept nogil:
+    """Returns whether it took more than so many idle steps."""
+    cdef u64 status[8]
+    cdef u64 took = 0, usual = load_system(&idle)
+    cdef int flag
+    cdef double start
+    # This comes before the look at is_open, as `close` has it the other way.
+    cdef bint is_alone = add_to(&networks.mpi_callers, 1, SEQ_CST) == 1
+    # A set-up's thread that is in MPI makes progress itself, and could hold a step up.
+    if load_system(&is_open) and size_of(<void*>set_ups) == 0:
+        if yields != NULL:
+            yields[0] = False
+        start = now()
+        get_status(handle, &flag, status)
+        took = max(<u64>((now() - start) * 1e12), <u64>1 << FORGETTING)
+        if yields != NULL:
+            yields[0] = True
+    # Open MPI skips most of a step while another thread is in one.
+    if add_to(&networks.mpi_callers, -1, SEQ_CST) == 0 and is_alone and took:
+        store_system(&idle, min(took, usual + (usual >> FORGETTING)))
+    return took > max(times_idle * usual, <double>usual + LEAST_WORK)
+
+
+cdef bint was_preempted() noexcept nogil:
+    """Since the last time of asking. A yield to another thread counts."""
+    cdef rusage usage
+    cdef u64 before = load_system(&preemptions)
+    getrusage(RUSAGE_THREAD, &usage)
+    store_system(&preemptions, usage.ru_nivcsw)
+    return <u64>usage.ru_nivcsw != before
+
+
+cdef bint advance_mpi(bint is_cold) noexcept nogil:
+    """Take one step, and return whether MPI seems to have had work."""
+    return take_step(BUSY_IF_COLD if is_cold else BUSY) and not was_preempted()
+
+
+cdef void drain_mpi() noexcept:
+    """Take steps until MPI seems to have no more work."""
+    cdef int left, taken = 0
+    if request is None:
+        return
+    with nogil:  # a thread that holds MPI's lock may be in a callback, waiting for the GIL
+        left = 3 * take_step(2 * BUSY_IN_DRAIN)
+        while left and taken < MOST_DRAINED:
+            taken += 1
+            left += EARNED if take_step(BUSY_IN_DRAIN) else -1
+            left = min(left, <int>MOST_AHEAD)
+    pacing.called_at = pacing.drained_at = ticks()
+    pacing.longest_gap = <u64>(LONGEST_GAP * ticks_per_picosecond * load_system(&idle))
+
+
+cdef void close() noexcept nogil:
+    """MPI is about to be finalized, and a daemon thread may still be waiting."""
+    cdef double until = now() + LONGEST_STOP
+    store_system(&is_open, False)
+    full_fence()
+    while load_system(&networks.mpi_callers) and now() < until:
+        back_off()
+
+
+def start():
+    global handle, request, ticks_per_picosecond, yields
+    cdef char* setting = <char*><size_t>address_in_mpi("opal_progress_yield_when_idle")
+    if setting != NULL and setting[0]:
+        yields = setting
+    cdef double began = now()
+    cdef u64 first = ticks()
+    request = MPI.Grequest.Start(None, None, None)
+    handle = request.handle
+    while now() < began + CALIBRATION:
+        pass
+    ticks_per_picosecond = (ticks() - first) * 1e-12 / (now() - began)
+    store_system(&is_open, True)
+    Py_AtExit(close)  # registered after mpi4py's hook, so it runs first
+
+
+def stop():
+    global request
+    with nogil:
+        close()
+    ended, request = request, None
+    ended.Complete()
+    ended.Free()
+
+
+def _forget_parent():
+    global request
+    request = None
+    store_system(&is_open, False)
+    store_system(&networks.mpi_callers, 0)
+
+
+lifecycle.after_fork(_forget_parent)

@@ -1,0 +1,1 @@
+"""Hierarchical algorithms, as rounds of messages. They are pure, and machine-checked."""

@@ -1,0 +1,181 @@
+"""The rounds of the reductions.
+
+A piece's rank on each machine collects it from the others there, and folds it in rank order. These
+partial values go up the tree to the piece's owner, and the result to the ranks that want it.
+"""
+
+from ..call.operation cimport ALLREDUCE, REDUCE, Call, block_offset, result_bytes
+from .moves cimport add, add_copy, hand_round, pass_down
+from .schedule cimport FOLD, INPUT, KEPT, OPERAND, OUTPUT, RECEIVE, SEND, WORK, Move, Spot
+from .topology cimport NOBODY, Edge, Topology, edge_of, member, population, span_of
+
+
+cdef struct Piece:
+    u64 start
+    u64 nbytes
+    int rail
+    int owner
+    Spot sum     # of the partial values so far
+    Spot result
+
+
+cdef inline Spot level_slot(Schedule schedule, int level) noexcept nogil:
+    return Spot(WORK, (schedule.stages + level) * schedule.slot)
+
+
+cdef inline Spot seat_slot(Schedule schedule, int seat) noexcept nogil:
+    return level_slot(schedule, schedule.topology.levels + seat)
+
+
+cdef inline u64 result_start(const Call* call, int rank) noexcept nogil:
+    return 0 if call.operation == REDUCE else block_offset(call, rank)
+
+
+cdef inline int rank_holding(const Call* call, u64 position) noexcept nogil:
+    """Of the result of a Reduce or Reduce_scatter."""
+    cdef int low = 0, high = call.size, middle
+    if call.operation == REDUCE:
+        return call.root
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if block_offset(call, middle) <= position else (low, middle)
+    return low
+
+
+cdef void combine(Schedule schedule, u64 wave, int stage) noexcept nogil:
+    cdef const Call* call = schedule.call
+    cdef u64 columns = (schedule.pieces - 1) // schedule.stride + 1, turn, index
+    cdef Piece piece
+    for piece.rail in range(schedule.rails):
+        turn = wave * schedule.rails + piece.rail
+        index = turn % columns * schedule.stride + turn // columns
+        if turn // columns >= schedule.stride or index >= schedule.pieces:
+            continue
+        piece.start = index * schedule.piece
+        piece.nbytes = min(schedule.piece, call.total - piece.start)
+        piece.sum = piece.result = Spot(WORK, wave % schedule.stages * schedule.slot)
+        if call.operation == ALLREDUCE:
+            piece.owner = (wave + piece.rail) % schedule.topology.machines
+            piece.result = Spot(OUTPUT, piece.start)
+        else:
+            piece.owner = schedule.topology.machine_of[rank_holding(call, piece.start)]
+        advance(schedule, &piece, stage)
+
+
+cdef inline void advance(Schedule schedule, const Piece* piece, int stage) noexcept nogil:
+    cdef int levels = schedule.topology.levels
+    if stage == 0:
+        collect(schedule, piece)
+        return
+    if piece.rail == schedule.seat:
+        if stage == 1:
+            fold_machine(schedule, piece)
+        elif stage <= levels + 1:
+            fold_level(schedule, piece, stage - 2)
+        if stage <= levels:
+            pass_up(schedule, piece, stage - 1)
+        elif stage < schedule.stages - 1:
+            pass_down(schedule, schedule.stages - 2 - stage, piece.owner, piece.result,
+                      piece.result, piece.nbytes)
+    if stage < schedule.stages - 1:
+        pass
+    elif schedule.call.operation == ALLREDUCE:
+        hand_round(schedule, piece.rail, piece.result, piece.result, piece.nbytes)
+    else:
+        deliver(schedule, piece)
+
+
+cdef void collect(Schedule schedule, const Piece* piece) noexcept nogil:
+    cdef const Topology* topology = &schedule.topology
+    cdef int seat
+    if piece.rail != schedule.seat:
+        add(schedule, SEND, member(topology, schedule.machine, piece.rail),
+            Spot(INPUT, piece.start), piece.nbytes)
+        return
+    for seat in range(population(topology, schedule.machine)):
+        if seat != schedule.seat:
+            add(schedule, RECEIVE, member(topology, schedule.machine, seat),
+                seat_slot(schedule, seat), piece.nbytes)
+
+
+cdef inline bint input_is_partial(Schedule schedule) noexcept nogil:
+    """Whether this rank's input is its machine's partial value as it stands."""
+    return (population(&schedule.topology, schedule.machine) == 1 and schedule.topology.levels > 0
+            and schedule.width == schedule.partial_width)
+
+
+cdef inline Spot value_at(Schedule schedule, const Piece* piece, int level) noexcept nogil:
+    """Where the machine's partial value is as it comes to a level."""
+    cdef int pairs = schedule.topology.pairs, first = 0 < 2 * pairs <= schedule.machine
+    return Spot(INPUT, piece.start) if level == first and input_is_partial(schedule) else piece.sum
+
+
+cdef inline void add_fold(Schedule schedule, const Piece* piece, bint from_partials,
+                          bint is_last) noexcept nogil:
+    cdef Move* move = add(schedule, FOLD, NOBODY, piece.result if is_last else piece.sum,
+                          piece.nbytes // schedule.width)
+    move.from_partials, move.to_partials = from_partials, not is_last
+
+
+cdef void fold_machine(Schedule schedule, const Piece* piece) noexcept nogil:
+    cdef int seat
+    if input_is_partial(schedule):
+        return
+    for seat in range(population(&schedule.topology, schedule.machine)):
+        add(schedule, OPERAND, NOBODY,
+            Spot(INPUT, piece.start) if seat == schedule.seat else seat_slot(schedule, seat), 0)
+    add_fold(schedule, piece, False, schedule.topology.levels == 0)
+
+
+cdef void pass_up(Schedule schedule, const Piece* piece, int level) noexcept nogil:
+    cdef const Topology* topology = &schedule.topology
+    cdef Edge edge = edge_of(topology, schedule.machine, level, piece.owner, schedule.exchanges)
+    cdef u64 nbytes = piece.nbytes // schedule.width * schedule.partial_width
+    if edge.partner == NOBODY:
+        return
+    cdef int peer = member(topology, edge.partner, piece.rail)
+    if edge.is_parent:
+        add(schedule, RECEIVE, peer, level_slot(schedule, level), nbytes)
+    if not edge.is_parent or (schedule.exchanges and span_of(topology, level)):
+        add(schedule, SEND, peer, value_at(schedule, piece, level), nbytes)
+
+
+cdef void fold_level(Schedule schedule, const Piece* piece, int level) noexcept nogil:
+    cdef const Topology* topology = &schedule.topology
+    cdef Edge edge = edge_of(topology, schedule.machine, level, piece.owner, schedule.exchanges)
+    if edge.partner == NOBODY or not edge.is_parent:
+        return
+    cdef Spot ours = value_at(schedule, piece, level), theirs = level_slot(schedule, level)
+    add(schedule, OPERAND, NOBODY, ours if schedule.machine < edge.partner else theirs, 0)
+    add(schedule, OPERAND, NOBODY, theirs if schedule.machine < edge.partner else ours, 0)
+    add_fold(schedule, piece, True, level == topology.levels - 1)
+
+
+cdef void deliver(Schedule schedule, const Piece* piece) noexcept nogil:
+    """Give each rank its part of the piece."""
+    cdef const Topology* topology = &schedule.topology
+    cdef const Call* call = schedule.call
+    cdef u64 start, end, piece_end = piece.start + piece.nbytes
+    cdef int rank, holder
+    cdef Spot source, target
+    for rank in range(rank_holding(call, piece.start), call.size):
+        if result_start(call, rank) >= piece_end:
+            break
+        start = max(piece.start, result_start(call, rank))
+        end = min(piece_end, result_start(call, rank) + result_bytes(call, rank))
+        if start >= end:
+            continue
+        holder = member(
+            topology, topology.machine_of[rank] if schedule.exchanges else piece.owner, piece.rail)
+        source = Spot(WORK, piece.result.offset + start - piece.start)
+        target = Spot(KEPT if schedule.kept_bytes else OUTPUT, start - result_start(call, rank))
+        if holder == rank == call.rank:
+            add_copy(schedule, source, target, end - start)
+        elif holder == call.rank:
+            add(schedule, SEND, rank, source, end - start)
+        elif rank == call.rank:
+            add(schedule, RECEIVE, holder, target, end - start)
+
+
+cdef void return_kept(Schedule schedule) noexcept nogil:
+    add_copy(schedule, Spot(KEPT, 0), Spot(OUTPUT, 0), schedule.kept_bytes)

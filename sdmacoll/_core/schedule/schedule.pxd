@@ -1,0 +1,72 @@
+cimport cython
+from libcpp.vector cimport vector
+
+from ..._base.native cimport u64
+from ..call.operation cimport Call
+from .topology cimport Topology
+
+
+cpdef enum:
+    WORK_BYTES = 16 << 20
+
+
+cpdef enum Area:
+    INPUT
+    OUTPUT
+    WORK
+    KEPT  # holds the result of an in-place Reduce_scatter until the input is used up
+
+
+cpdef enum Act:
+    SEND
+    RECEIVE
+    COPY     # from the operand before it
+    FOLD     # the operands before it; `nbytes` counts elements
+    OPERAND
+
+
+cdef struct Spot:
+    Area area
+    u64 offset
+
+
+cdef struct Move:
+    Act act
+    int peer
+    Spot spot
+    u64 nbytes
+    bint from_partials
+    bint to_partials
+
+
+cdef enum Method:
+    BUNDLE   # short blocks, a machine's in one message
+    SPREAD   # each block goes down a tree of its own
+    COMBINE
+    PAIRWISE
+
+
+@cython.final
+cdef class Schedule:
+    cdef Topology topology
+    cdef vector[int] machine_of, seat_of, members, starts
+    cdef vector[u64] places  # of the members' blocks in a bundle
+
+    cdef const Call* call
+    cdef Method method
+    cdef readonly u64 rounds
+    cdef readonly bint hears_all  # no rank finishes it unless all have made the same call
+    cdef readonly u64 kept_bytes
+    cdef int machine, seat, stages, depth, rails
+    cdef bint exchanges, is_chain
+    cdef u64 piece, pieces, waves, stride
+    cdef u64 width, partial_width, slot
+    cdef vector[Move] moves
+
+    cdef void begin(self, const Call* call) noexcept nogil
+    cdef void begin_pairwise(self, const Call* call) noexcept nogil
+    cdef bint is_worth_bundling(self) noexcept nogil
+    cdef void begin_bundle(self) noexcept nogil
+    cdef void begin_spread(self) noexcept nogil
+    cdef void begin_combine(self) noexcept nogil
+    cdef void plan_round(self, u64 round) noexcept nogil

@@ -1,0 +1,1 @@
+"""Collectives on one node: the control block, the planners and their executor."""

@@ -1,0 +1,506 @@
+"""Carries out collective calls on one machine: the opening, the choice of route and the body."""
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport UINT32_MAX
+
+from ..._base.native cimport (
+    Condition, Link, holds, kRecv, kSend, kSignals, kStage, kWhole, load_system, ring_bell,
+    store_system)
+from ..._memory.arenas cimport Arenas
+from ..._memory.pool cimport share_again
+from ..._transport.contract cimport BLOCKED, FINISHED, Progress, Transport
+from ..._transport.shm.copy cimport copy_bytes
+from ..._transport.shm.typemap cimport is_typed
+from ..call.operation cimport (
+    ALLGATHER, EAGER, ON_HOST, PULL, PUSH, REDUCE_SCATTER, SCATTER, SPLIT, STAGED, Call,
+    allows_room, block_bytes, block_offset, goes_to_all, has_own_counts, has_root, is_reduction,
+    received_bytes, received_offset, result_bytes, sent_bytes, sent_offset)
+from ..collective.call_log cimport SharedLog, entry_of
+from ..collective.fifo cimport (
+    BODY, DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, OPENING, TAKEN_BACK, UNMAPPABLE,
+    WAITING)
+from ..gpu.program cimport Program, offer_of
+from ..runtime cimport progress_queue as lanes
+from ..runtime.executor cimport GIL_FREE_BYTES, advance_plan, rewind
+from ..runtime.fences cimport full_fence
+from ..runtime.progress_queue cimport release
+from ..runtime.team cimport Presence, Team, part_bytes
+from ..runtime.timer cimport restart
+from ..runtime.wait cimport wait
+from .autotuning cimport DIRECT_STORES, STAGE_IT, STAGING_STORES
+from .control_block cimport (
+    board_bytes, header_of, inline_block, next_header, post, publish, terms_after)
+from .disagreements cimport disagreement
+from .personalized_plans cimport (
+    equal_blocks_out, implied_terms, outgoing_bytes, personal_offer, personal_route,
+    plan_eager_personal, plan_personal, plan_personal_opening, route_from, route_to, write_terms)
+from .planner cimport (
+    INLINE, RECV_MAPPED, SEND_MAPPED, TYPED, choose_route, make_offer, most_steps, plan_body,
+    plan_opening, staging_bytes)
+from .reduction_plans cimport (
+    REACHABLE, plan_reduction, plan_reduction_opening, reduction_offer, reduction_route)
+
+
+@cython.final
+cdef class CollectiveExecutor(CollectiveLane):
+    @staticmethod
+    def part_bytes(Transport transport, int size):
+        cdef Abilities* can = &transport.abilities
+        cdef u64 payload = board_bytes(can.inline_bytes, size) + staging_bytes(can, size)
+        return part_bytes(size, kSignals, payload, sizeof(SharedLog))
+
+    def __init__(self, machine, Transport transport, segment):
+        self.can = transport.abilities
+        if machine.crowded and self.can.inline_bytes:  # a second wait costs more than a second copy
+            self.can.direct_bytes = self.can.inline_bytes + 1
+        self.team = Team("communicator", machine, transport, segment, kSignals,
+                         notice_bytes=sizeof(SharedLog))
+        self.log = self.board = Board(self.team)
+        self.trials = Trials()
+        self.reserve(most_steps(self.team.size))
+        self.opening_steps.resize(self.team.size)
+        self.offers.resize(self.team.size)
+        self.opening.steps = self.opening_steps.data()
+        for peer in range(self.team.size):
+            self.team.links[peer].base[kStage] = (
+                self.team.payload_of(peer) + board_bytes(self.can.inline_bytes, self.team.size))
+
+    cdef int run(self, Arguments arguments) except -1:
+        self.open(arguments)
+        restart(&self.timer)  # one deadline for all peers' headers
+        cdef Outcome outcome = self.step(GIL_FREE_BYTES)
+        while outcome != DONE:
+            if outcome == WAITING:
+                if self.phase == BODY:
+                    restart(&self.timer)
+                wait(self, self.team.timeout, self.team.spins)
+                outcome = self.step(GIL_FREE_BYTES)
+            elif outcome == LONG_COPY:
+                with nogil:
+                    outcome = self.step(kWhole)
+            else:
+                self.failure = outcome
+                raise self.failure_error()
+        return self.route
+
+    cdef void open(self, Arguments arguments) noexcept nogil:
+        cdef const Call* call = &arguments.call
+        cdef Link* own = &self.team.links[call.rank]
+        own.base[kSend], own.base[kRecv] = arguments.send.address, arguments.recv.address
+        self.call, self.arguments = call, <void*>arguments
+        self.typed = TYPED if is_typed(own.base[kSend] | own.base[kRecv]) else 0
+        self.can.any_memory = self.team.transport.abilities.any_memory and not self.typed
+        self.trials.route = self.trials.stores = NULL
+        self.writes_to_peers = False
+        if goes_to_all(call.operation) or call.residence != ON_HOST:
+            self.open_gathering(arguments)
+        elif is_reduction(call.operation):
+            self.open_reduction(arguments)
+        else:
+            self.open_personal(arguments)
+        self.phase, self.awaited, self.common = OPENING, 1, self.offer
+
+    cdef inline Places places_of(self, Arguments arguments, bint wanted) noexcept nogil:
+        """Where the buffers are in our heap, or 0."""
+        cdef void* heap = self.team.heaps[self.call.rank]
+        if not wanted:
+            return Places(0, 0)
+        # Not where the shortcut may have posted a header, nor for a buffer with gaps.
+        if self.call.largest > self.can.inline_bytes:
+            share_again(arguments.send.address, min(arguments.send.nbytes, self.call.total))
+            share_again(arguments.recv.address, min(arguments.recv.nbytes, self.call.total))
+        return Places((<Arenas>heap).offset_of(arguments.send.address, arguments.send.nbytes),
+                      (<Arenas>heap).offset_of(arguments.recv.address, arguments.recv.nbytes))
+
+    cdef inline Places granted(self, Arguments arguments, Places places) noexcept nogil:
+        return Places(places.send if self.offer & SEND_MAPPED else arguments.send.address,
+                      places.recv if self.offer & RECV_MAPPED else arguments.recv.address)
+
+    cdef inline void try_staging(self) noexcept nogil:
+        if (self.call.rank == self.call.root and self.can.any_memory and self.offer == 0
+                and self.call.largest > self.can.inline_bytes
+                and self.trials.takes_second_route(self.call)):
+            self.offer = STAGE_IT
+
+    cdef inline void try_stores(self) noexcept nogil:
+        if not self.team.spins:  # the times of a rank that shares its CPU say little
+            return
+        if self.route != STAGED and self.writes_to_peers:
+            self.trials.choose_stores(DIRECT_STORES, self.call.operation, &self.plan)
+        elif self.route == STAGED and has_root(self.call.operation):  # so bytes go one way
+            self.trials.choose_stores(STAGING_STORES, self.call.operation, &self.plan)
+
+    # Each opening plans the eager body while the headers are on their way.
+
+    cdef inline void open_gathering(self, Arguments arguments) noexcept nogil:
+        cdef const Call* call = self.call
+        cdef Places places = self.places_of(arguments, call.largest >= self.can.direct_bytes)
+        if call.residence == ON_HOST:
+            self.offer = make_offer(call, &self.can, places.send != 0, places.recv != 0)
+            self.offer |= self.typed
+            places = self.granted(arguments, places)
+            if call.operation == ALLGATHER:
+                self.try_staging()
+        else:  # the header only says which call it is
+            self.offer, places = offer_of(self.program), Places(0, 0)
+        self.unchecked = plan_opening(&self.opening, call, self.offer, self.unchecked)
+        if has_own_counts(call.operation):  # on the GPU, where only the counts are of use
+            header = next_header(self.board, call)
+            publish(self.board, header, call, self.offer, write_terms(call, 0, terms_after(header)))
+            return
+        post(self.board, call, self.offer, places, <char*>arguments.send.address,
+             self.opening.steps[0].bytes)
+        if self.offer & INLINE:
+            plan_body(&self.plan, call, &self.can, EAGER)
+
+    cdef void open_reduction(self, Arguments arguments) noexcept nogil:
+        cdef const Call* call = self.call
+        cdef Places places = self.places_of(arguments, call.total >= self.can.direct_bytes)
+        self.offer = reduction_offer(call, &self.can, places.send != 0, places.recv != 0)
+        if not self.offer & SEND_MAPPED:
+            places = Places(arguments.send.address, arguments.recv.address)
+            # One rank chooses for all.
+            if (self.offer & REACHABLE and call.rank == call.root
+                    and not self.trials.takes_second_route(call)):
+                self.offer &= ~REACHABLE
+        self.unchecked = plan_reduction_opening(&self.opening, call, self.offer, self.unchecked)
+        post(self.board, call, self.offer, places, <char*>arguments.send.address,
+             self.opening.steps[0].bytes)
+        if self.offer & INLINE:
+            plan_reduction(&self.plan, call, &self.can, EAGER)
+
+    cdef void open_personal(self, Arguments arguments) noexcept nogil:
+        cdef const Call* call = self.call
+        cdef u64 outgoing = outgoing_bytes(call), nbytes
+        cdef Places places = self.places_of(
+            arguments, call.largest >= self.can.direct_bytes or outgoing > self.can.inline_bytes)
+        self.offer = personal_offer(call, &self.can, outgoing, places.send != 0, places.recv != 0)
+        self.offer |= self.typed
+        self.try_staging()
+        self.unchecked = plan_personal_opening(
+            &self.opening, call, self.offer, outgoing, self.unchecked)
+        cdef Header* header = next_header(self.board, call)
+        cdef char* blocks = inline_block(header, outgoing)
+        cdef u32 balance = min(call.largest, <u64>UINT32_MAX)
+        cdef int peer
+        if has_own_counts(call.operation):
+            balance = write_terms(call, self.offer, terms_after(header))
+            blocks = <char*>(terms_after(header) + call.size)
+        if not self.offer & INLINE:
+            header.attachment.places = self.granted(arguments, places)
+        else:
+            for peer in range(call.size):
+                if peer != call.rank and (nbytes := sent_bytes(call, peer)):
+                    copy_bytes(
+                        blocks, <char*>arguments.send.address + sent_offset(call, peer), nbytes)
+                    blocks += nbytes
+        publish(self.board, header, call, self.offer, balance)
+        self.offers[call.rank] = self.offer
+        if call.largest <= self.can.inline_bytes:
+            plan_eager_personal(&self.plan, call)
+
+    cdef Outcome step(self, u64 most) noexcept nogil:
+        cdef Outcome outcome
+        if self.phase == OPENING:
+            outcome = self.await_headers()
+            if outcome != DONE:
+                return outcome
+            if has_own_counts(self.call.operation) and not self.counts_agree():
+                return DISAGREED
+            if self.call.operation == SCATTER and not self.blocks_fit():
+                return DISAGREED
+            if self.call.residence != ON_HOST:
+                return self.begin_program(most)
+            if self.opening.count > 1:  # or else it has not awaited the root
+                self.can.any_memory &= not header_of(self.board, self.call.root).offer & STAGE_IT
+            if goes_to_all(self.call.operation):
+                self.can.any_memory &= not self.typed
+                self.route = choose_route(self.call, &self.can, self.common)
+                if self.route == EAGER:
+                    self.copy_inline_blocks()
+                    return self.complete()
+                outcome = self.begin_body()
+            elif is_reduction(self.call.operation):
+                outcome = self.begin_reduction()
+            else:
+                outcome = self.begin_personal()
+            if outcome != DONE or self.phase == IDLE:
+                return outcome
+            self.is_starting = True
+        elif self.phase == ON_THE_GPU:
+            return self.run_program(most)
+        if self.is_starting:
+            if self.meets_handler():
+                return WAITING
+            self.is_starting = False
+            if self.check_grants() != DONE:
+                return TAKEN_BACK
+            self.try_stores()
+            self.trials.start()
+        if self.plan.footprint >= most:
+            return LONG_COPY
+        return self.run_body()
+
+    cdef inline Outcome await_headers(self) noexcept nogil:
+        """The rest of the opening. It leaves in `common` what all the headers offer."""
+        cdef const Call* call = self.call
+        cdef Header* header
+        cdef int peer
+        while self.awaited < self.opening.count:
+            peer = self.opening.steps[self.awaited].peer
+            header = header_of(self.board, peer)
+            if load_system(&header.sequence) < self.board.sequence:
+                self.need = Condition(&header.sequence, self.board.sequence)
+                self.bell = &self.team.presences[peer].bell
+                return WAITING
+            if header.digest != self.board.digest or (
+                    (header.signature != call.signature
+                     or call.signature != (<Arguments>self.arguments).wanted)
+                    and not (<Arguments>self.arguments).accepts(peer, header.signature)):
+                self.culprit = peer
+                return DISAGREED
+            self.common &= header.offer
+            self.typed |= header.offer & TYPED
+            if header.offer & INLINE:
+                self.team.links[peer].base[kSend] = <u64>inline_block(
+                    header, call.total if is_reduction(call.operation) else block_bytes(call, peer))
+                self.team.links[peer].unmapped = 0
+            self.awaited += 1
+        return DONE
+
+    cdef int run_handlers(self) except -1:
+        """Our header grants our buffers to whoever has seen all the headers. So handlers run only
+        while one is missing, and a peer that comes meanwhile waits for them."""
+        cdef Presence* presence = self.team.presences[self.team.rank]
+        if self.phase != OPENING:
+            return 0
+        store_system(&presence.handlers_begun, presence.handlers_begun + 1)
+        full_fence()  # either we see the last header, or its readers see this
+        try:
+            if self.lacking():
+                PyErr_CheckSignals()
+        except BaseException as error:
+            self.team.fail(error)  # before those peers go on
+            raise
+        finally:
+            store_system(&presence.handlers_ended, presence.handlers_begun)
+            ring_bell(&presence.bell)
+        return 0
+
+    cdef inline bint meets_handler(self) noexcept nogil:
+        """Whether a peer may be in a signal handler, which must not see its buffers change."""
+        cdef Presence* presence
+        cdef const Step* step
+        full_fence()  # the other half of run_handlers'
+        for step in self.opening.steps[1:self.opening.count]:
+            presence = self.team.presences[step.peer]
+            self.need = Condition(&presence.handlers_ended, load_system(&presence.handlers_begun))
+            if not holds(self.need):
+                self.bell, self.culprit = &presence.bell, step.peer
+                return True
+        return False
+
+    cdef inline void copy_inline_blocks(self) noexcept nogil:
+        """An eager plan is only short copies from send regions, which need no transport."""
+        cdef char* recv = <char*>self.team.links[self.call.rank].base[kRecv]
+        cdef const Step* step
+        for step in self.plan.steps[:self.plan.count]:
+            copy_bytes(
+                recv + step.target_offset,
+                <char*>self.team.links[step.peer].base[kSend] + step.source_offset, step.bytes)
+
+    cdef Outcome begin_body(self) noexcept nogil:
+        """Point the links at the buffers that the route needs, which peers' headers granted."""
+        cdef const Call* call = self.call
+        cdef int peer
+        cdef bint reads = self.route == PULL or self.route == SPLIT
+        cdef bint writes = self.route == PUSH or self.route == SPLIT
+        self.phase = BODY
+        plan_body(&self.plan, call, &self.can, self.route)
+        rewind(self)
+        for peer in range(call.size):
+            if peer == call.rank:
+                continue
+            if reads and block_bytes(call, peer) and not header_of(self.board, peer).offer & INLINE:
+                if not self.bind_region(peer, kSend):
+                    return UNMAPPABLE
+            if writes and block_bytes(call, call.rank):
+                if not self.bind_region(peer, kRecv):
+                    return UNMAPPABLE
+                if self.can.queued:
+                    self.team.transport.register(self.team.links[peer].base[kRecv], call.total)
+        if self.can.queued:
+            self.team.transport.register(
+                self.team.links[call.rank].base[kSend], block_bytes(call, call.rank))
+            for peer in range(call.size):
+                self.team.transport.register(
+                    self.team.links[call.rank].base[kRecv] + block_offset(call, peer),
+                    block_bytes(call, peer))
+        return DONE
+
+    cdef Outcome begin_reduction(self) noexcept nogil:
+        cdef const Call* call = self.call
+        cdef Link* own = &self.team.links[call.rank]
+        cdef int peer
+        self.route = reduction_route(self.common)
+        rewind(self)
+        if self.route == EAGER:
+            if self.plan.count:  # it has no step that can wait or fail
+                self.team.transport.advance(&self.plan, &self.cursor)
+            return self.complete()
+        self.phase = BODY
+        plan_reduction(&self.plan, call, &self.can, self.route)
+        for peer in range(call.size if self.route != STAGED else 0):
+            if peer != call.rank and not (self.bind_region(peer, kSend) and (
+                    call.operation == REDUCE_SCATTER or not result_bytes(call, peer)
+                    or self.bind_region(peer, kRecv))):
+                return UNMAPPABLE
+        if self.can.queued:
+            self.team.transport.register(own.base[kSend], call.total)
+            self.team.transport.register(own.base[kRecv], result_bytes(call, call.rank))
+        return DONE
+
+    cdef bint counts_agree(self) noexcept nogil:
+        cdef const Call* call = self.call
+        cdef u32 balance = header_of(self.board, call.rank).balance
+        cdef const Step* step
+        cdef Header* header
+        cdef Terms terms
+        for step in self.opening.steps[1:self.opening.count]:
+            header, self.culprit = header_of(self.board, step.peer), step.peer
+            terms = terms_after(header)[call.rank]
+            balance += header.balance
+            if not self.sizes_fit(step.peer, terms.sent_bytes, terms.received_bytes):
+                return False
+        return balance == 0 or <int>self.opening.count != call.size or allows_room(call)
+
+    cdef bint blocks_fit(self) noexcept nogil:
+        """Of a Scatter on the host, whose digest leaves out their size."""
+        cdef const Call* call = self.call
+        cdef const Step* step
+        cdef u64 theirs
+        for step in self.opening.steps[1:self.opening.count if allows_room(call) else 1]:
+            theirs, self.culprit = header_of(self.board, step.peer).balance, step.peer
+            if theirs == UINT32_MAX:
+                theirs = entry_of(self.board, step.peer, self.board.sequence).fingerprint.own_bytes
+            if not self.sizes_fit(step.peer, theirs * (step.peer == call.root), theirs):
+                return False
+        return True
+
+    cdef inline bint sizes_fit(self, int peer, u64 sends, u64 expects) noexcept nogil:
+        """Given the bytes that the peer sends to us, and expects from us."""
+        cdef const Call* call = self.call
+        if not allows_room(call):
+            return sends == received_bytes(call, peer) and expects == sent_bytes(call, peer)
+        if sends < received_bytes(call, peer):
+            (<Arguments>self.arguments).shorten(peer, sends)
+            plan_eager_personal(&self.plan, call)
+        return sends == received_bytes(call, peer) and expects >= sent_bytes(call, peer)
+
+    cdef Outcome begin_personal(self) noexcept nogil:
+        cdef const Call* call = self.call
+        cdef bint has_terms = has_own_counts(call.operation)
+        cdef const Step* step
+        cdef Header* header
+        cdef Terms terms
+        cdef char* blocks
+        for step in self.opening.steps[1:self.opening.count]:
+            header = header_of(self.board, step.peer)
+            self.offers[step.peer] = header.offer
+            if header.offer & INLINE:
+                terms = self.terms_of(step.peer, header)
+                blocks = (<char*>(terms_after(header) + call.size) if has_terms
+                          else inline_block(header, equal_blocks_out(call)))
+                self.team.links[step.peer].base[kSend] = <u64>blocks + terms.sent_offset
+        self.route = personal_route(call, &self.can, self.offers.data())
+        if self.route == EAGER:
+            self.copy_inline_blocks()
+            return self.complete()
+        self.phase = BODY
+        plan_personal(&self.plan, call, &self.can, self.offers.data())
+        rewind(self)
+        return self.bind_blocks()
+
+    cdef inline Terms terms_of(self, int peer, Header* header) noexcept nogil:
+        if has_own_counts(self.call.operation):
+            return terms_after(header)[self.call.rank]
+        return implied_terms(self.call, peer, header.offer)
+
+    cdef Outcome bind_blocks(self) noexcept nogil:
+        """Point each link at the very blocks that we read or write in that peer's buffers."""
+        cdef const Call* call = self.call
+        cdef const u32* offers = self.offers.data()
+        cdef Link* own = &self.team.links[call.rank]
+        cdef int peer
+        for peer in range(call.size):
+            if self.can.queued:
+                self.team.transport.register(
+                    own.base[kSend] + sent_offset(call, peer), sent_bytes(call, peer))
+                self.team.transport.register(
+                    own.base[kRecv] + received_offset(call, peer), received_bytes(call, peer))
+            if peer == call.rank:
+                continue
+            if route_from(call, &self.can, offers, peer) == PULL and not self.bind_region(
+                    peer, kSend, self.terms_of(peer, header_of(self.board, peer)).sent_offset):
+                return UNMAPPABLE
+            if route_to(call, &self.can, offers, peer) == PUSH:
+                if not self.bind_region(
+                        peer, kRecv,
+                        self.terms_of(peer, header_of(self.board, peer)).received_offset):
+                    return UNMAPPABLE
+                if self.can.queued:
+                    self.team.transport.register(
+                        self.team.links[peer].base[kRecv], sent_bytes(call, peer))
+        return DONE
+
+    cdef Outcome run_body(self) noexcept nogil:
+        cdef Progress progress = advance_plan(self)
+        if progress != FINISHED:
+            return WAITING if progress == BLOCKED else FAULT
+        if self.check_grants() != DONE:
+            return TAKEN_BACK
+        if self.can.queued:
+            self.team.transport.unregister()
+        self.trials.stop(
+            &self.plan, self.route == (SPLIT if is_reduction(self.call.operation) else STAGED))
+        return self.complete()
+
+    cdef bint bind_region(self, int peer, int region, u64 offset=0) noexcept nogil:
+        """To the buffer that the peer's header grants."""
+        cdef Header* header = header_of(self.board, peer)
+        cdef Link* link = &self.team.links[peer]
+        cdef u64 place = (
+            header.attachment.places.send if region == kSend else header.attachment.places.recv)
+        if header.offer & (SEND_MAPPED if region == kSend else RECV_MAPPED):
+            place = self.team.reach(peer, place)
+            link.unmapped &= ~(1u << region)
+            self.writes_to_peers |= region == kRecv
+        else:
+            link.unmapped |= 1u << region
+        link.base[region], self.culprit = place + offset, peer
+        return place != 0
+
+    cdef bint has_granted_buffers(self) noexcept:
+        return not self.offer & INLINE
+
+    cdef object mismatch_error(self, int peer):
+        return disagreement(
+            self.board, self.team.processes, <Arguments>self.arguments, &self.opening, peer)
+
+    cdef list lacking(self):
+        cdef vector[int] ranks
+        cdef const Step* step
+        lanes.hold(self)
+        if self.is_starting:
+            ranks.push_back(self.culprit)
+        elif self.phase == BODY:
+            self.find_lacking(ranks)
+        elif self.phase == ON_THE_GPU and not self.team.stopped and self.program != NULL:
+            (<Program>self.program).find_lacking(ranks)
+        elif self.phase == OPENING:
+            for step in self.opening.steps[:self.opening.count]:
+                if load_system(&header_of(self.board, step.peer).sequence) < self.board.sequence:
+                    ranks.push_back(step.peer)
+        release(self)
+        return sorted(set(<list>ranks))

@@ -1,3 +1,0 @@
-from .lane import Lane
-
-class CollectiveLane(Lane): ...
