@@ -36,8 +36,8 @@ from ..runtime.progress_queue cimport hold, release
 from ..runtime.timer cimport restart
 from ..runtime.wait cimport MOVING, OVER, STILL, Sign, wait_patiently
 from ..schedule.schedule cimport (
-    COPY, FOLD, INPUT, KEPT, OPERAND, OUTPUT, PAIRWISE, RECEIVE, SEND, WORK, WORK_BYTES, Move,
-    Schedule)
+    COPY, FOLD, INPUT, KEPT, OPERAND, OUTPUT, PAIRWISE_EXCHANGE, RECEIVE, SEND, WORK, WORK_BYTES,
+    Move, Schedule)
 from .precheck cimport Preface
 
 from ..._base.errors import MismatchError
@@ -168,7 +168,7 @@ cdef class RelayLane(CollectiveLane):
         cdef size_t index
         self.bundled = call[0]
         self.schedule.begin(call)
-        if call.rank == call.root and self.schedule.method != PAIRWISE:
+        if call.rank == call.root and self.schedule.algorithm != PAIRWISE_EXCHANGE:
             self.note = call.largest + 1
         else:
             self.bundled.largest = self.bundled.total = 0
@@ -299,7 +299,7 @@ cdef class RelayLane(CollectiveLane):
     cdef inline void submit(self, const Move* move, char* address) noexcept nogil:
         cdef Message* message = self.next_message(
             SENDING if move.act == SEND else RECEIVING, move.peer)
-        cdef bint is_pairwise = self.schedule.method == PAIRWISE
+        cdef bint is_pairwise = self.schedule.algorithm == PAIRWISE_EXCHANGE
         message.address, message.nbytes, message.note = <u64>address, move.nbytes, self.note
         message.strictness = ROOMY if is_pairwise and allows_room(self.call) else EXACT
         if not self.carries_signatures() or (is_pairwise and not move.nbytes):
@@ -350,7 +350,7 @@ cdef class RelayLane(CollectiveLane):
         cdef u64 theirs = message.sent_signature
         if self.call.residence != ON_HOST:
             self.note &= message.note
-        if self.schedule.method != PAIRWISE:
+        if self.schedule.algorithm != PAIRWISE_EXCHANGE:
             self.heard = theirs if self.informant < 0 else merged(self.heard, theirs)
             self.informant = message.peer
             return

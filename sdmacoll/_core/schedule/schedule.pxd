@@ -39,11 +39,22 @@ cdef struct Move:
     bint to_partials
 
 
-cdef enum Method:
-    BUNDLE   # short blocks, a machine's in one message
-    SPREAD   # each block goes down a tree of its own
-    COMBINE
-    PAIRWISE
+cdef struct Piece:  # of a reduction
+    u64 start
+    u64 nbytes
+    int rail
+    int owner
+    Spot sum     # of the partial values so far
+    Spot result
+
+
+cdef enum Algorithm:  # each has its file
+    BINOMIAL_TREE
+    NODE_AWARE_ALLTOALL
+    PAIRWISE_EXCHANGE
+    PIPELINED_BROADCAST
+    RECURSIVE_DOUBLING
+    TREE_REDUCTION
 
 
 @cython.final
@@ -53,7 +64,7 @@ cdef class Schedule:
     cdef vector[u64] places  # of the members' blocks in a bundle
 
     cdef const Call* call
-    cdef Method method
+    cdef Algorithm algorithm
     cdef readonly u64 rounds
     cdef readonly bint hears_all  # no rank finishes it unless all have made the same call
     cdef readonly u64 kept_bytes
@@ -65,8 +76,5 @@ cdef class Schedule:
 
     cdef void begin(self, const Call* call) noexcept nogil
     cdef void begin_pairwise(self, const Call* call) noexcept nogil
-    cdef bint is_worth_bundling(self) noexcept nogil
-    cdef void begin_bundle(self) noexcept nogil
-    cdef void begin_spread(self) noexcept nogil
-    cdef void begin_combine(self) noexcept nogil
     cdef void plan_round(self, u64 round) noexcept nogil
+    cdef void plan_pipeline(self, u64 round) noexcept nogil

@@ -1,22 +1,53 @@
-"""The rounds of the reductions.
+# A pipelined reduction up a binomial tree, for reductions of any size.
+#
+# A piece's leader on each machine collects it from the others there, and folds it in rank order. These
+# partial values go up the tree to the piece's owner, and the result to the ranks that want it. Owners
+# take turns, so a long Allreduce moves what a reduce-scatter and an allgather would. Up to 32 KiB,
+# partners exchange their values instead, which is recursive doubling. It fits WORK_BYTES.
 
-A piece's rank on each machine collects it from the others there, and folds it in rank order. These
-partial values go up the tree to the piece's owner, and the result to the ranks that want it.
-"""
-
-from ..call.operation cimport ALLREDUCE, REDUCE, Call, block_offset, result_bytes
+from ..._base.lines cimport CACHE_LINE
+from ..._base.native cimport u64
+from ..._base.reduction cimport element_bytes, partial_bytes
+from ..call.operation cimport ALLREDUCE, REDUCE, REDUCE_SCATTER, Call, block_offset, result_bytes
 from .moves cimport add, add_copy, hand_round, pass_down
-from .schedule cimport FOLD, INPUT, KEPT, OPERAND, OUTPUT, RECEIVE, SEND, WORK, Move, Spot
+from .pipeline cimport how_many, piece_for
+from .schedule cimport (
+    FOLD, INPUT, KEPT, OPERAND, OUTPUT, RECEIVE, SEND, WORK, WORK_BYTES, Move, Piece, Schedule,
+    Spot)
 from .topology cimport NOBODY, Edge, Topology, edge_of, member, population, span_of
 
 
-cdef struct Piece:
-    u64 start
-    u64 nbytes
-    int rail
-    int owner
-    Spot sum     # of the partial values so far
-    Spot result
+cdef enum:
+    LONGEST_EXCHANGED = 32 << 10
+
+
+cdef inline void begin_tree_reduction(Schedule schedule) noexcept nogil:
+    cdef const Call* call = schedule.call
+    cdef int levels = schedule.topology.levels
+    cdef bint to_all = call.operation == ALLREDUCE
+    schedule.hears_all, schedule.rails = to_all, schedule.topology.rails
+    schedule.width = element_bytes(call.reduction)
+    schedule.partial_width = partial_bytes(call.reduction)
+    schedule.exchanges = call.operation != REDUCE and (
+        call.total <= LONGEST_EXCHANGED or (to_all and schedule.topology.machines == 2))
+    schedule.depth = schedule.topology.pairs > 0 if schedule.exchanges else levels if to_all else 0
+    schedule.stages = levels + schedule.depth + 2
+    # There is a slot for each wave under way, for each level, and for each rank of a machine.
+    schedule.piece = min(
+        piece_for(call.total, schedule.rails),
+        WORK_BYTES // (schedule.stages + levels + schedule.topology.widest) // CACHE_LINE
+        * schedule.width // schedule.partial_width * CACHE_LINE)
+    schedule.slot = how_many(min(schedule.piece, call.total), CACHE_LINE) * CACHE_LINE * (
+        schedule.partial_width // schedule.width)
+    schedule.pieces = how_many(call.total, schedule.piece)
+    # Reduce_scatter takes its pieces from all over the input, so that owners take turns.
+    schedule.stride = schedule.pieces
+    if call.operation == REDUCE_SCATTER:
+        schedule.stride = how_many(schedule.pieces, schedule.topology.machines)
+        schedule.kept_bytes = result_bytes(call, call.rank) if call.in_place else 0
+    schedule.waves = how_many(
+        how_many(schedule.pieces, schedule.stride) * schedule.stride, schedule.rails)
+    schedule.rounds = schedule.waves + schedule.stages
 
 
 cdef inline Spot level_slot(Schedule schedule, int level) noexcept nogil:
@@ -42,7 +73,7 @@ cdef inline int rank_holding(const Call* call, u64 position) noexcept nogil:
     return low
 
 
-cdef void combine(Schedule schedule, u64 wave, int stage) noexcept nogil:
+cdef inline void combine(Schedule schedule, u64 wave, int stage) noexcept nogil:
     cdef const Call* call = schedule.call
     cdef u64 columns = (schedule.pieces - 1) // schedule.stride + 1, turn, index
     cdef Piece piece
@@ -85,7 +116,7 @@ cdef inline void advance(Schedule schedule, const Piece* piece, int stage) noexc
         deliver(schedule, piece)
 
 
-cdef void collect(Schedule schedule, const Piece* piece) noexcept nogil:
+cdef inline void collect(Schedule schedule, const Piece* piece) noexcept nogil:
     cdef const Topology* topology = &schedule.topology
     cdef int seat
     if piece.rail != schedule.seat:
@@ -117,7 +148,7 @@ cdef inline void add_fold(Schedule schedule, const Piece* piece, bint from_parti
     move.from_partials, move.to_partials = from_partials, not is_last
 
 
-cdef void fold_machine(Schedule schedule, const Piece* piece) noexcept nogil:
+cdef inline void fold_machine(Schedule schedule, const Piece* piece) noexcept nogil:
     cdef int seat
     if input_is_partial(schedule):
         return
@@ -127,7 +158,7 @@ cdef void fold_machine(Schedule schedule, const Piece* piece) noexcept nogil:
     add_fold(schedule, piece, False, schedule.topology.levels == 0)
 
 
-cdef void pass_up(Schedule schedule, const Piece* piece, int level) noexcept nogil:
+cdef inline void pass_up(Schedule schedule, const Piece* piece, int level) noexcept nogil:
     cdef const Topology* topology = &schedule.topology
     cdef Edge edge = edge_of(topology, schedule.machine, level, piece.owner, schedule.exchanges)
     cdef u64 nbytes = piece.nbytes // schedule.width * schedule.partial_width
@@ -140,7 +171,7 @@ cdef void pass_up(Schedule schedule, const Piece* piece, int level) noexcept nog
         add(schedule, SEND, peer, value_at(schedule, piece, level), nbytes)
 
 
-cdef void fold_level(Schedule schedule, const Piece* piece, int level) noexcept nogil:
+cdef inline void fold_level(Schedule schedule, const Piece* piece, int level) noexcept nogil:
     cdef const Topology* topology = &schedule.topology
     cdef Edge edge = edge_of(topology, schedule.machine, level, piece.owner, schedule.exchanges)
     if edge.partner == NOBODY or not edge.is_parent:
@@ -151,7 +182,7 @@ cdef void fold_level(Schedule schedule, const Piece* piece, int level) noexcept 
     add_fold(schedule, piece, True, level == topology.levels - 1)
 
 
-cdef void deliver(Schedule schedule, const Piece* piece) noexcept nogil:
+cdef inline void deliver(Schedule schedule, const Piece* piece) noexcept nogil:
     """Give each rank its part of the piece."""
     cdef const Topology* topology = &schedule.topology
     cdef const Call* call = schedule.call
@@ -177,5 +208,5 @@ cdef void deliver(Schedule schedule, const Piece* piece) noexcept nogil:
             add(schedule, RECEIVE, holder, target, end - start)
 
 
-cdef void return_kept(Schedule schedule) noexcept nogil:
+cdef inline void return_kept(Schedule schedule) noexcept nogil:
     add_copy(schedule, Spot(KEPT, 0), Spot(OUTPUT, 0), schedule.kept_bytes)

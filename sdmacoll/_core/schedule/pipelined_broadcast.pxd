@@ -1,14 +1,34 @@
-"""The rounds of the calls that move blocks one by one."""
+# A pipelined broadcast down a binomial tree, or down a chain once it has more pipeline steps than
+# machines. It is for Bcast of any size, and for each block of an Allgather(v) above 8 KiB. It needs
+# no work space.
 
-from ..call.operation cimport (
-    ALLTOALL, ALLTOALLV, BCAST, GATHER, GATHERV, Call, block_bytes, block_offset, received_bytes,
-    received_offset, sent_bytes, sent_offset)
+from ..._base.native cimport u64
+from ..call.operation cimport ALLGATHER, BCAST, Call, block_bytes, block_offset
 from .moves cimport add, add_copy, hand_round, pass_down
-from .schedule cimport INPUT, OUTPUT, RECEIVE, SEND, Spot
+from .pipeline cimport how_many, piece_for
+from .schedule cimport INPUT, OUTPUT, RECEIVE, SEND, Schedule, Spot
 from .topology cimport Topology, member
 
 
-cdef void spread(Schedule schedule, u64 wave, int stage) noexcept nogil:
+cdef inline void begin_pipelined_broadcast(Schedule schedule) noexcept nogil:
+    cdef const Call* call = schedule.call
+    schedule.hears_all = call.operation == ALLGATHER
+    schedule.rails = schedule.topology.rails if call.operation == BCAST else 1
+    schedule.piece = piece_for(call.largest, schedule.rails)
+    if call.size <= 2:  # nothing is passed on
+        schedule.piece = max(call.largest, <u64>1)
+    schedule.pieces = how_many(call.largest, schedule.piece)
+    schedule.waves = how_many(schedule.pieces, schedule.rails)
+    # A tree's root sends each piece once for each level, which a long pipeline cannot hide.
+    schedule.is_chain = (
+        call.operation == BCAST and schedule.waves >= <u64>schedule.topology.machines)
+    schedule.depth = (
+        schedule.topology.machines - 1 if schedule.is_chain else schedule.topology.levels)
+    schedule.stages = schedule.depth + 2
+    schedule.rounds = schedule.waves + schedule.stages - 1
+
+
+cdef inline void spread(Schedule schedule, u64 wave, int stage) noexcept nogil:
     """Bcast deals its pieces to the rails, and Allgather its blocks."""
     cdef const Call* call = schedule.call
     cdef int rail, rank
@@ -49,28 +69,9 @@ cdef inline void spread_piece(Schedule schedule, int origin, u64 piece, int rail
             target, nbytes)
 
 
-cdef void place_own_block(Schedule schedule, u64 wave) noexcept nogil:
+cdef inline void place_own_block(Schedule schedule, u64 wave) noexcept nogil:
     cdef const Call* call = schedule.call
     cdef u64 done = wave * schedule.piece, own = block_bytes(call, call.rank)
     if not call.in_place and done < own:
         add_copy(schedule, Spot(INPUT, done), Spot(OUTPUT, block_offset(call, call.rank) + done),
                  min(schedule.piece, own - done))
-
-
-cdef void exchange_pairwise(Schedule schedule) noexcept nogil:
-    """Each block goes straight to its one receiver. Even an empty one does, which checks counts."""
-    cdef const Call* call = schedule.call
-    cdef bint to_all = call.operation == ALLTOALL or call.operation == ALLTOALLV
-    cdef bint gathers = call.operation == GATHER or call.operation == GATHERV
-    cdef int distance, peer
-    for distance in range(1, call.size):
-        peer = (call.rank + call.size - distance) % call.size
-        if to_all or call.root == (call.rank if gathers else peer):
-            add(schedule, RECEIVE, peer, Spot(OUTPUT, received_offset(call, peer)),
-                received_bytes(call, peer))
-        peer = (call.rank + distance) % call.size
-        if to_all or call.root == (peer if gathers else call.rank):
-            add(schedule, SEND, peer, Spot(INPUT, sent_offset(call, peer)), sent_bytes(call, peer))
-    if not call.in_place and (to_all or call.root == call.rank):
-        add_copy(schedule, Spot(INPUT, sent_offset(call, call.rank)),
-                 Spot(OUTPUT, received_offset(call, call.rank)), sent_bytes(call, call.rank))

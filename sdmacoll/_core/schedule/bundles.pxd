@@ -1,4 +1,0 @@
-from .schedule cimport Schedule
-
-
-cdef void bundle(Schedule schedule, int stage) noexcept nogil
