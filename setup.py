@@ -17,9 +17,9 @@ from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 from setuptools.modified import newer_group
 
-NETWORK = ["csrc/host/wire.cpp", "csrc/host/zone.cpp"]
+NETWORK = ["csrc/host/net_worker.cpp", "csrc/host/net_region.cpp"]
 CPP_SOURCES = {
-    "sdmacoll._core.gpu.net_proxy": ["csrc/host/bridge.cpp", "csrc/host/decoder.cpp", *NETWORK],
+    "sdmacoll._core.gpu.net_proxy": ["csrc/host/net_proxy.cpp", "csrc/host/decoder.cpp", *NETWORK],
     "sdmacoll._gpu.proxy_thread": ["csrc/host/decoder.cpp", "csrc/host/proxy_engine.cpp"],
     "sdmacoll._transport.net.networks": [
         *NETWORK,

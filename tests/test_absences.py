@@ -95,7 +95,9 @@ def test_a_dev_shm_of_one_mebibyte_is_enough():
 
 @matrix
 def test_eight_ranks_on_two_cores_do_not_spin():
-    figures = re.findall(r"calls (\S+) wait (\S+)", succeeded(job(8, "crowded", deadline=200)))
+    figures = re.findall(
+        r"calls (\S+) wait (\S+)", succeeded(job(8, "oversubscribed", deadline=200))
+    )
     assert len(figures) == 8
     assert all(float(calls) < 1 and float(wait) < 0.2 for calls, wait in figures), figures
 

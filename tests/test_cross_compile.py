@@ -41,7 +41,9 @@ def test_kernels_compile_as_hip_and_publish_in_order(tmp_path, source, target):
     text = assembly(tmp_path, source, "-x", "hip", f"--offload-arch={target}")
     assert f"amdhsa--{target}" in text.replace("unknown", "")
     assert re.findall(r"\.amdhsa_kernel (\w+)", text) == kernel_names(source.read_text())
-    if source.stem == "fold":  # its assembler statements are empty, and only keep products apart
+    if (
+        source.stem == "local_reduce"
+    ):  # its assembler statements are empty, and only keep products apart
         assert ".amdhsa_private_segment_fixed_size 0" in text
         return
     if source.stem not in PRODUCERS and "ASMSTART" not in text:
@@ -79,7 +81,9 @@ def test_kernels_compile_with_nvcc_and_publish_in_order(tmp_path, source):
         assert len(re.findall(r"cS{4,}\|S\|S\|S", order)) == claims > 0
 
 
-@pytest.mark.parametrize("source", ["copy", "reduce", "software_engine", "proxy_engine", "bridge"])
+@pytest.mark.parametrize(
+    "source", ["copy", "reduce", "software_engine", "proxy_engine", "net_proxy"]
+)
 def test_host_code_compiles_for_arm(tmp_path, source):
     command = [*ZIG, "c++", "-target", "aarch64-linux-gnu", *FLAGS, "-c", f"csrc/host/{source}.cpp"]
     cache = {"ZIG_GLOBAL_CACHE_DIR": str(tmp_path), "ZIG_LOCAL_CACHE_DIR": str(tmp_path)}

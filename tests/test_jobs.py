@@ -118,7 +118,7 @@ def test_many_arrays_need_few_descriptors_and_a_refused_allocation_reaches_all_r
 )
 def test_a_communicator_across_machines_uses_ucx_or_else_mpi(env, path):
     output = succeeded(scenario(4, "spans_machines", path, env=env))
-    assert reports(output, f"all 2 by {path}, 2 near 2 by shm") == [0, 1, 2, 3]
+    assert reports(output, f"all 2 by {path}, 2 local 2 by shm") == [0, 1, 2, 3]
     assert reports(output, "'shm' is unusable: the communicator spans machines") == [0, 1, 2, 3]
 
 

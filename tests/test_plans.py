@@ -12,15 +12,15 @@ from support.planned_calls import (
     allreduce,
     bcast,
     call_of,
-    personal,
+    personalized,
     reduce,
     reduction,
 )
 
 from sdmacoll._core.call.operation import Operation, Route
+from sdmacoll._core.shm.autotuning import choices
 from sdmacoll._core.shm.planner import HEADER_SLOTS
 from sdmacoll._core.shm.preview import Preview
-from sdmacoll._core.shm.autotuning import choices
 from sdmacoll._transport.sdma.transport import SdmaTransport
 from sdmacoll._transport.shm.transport import ShmTransport
 
@@ -51,11 +51,11 @@ JOBS = [
 
 
 def training_calls(abilities, size, generator):
-    """Personal calls and reductions. Large jobs take a sample, as the cost grows so fast."""
+    """Personalized calls and reductions. Large jobs take a sample, as the cost grows so fast."""
     staging = Preview(
         abilities, Operation.BARRIER, 0, 0, total=0, largest=0, counts=[0] * size, offsets=[]
     ).staging_bytes()
-    long = staging // size * 3 // 2 + 16  # reuses the slots of a lane
+    long = staging // size * 3 // 2 + 16  # reuses the slots of a partition
 
     def coin():
         return generator.random() < 0.5
@@ -74,9 +74,9 @@ def training_calls(abilities, size, generator):
     for options in ({**memory, "in_place": coin} for memory in memories):
         for name in ("GATHER", "SCATTER", "ALLTOALL"):
             for count in (0, 8, 3000, long):
-                calls.append(personal(Operation[name], size, count, root(), **options))
+                calls.append(personalized(Operation[name], size, count, root(), **options))
             for count in (some(0, 1, 40), some(0, 5, 3000, 9000, long)):
-                calls.append(personal(Operation[name + "V"], size, count, root(), **options))
+                calls.append(personalized(Operation[name + "V"], size, count, root(), **options))
         for total in (0, 8, 4096, 8200, long * size, long * size):
             options["may_split"] = not options.get("may_split")
             calls += [allreduce(size, total, **options), reduce(size, total, root(), **options)]
@@ -127,8 +127,10 @@ def program(abilities, size):
     # A root that runs ahead, for long enough to reuse its header slots.
     calls[5:5] = [bcast(size, 100, size // 2)] * (HEADER_SLOTS + 2) + [bcast(size, 1, root())]
     if size <= 8:
-        ahead = [reduce(size, 8, 0), personal(Operation.GATHERV, size, lambda: 50)]
-        calls[2:2] = ahead * HEADER_SLOTS + [personal(Operation.SCATTER, size, 8)] * HEADER_SLOTS
+        ahead = [reduce(size, 8, 0), personalized(Operation.GATHERV, size, lambda: 50)]
+        calls[2:2] = (
+            ahead * HEADER_SLOTS + [personalized(Operation.SCATTER, size, 8)] * HEADER_SLOTS
+        )
     return calls
 
 
@@ -157,8 +159,8 @@ def test_a_rank_keeps_to_the_faster_way_and_still_tries_the_other():
         return [call for call, second in enumerate(choices(costs)) if second]
 
     first_wins, second_wins = [(1, 2)], [(2, 1)]
-    trials = [*range(0, 257, 32), 512]
-    assert second_in(first_wins * 600) == [start + turn for start in trials for turn in (2, 3)]
+    autotuner = [*range(0, 257, 32), 512]
+    assert second_in(first_wins * 600) == [start + turn for start in autotuner for turn in (2, 3)]
     assert second_in(second_wins * 36) == [*range(2, 32), 34, 35]
     assert second_in(first_wins * 10 + [(1000, 2)] + first_wins * 10) == [2, 3]  # an accident
     assert second_in(first_wins * 10 + [(1, 0.5)] * 28) == [2, 3, 34, 35, 36, 37]
@@ -200,10 +202,10 @@ def root_never_looks_back(rank, plan):
 
 
 PUSHED, PLAIN = [allgather(3, LONG, recv=True)], [allgather(3, LONG)]
-SUMMED, GATHERED = [allreduce(3, 3 * LONG)], [personal(Operation.GATHER, 3, LONG)]
+SUMMED, GATHERED = [allreduce(3, 3 * LONG)], [personalized(Operation.GATHER, 3, LONG)]
 SPLIT = [allreduce(3, 3 * LONG, may_split=True, in_place=True)]
-SWAPPED = [personal(Operation.ALLTOALLV, 3, lambda: LONG)]
-SHARING_SLOTS = [personal(Operation.ALLTOALL, 3, LONG)]
+SWAPPED = [personalized(Operation.ALLTOALLV, 3, lambda: LONG)]
+SHARING_SLOTS = [personalized(Operation.ALLTOALL, 3, LONG)]
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytest
 from support.arrays import Guarded
-from support.folds import DTYPES, OPS, expected_fold, is_defined, operands, partial_dtype
+from support.reductions import DTYPES, OPS, expected_reduction, is_defined, operands, partial_dtype
 
-from sdmacoll._transport.shm.reduce import fold_arrays, kernels, select_kernel
+from sdmacoll._transport.shm.reduce import kernels, reduce_arrays, select_kernel
 
 HALVES = DTYPES[9:11]
 
@@ -34,19 +34,19 @@ def test_every_op_type_length_and_alignment():
     for turn, (op, dtype, (length, count)) in enumerate(itertools.product(OPS, DTYPES, shapes)):
         if not is_defined(op, dtype):
             with pytest.raises(ValueError, match="no kernel"):
-                fold_arrays(code(op, dtype), [np.zeros(1, dtype)], [])
+                reduce_arrays(code(op, dtype), [np.zeros(1, dtype)], [])
             continue
         rows = operands(dtype, count, length, turn)
         shift = [0, 16, 3][turn % 3]
         sources = [placed(row, shift + 5 * rank) for rank, row in enumerate(rows)]
         targets = [placed(rows[0], shift), placed(rows[0], 1), sources[turn % count]]
-        fold_arrays(
+        reduce_arrays(
             code(op, dtype),
             [source.bytes for source in sources],
             [target.bytes for target in targets],
             streamed=turn % 4,
         )
-        expected = expected_fold(op, dtype, rows).view(np.uint8)
+        expected = expected_reduction(op, dtype, rows).view(np.uint8)
         assert all(target.holds(expected) for target in targets), (op, dtype, length)
 
 
@@ -58,41 +58,43 @@ def test_partial_values_are_neither_rounded_nor_divided(dtype):
         rows = operands(dtype, 5, length, length)
         first, second = np.empty((2, length), partial_dtype(dtype))
         result = np.empty(length, dtype)
-        fold = code(op, dtype)
-        fold_arrays(fold, rows[:3], [first], to_partials=True, streamed=1)
-        assert first.tobytes() == expected_fold(op, dtype, rows[:3], to_partials=True).tobytes()
-        fold_arrays(fold, rows[3:4], [second], to_partials=True)
-        fold_arrays(fold, [first, second], [first], from_partials=True, to_partials=True)
-        fold_arrays(fold, rows[4:], [second], to_partials=True)
-        fold_arrays(fold, [first, second], [result], from_partials=True, ranks=5, streamed=1)
-        assert result.tobytes() == expected_fold(op, dtype, rows).tobytes(), op
+        how = code(op, dtype)
+        reduce_arrays(how, rows[:3], [first], to_partials=True, streamed=1)
+        assert (
+            first.tobytes() == expected_reduction(op, dtype, rows[:3], to_partials=True).tobytes()
+        )
+        reduce_arrays(how, rows[3:4], [second], to_partials=True)
+        reduce_arrays(how, [first, second], [first], from_partials=True, to_partials=True)
+        reduce_arrays(how, rows[4:], [second], to_partials=True)
+        reduce_arrays(how, [first, second], [result], from_partials=True, ranks=5, streamed=1)
+        assert result.tobytes() == expected_reduction(op, dtype, rows).tobytes(), op
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_every_16_bit_float_and_every_tie_between_two(dtype):
     halves = np.arange(1 << 16, dtype=np.uint16).view(dtype)
     wide = np.empty(halves.size, "f")
-    fold_arrays(code("SUM", dtype), [halves], [wide], to_partials=True)
-    assert wide.tobytes() == expected_fold("SUM", dtype, [halves], to_partials=True).tobytes()
+    reduce_arrays(code("SUM", dtype), [halves], [wide], to_partials=True)
+    assert wide.tobytes() == expected_reduction("SUM", dtype, [halves], to_partials=True).tobytes()
     with np.errstate(all="ignore"):
         ties = np.append(wide[:-1] / 2 + wide[1:] / 2, np.float32(65520))
-    near = np.concatenate([ties.view("i") + step for step in (-1, 0, 1)]).view("f")
-    rounded = np.empty(near.size, dtype)
-    fold_arrays(code("SUM", dtype), [near], [rounded], from_partials=True)
-    assert rounded.tobytes() == expected_fold("SUM", dtype, [near]).tobytes()
+    close = np.concatenate([ties.view("i") + step for step in (-1, 0, 1)]).view("f")
+    rounded = np.empty(close.size, dtype)
+    reduce_arrays(code("SUM", dtype), [close], [rounded], from_partials=True)
+    assert rounded.tobytes() == expected_reduction("SUM", dtype, [close]).tobytes()
 
 
 def test_many_sources_round_once():
     rows = np.ones((301, 70), HALVES[1])
     rows[0] = 256
-    fold_arrays(code("SUM", rows.dtype), rows, [rows[7]])
+    reduce_arrays(code("SUM", rows.dtype), rows, [rows[7]])
     assert (rows[7] == 556).all()
 
 
 def test_arrays_that_do_not_fit_are_refused():
-    fold, row = code("SUM", np.dtype("f")), np.zeros(8, "f")
+    how, row = code("SUM", np.dtype("f")), np.zeros(8, "f")
     for misfit in (row[:4], np.zeros(16, "f")[::2]):
         with pytest.raises(ValueError, match="needs 32 contiguous bytes"):
-            fold_arrays(fold, [row], [misfit])
+            reduce_arrays(how, [row], [misfit])
     with pytest.raises(ValueError, match="read-only"):
-        fold_arrays(fold, [row], [np.frombuffer(bytes(32), "f")])
+        reduce_arrays(how, [row], [np.frombuffer(bytes(32), "f")])

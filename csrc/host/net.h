@@ -1,5 +1,5 @@
-// What carries bytes between machines: UCX, or the job's MPI. The wire's lock guards all of it, but
-// for `sleep` and `wake`.
+// What carries bytes between machines: UCX, or the job's MPI. The net worker's lock guards all of
+// it, but for `sleep` and `wake`.
 #pragma once
 
 #include <map>
@@ -9,7 +9,7 @@
 
 namespace sdmacoll {
 
-class Wire;
+class NetWorker;
 
 // UCX has a worker and endpoints for each: see net_ucx.h.
 enum Track { kWatched, kRma, kTracks };
@@ -19,7 +19,7 @@ struct Peer {
   u64 own_name;  // by which it knows us
   int failure;   // the network's code, or 0 while it can be reached
   double heard_at;
-  u64 sent, received;  // parcels
+  u64 sent, received;  // active messages
   size_t unsettled;    // of those sent
   std::map<u64, std::string> early;
   bool is_invited, has_invited;  // to use RMA
@@ -31,7 +31,7 @@ struct Peer {
 };
 
 // Memory that is registered for one sender's put.
-struct Loan {
+struct Registration {
   void* memory;
   void* key;
   size_t key_bytes;
@@ -43,8 +43,9 @@ class Rma {
   virtual bool connect(Peer& peer) = 0;  // false if the peer has failed
   virtual void* unpack_key(Peer& peer, const void* packed) = 0;
   virtual void destroy_key(void* key) = 0;
-  virtual bool lend(u64 address, u64 bytes, Loan* loan) = 0;  // these two need no lock
-  virtual void take_back(Loan* loan) = 0;
+  virtual bool register_memory(u64 address, u64 bytes,
+                               Registration* registration) = 0;  // these two need no lock
+  virtual void take_back(Registration* registration) = 0;
   virtual void* put(Peer& peer, const void* local, u64 bytes, u64 remote, void* key) = 0;
   virtual void* get(Peer& peer, void* local, u64 bytes, u64 remote, void* key) = 0;
   virtual void* atomic(Peer& peer, int operation, u64 width, const u64* operand, u64* reply,
@@ -54,10 +55,11 @@ class Rma {
 
 class Net {
  public:
-  virtual int start(Wire* wire) = 0;  // to which it gives the parcels that come, in any order
+  virtual int start(
+      NetWorker* worker) = 0;  // to which it gives the active messages that come, in any order
   virtual Rma* rma() { return nullptr; }
 
-  virtual void* send(Peer& peer, const void* parcel, size_t bytes) = 0;
+  virtual void* send(Peer& peer, const void* am, size_t bytes) = 0;
   // A bulk transfer is a send and a receive with one tag. The send ends only once it is matched.
   virtual u64 tag_after(u64 tag) = 0;
   virtual void* send_bulk(Peer& peer, u64 tag, const void* data, size_t bytes) = 0;

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <cstring>
 
-#include "wire.h"
+#include "net_worker.h"
 
 namespace sdmacoll {
 
 namespace {
 
-constexpr int kParcelTag = 0, kFinalized = -1;
+constexpr int kAmTag = 0, kFinalized = -1;
 // MPI has nothing to sleep on, so naps grow with the time since anything moved.
 constexpr double kShortestNap = 30e-6, kLongestNap = 1e-3, kIdleOverNap = 32;
 
@@ -24,19 +24,19 @@ MpiNet::MpiNet(const u64* calls, u64* callers) : callers_(callers) {
   std::memcpy(&mpi_, calls, sizeof mpi_);
 }
 
-int MpiNet::start(Wire* wire) {
-  wire_ = wire;
+int MpiNet::start(NetWorker* worker) {
+  worker_ = worker;
   return 0;
 }
 
 size_t MpiNet::add_communicator(MpiHandle handle) {
-  const Guard guard(*wire_);
+  const Guard guard(*worker_);
   communicators_.push_back({handle, 0});
   return communicators_.size() - 1;
 }
 
-void* MpiNet::send(Peer& peer, const void* parcel, size_t bytes) {
-  return start_send(mpi_.isend, peer, kParcelTag, parcel, bytes);
+void* MpiNet::send(Peer& peer, const void* am, size_t bytes) {
+  return start_send(mpi_.isend, peer, kAmTag, am, bytes);
 }
 
 void* MpiNet::send_bulk(Peer& peer, u64 tag, const void* data, size_t bytes) {
@@ -95,7 +95,7 @@ bool MpiNet::progress(bool) {
   __atomic_add_fetch(callers_, 1, __ATOMIC_SEQ_CST);
   bool moved = take_arrivals();
   for (size_t index = 0; index < communicators_.size(); ++index) {
-    moved |= probe(index, kParcelTag);
+    moved |= probe(index, kAmTag);
   }
   if (moved) take_arrivals();
   __atomic_sub_fetch(callers_, 1, __ATOMIC_SEQ_CST);
@@ -126,7 +126,7 @@ bool MpiNet::take_arrivals() {
       ++index;
       continue;
     }
-    if (!code && !is_finished_) wire_->receive(arrival.bytes.data(), arrival.size);
+    if (!code && !is_finished_) worker_->receive(arrival.bytes.data(), arrival.size);
     spare_ = std::move(arrival.bytes);
     arrivals_.erase(arrivals_.begin() + index);
   }
@@ -143,7 +143,7 @@ void MpiNet::sleep(bool, double idle_seconds) {
 }
 
 void MpiNet::finish() {
-  const WithoutGil released(*wire_);
+  const WithoutGil released(*worker_);
   std::vector<Sum> sums(communicators_.size());
   const auto add_up = [&](size_t index) {
     Sum& sum = sums[index] = {0, communicators_[index].in_transit, 0};
@@ -157,16 +157,16 @@ void MpiNet::finish() {
   };
 
   // The first sums only show that all ranks have come.
-  std::unique_lock guard(wire_->acquire(), std::adopt_lock);
+  std::unique_lock guard(worker_->acquire(), std::adopt_lock);
   for (size_t index = 0; index < sums.size(); ++index) add_up(index);
   guard.unlock();
   for (double moved_at = seconds_now(); !std::all_of(sums.begin(), sums.end(), is_added);) {
     Bell silent{1};
-    if (wire_->attend()) moved_at = seconds_now();
+    if (worker_->progress_inline()) moved_at = seconds_now();
     sleep_on(&silent, std::min((seconds_now() - moved_at) / kIdleOverNap, kLongestNap));
   }
 
-  guard = std::unique_lock(wire_->acquire(), std::adopt_lock);
+  guard = std::unique_lock(worker_->acquire(), std::adopt_lock);
   is_finished_ = true;
   for (Request* request : requests_) {
     if (request->is_receive) mpi_.cancel(&request->handle);

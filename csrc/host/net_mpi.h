@@ -1,7 +1,7 @@
 // The network over the job's own MPI, whose functions are found at run time.
 //
-// Parcels have tag 0 on private communicators, and are found by a matched probe: MPICH 5.0 can lose
-// a receive that is posted for any source. Bulk transfers have the other tags.
+// Active messages have tag 0 on private communicators, and are found by a matched probe: MPICH 5.0
+// can lose a receive that is posted for any source. Bulk transfers have the other tags.
 #pragma once
 
 #include <cstdint>
@@ -44,8 +44,8 @@ class MpiNet final : public Net {
   // that is pending or unmatched.
   void finish();
 
-  int start(Wire* wire) override;
-  void* send(Peer& peer, const void* parcel, size_t bytes) override;
+  int start(NetWorker* worker) override;
+  void* send(Peer& peer, const void* am, size_t bytes) override;
   u64 tag_after(u64 tag) override { return tag % mpi_.highest_tag + 1; }
   void* send_bulk(Peer& peer, u64 tag, const void* data, size_t bytes) override;
   void* receive_bulk(Peer& peer, u64 tag, void* data, size_t bytes) override;
@@ -81,7 +81,7 @@ class MpiNet final : public Net {
 
   MpiCalls mpi_;
   u64* const callers_;
-  Wire* wire_ = nullptr;
+  NetWorker* worker_ = nullptr;
   std::vector<Communicator> communicators_;
   std::unordered_set<Request*> requests_;
   std::vector<Arrival> arrivals_;

@@ -2,7 +2,7 @@
 
 #include <poll.h>
 
-#include "wire.h"
+#include "net_worker.h"
 
 namespace sdmacoll {
 
@@ -18,17 +18,17 @@ void record_failure(void* peer, void*, Status status) {
   static_cast<Peer*>(peer)->failure = status;
 }
 
-Status on_message(void* wire, const void*, size_t, void* data, size_t length, const void*) {
-  static_cast<Wire*>(wire)->receive(static_cast<char*>(data), length);
+Status on_message(void* worker, const void*, size_t, void* data, size_t length, const void*) {
+  static_cast<NetWorker*>(worker)->receive(static_cast<char*>(data), length);
   return UCS_OK;
 }
 
 }  // namespace
 
-int UcxNet::start(Wire* wire) {
+int UcxNet::start(NetWorker* worker) {
   const HandlerParams params{UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
                                  UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
-                             kHandler, UCP_AM_FLAG_WHOLE_MSG, on_message, wire_ = wire};
+                             kHandler, UCP_AM_FLAG_WHOLE_MSG, on_message, worker_ = worker};
   Status status = ucp_.ucp_worker_set_am_recv_handler(workers_[kWatched], &params);
   for (int track = 0; track < kTracks && status == UCS_OK; ++track) {
     status = ucp_.ucp_worker_get_efd(workers_[track], descriptors_ + track);
@@ -46,17 +46,17 @@ void* UcxNet::endpoint(Peer& peer, Track track) {
     params.err_handler = {record_failure, &peer};
     const Status status = ucp_.ucp_ep_create(workers_[track], &params, peer.endpoints + track);
     if (status != UCS_OK) peer.failure = status;
-    wire_->rouse();
+    worker_->wake();
   }
   return peer.failure ? nullptr : peer.endpoints[track];
 }
 
-void* UcxNet::send(Peer& peer, const void* parcel, size_t bytes) {
+void* UcxNet::send(Peer& peer, const void* am, size_t bytes) {
   RequestParams params = kPlain;
   params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
   params.flags = UCP_AM_SEND_FLAG_EAGER;
   void* const to = endpoint(peer, kWatched);
-  return to ? ucp_.ucp_am_send_nbx(to, kHandler, nullptr, 0, parcel, bytes, &params) : nullptr;
+  return to ? ucp_.ucp_am_send_nbx(to, kHandler, nullptr, 0, am, bytes, &params) : nullptr;
 }
 
 void* UcxNet::send_bulk(Peer& peer, u64 tag, const void* data, size_t bytes) {
@@ -102,23 +102,24 @@ void* UcxNet::unpack_key(Peer& peer, const void* packed) {
   return key;
 }
 
-bool UcxNet::lend(u64 address, u64 bytes, Loan* loan) {
+bool UcxNet::register_memory(u64 address, u64 bytes, Registration* registration) {
   const MemoryParams params{UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
                             reinterpret_cast<void*>(address), bytes, 0};
-  *loan = {};
-  if (ucp_.ucp_mem_map(context_, &params, &loan->memory) != UCS_OK) {
-    loan->memory = nullptr;
-  } else if (ucp_.ucp_rkey_pack(context_, loan->memory, &loan->key, &loan->key_bytes)) {
-    loan->key = nullptr;
-    take_back(loan);
+  *registration = {};
+  if (ucp_.ucp_mem_map(context_, &params, &registration->memory) != UCS_OK) {
+    registration->memory = nullptr;
+  } else if (ucp_.ucp_rkey_pack(context_, registration->memory, &registration->key,
+                                &registration->key_bytes)) {
+    registration->key = nullptr;
+    take_back(registration);
   }
-  return loan->memory;
+  return registration->memory;
 }
 
-void UcxNet::take_back(Loan* loan) {
-  if (loan->key) ucp_.ucp_rkey_buffer_release(loan->key);
-  ucp_.ucp_mem_unmap(context_, loan->memory);
-  *loan = {};
+void UcxNet::take_back(Registration* registration) {
+  if (registration->key) ucp_.ucp_rkey_buffer_release(registration->key);
+  ucp_.ucp_mem_unmap(context_, registration->memory);
+  *registration = {};
 }
 
 void* UcxNet::put(Peer& peer, const void* local, u64 bytes, u64 remote, void* key) {

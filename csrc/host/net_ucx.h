@@ -1,4 +1,4 @@
-// The network over UCX. Parcels are active messages, and bulk transfers are tagged ones.
+// The network over UCX. Bulk transfers are its tagged messages.
 //
 // Both go through endpoints that detect failure. On those UCX has no atomics, and its puts over TCP
 // are five times slower, so RMA has plain ones. Each kind has a worker, since UCX cannot tell two
@@ -19,9 +19,9 @@ class UcxNet final : public Net, public Rma {
         workers_{watched_worker, rma_worker},
         first_tag_(first_tag) {}
 
-  int start(Wire* wire) override;
+  int start(NetWorker* worker) override;
   Rma* rma() override { return this; }
-  void* send(Peer& peer, const void* parcel, size_t bytes) override;
+  void* send(Peer& peer, const void* am, size_t bytes) override;
   u64 tag_after(u64 tag) override { return (tag ? tag : first_tag_) + 1; }
   void* send_bulk(Peer& peer, u64 tag, const void* data, size_t bytes) override;
   void* receive_bulk(Peer& peer, u64 tag, void* data, size_t bytes) override;
@@ -34,8 +34,8 @@ class UcxNet final : public Net, public Rma {
   bool connect(Peer& peer) override { return endpoint(peer, kRma); }
   void* unpack_key(Peer& peer, const void* packed) override;
   void destroy_key(void* key) override { ucp_.ucp_rkey_destroy(key); }
-  bool lend(u64 address, u64 bytes, Loan* loan) override;
-  void take_back(Loan* loan) override;
+  bool register_memory(u64 address, u64 bytes, Registration* registration) override;
+  void take_back(Registration* registration) override;
   void* put(Peer& peer, const void* local, u64 bytes, u64 remote, void* key) override;
   void* get(Peer& peer, void* local, u64 bytes, u64 remote, void* key) override;
   void* atomic(Peer& peer, int operation, u64 width, const u64* operand, u64* reply, u64 remote,
@@ -50,7 +50,7 @@ class UcxNet final : public Net, public Rma {
   void* const workers_[kTracks];
   const u64 first_tag_;
   int descriptors_[kTracks];
-  Wire* wire_ = nullptr;
+  NetWorker* worker_ = nullptr;
 };
 
 }  // namespace sdmacoll

@@ -51,10 +51,10 @@ const Queue* ProxyThread::create_host_queue(u64 bytes) {
   return &host.queue;
 }
 
-void ProxyThread::add_errand(Errand* errand) {
+void ProxyThread::add_proxy_op(ProxyOp* proxy_op) {
   std::lock_guard lock(mutex_);
-  new_errands_.push_back(errand);
-  has_new_errands_ = true;
+  new_proxy_ops_.push_back(proxy_op);
+  has_new_proxy_ops_ = true;
   wake();
 }
 
@@ -107,8 +107,8 @@ void ProxyThread::serve() {
       while (rings.size() < rings_.size()) rings.push_back(&rings_[rings.size()]);
     }
     // A wake counts as work, since it may announce a kernel that has yet to start.
-    bool worked = run_errands() || wakes != seen;
-    bool must_poll = rings.size() != host_ring_count_ || !errands_.empty();
+    bool worked = run_proxy_ops() || wakes != seen;
+    bool must_poll = rings.size() != host_ring_count_ || !proxy_ops_.empty();
     seen = wakes;
     for (Ring* ring : rings) {
       worked |= fetch(*ring);
@@ -128,20 +128,20 @@ void ProxyThread::serve() {
   }
 }
 
-bool ProxyThread::run_errands() {
-  if (has_new_errands_) {
+bool ProxyThread::run_proxy_ops() {
+  if (has_new_proxy_ops_) {
     std::lock_guard lock(mutex_);
-    errands_.insert(errands_.end(), new_errands_.begin(), new_errands_.end());
-    new_errands_.clear();
-    has_new_errands_ = false;
+    proxy_ops_.insert(proxy_ops_.end(), new_proxy_ops_.begin(), new_proxy_ops_.end());
+    new_proxy_ops_.clear();
+    has_new_proxy_ops_ = false;
   }
   bool worked = false;
-  for (size_t i = errands_.size(); i--;) {
-    const Errand::Outcome outcome = errands_[i]->serve(copier_);
-    worked |= outcome == Errand::kWorked;
-    if (outcome == Errand::kOver) {
-      errands_[i]->dismissed_ = true;
-      errands_.erase(errands_.begin() + i);
+  for (size_t i = proxy_ops_.size(); i--;) {
+    const ProxyOp::Outcome outcome = proxy_ops_[i]->serve(copier_);
+    worked |= outcome == ProxyOp::kWorked;
+    if (outcome == ProxyOp::kOver) {
+      proxy_ops_[i]->dismissed_ = true;
+      proxy_ops_.erase(proxy_ops_.begin() + i);
     }
   }
   return worked;

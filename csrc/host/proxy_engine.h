@@ -42,11 +42,11 @@ inline Command next_command(const u32* words, u64 bytes, u64 doorbell, u64& fetc
 }
 
 // Other work for the proxy's thread, which polls it until it is over. It never waits.
-class Errand {
+class ProxyOp {
  public:
   enum Outcome { kIdle, kWorked, kOver };
 
-  virtual ~Errand() = default;
+  virtual ~ProxyOp() = default;
   virtual Outcome serve(Copier& copier) = 0;
   bool is_dismissed() const { return dismissed_; }  // the thread will not touch it again
 
@@ -65,7 +65,7 @@ class ProxyThread {
   // Makes a ring for host threads to write.
   const Queue* create_host_queue(u64 bytes);
 
-  void add_errand(Errand* errand);
+  void add_proxy_op(ProxyOp* proxy_op);
 
   // An ATOMIC may name these words by either address. `bell`, if any, is rung after it.
   void register_signals(u64 owner, u64 device_address, u64 host_address, u64 bytes, Bell* bell);
@@ -78,7 +78,7 @@ class ProxyThread {
     ring_bell(&wake_bell_);
   }
 
-  Bell* wake_bell() { return &wake_bell_; }          // for whoever has news for an errand
+  Bell* wake_bell() { return &wake_bell_; }          // for whoever has news for a proxy operation
   Bell* progress_bell() { return &progress_bell_; }  // rung when rptr or quiets_done moves
   const char* fault() const { return faulted_ ? fault_.c_str() : nullptr; }
   bool idle();  // whether every published packet has taken effect
@@ -118,7 +118,7 @@ class ProxyThread {
 
   void run();
   void serve();
-  bool run_errands();
+  bool run_proxy_ops();
   bool fetch(Ring& ring);
   bool retire(Ring& ring);
   void defer(Ring& ring, u64 target, u64 addend);
@@ -126,14 +126,14 @@ class ProxyThread {
 
   Copier copier_;
   const int device_;
-  std::vector<Errand*> errands_;
+  std::vector<ProxyOp*> proxy_ops_;
 
   std::mutex mutex_;  // guards the four lists; never held over a runtime call, which may block
   std::deque<Ring> rings_;
   std::deque<HostQueue> host_queues_;
   std::vector<Signals> signals_;
-  std::vector<Errand*> new_errands_;
-  std::atomic<bool> has_new_errands_{false};
+  std::vector<ProxyOp*> new_proxy_ops_;
+  std::atomic<bool> has_new_proxy_ops_{false};
   std::atomic<size_t> ring_count_{0}, host_ring_count_{0};
 
   std::atomic<bool> stopping_{false}, stopped_{false}, faulted_{false};

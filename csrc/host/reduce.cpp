@@ -51,34 +51,34 @@ ReduceBlocks selected = kernels.front().blocks;
 
 // Takes the pass to its end, by single vectors and then single values.
 template <u8 kOp, class In, class Out>
-__attribute__((noinline)) void fold_rest(Pass& pass) {
+__attribute__((noinline)) void reduce_rest(Pass& pass) {
   using One = Scalars<kOp, In, Out>;
   using Stored = typename In::Stored;
   if ((pass.end - pass.at) * sizeof(typename In::Value) >= Baseline::kBytes)
-    fold_vectors<Baseline, 1, kOp, In, Out>(pass);
-  const Fold& fold = pass.fold;
+    reduce_vectors<Baseline, 1, kOp, In, Out>(pass);
+  const LocalReduce& work = pass.work;
   for (size_t at = pass.at; at < pass.end; ++at) {
-    auto value = One::take(load<Stored>(fold.sources[0] + at * sizeof(Stored)));
-    for (int i = 1; i < fold.source_count; ++i)
-      value = combine<kOp>(value, One::take(load<Stored>(fold.sources[i] + at * sizeof(Stored))));
+    auto value = One::take(load<Stored>(work.sources[0] + at * sizeof(Stored)));
+    for (int i = 1; i < work.source_count; ++i)
+      value = combine<kOp>(value, One::take(load<Stored>(work.sources[i] + at * sizeof(Stored))));
     const auto result = One::give(value, pass.divisor);
-    for (int i = 0; i < fold.target_count; ++i) store(fold.targets[i] + at * sizeof result, result);
+    for (int i = 0; i < work.target_count; ++i) store(work.targets[i] + at * sizeof result, result);
   }
   pass.at = pass.end;
 }
 
 struct Rest {
-  void (*fold)(Pass&);
+  void (*reduce)(Pass&);
   u32 values;        // in an element
   u32 target_bytes;  // of a value
 
   template <u8 kOp, class In, class Out>
   void run(u32 values_in_element) {
-    *this = {fold_rest<kOp, In, Out>, values_in_element, sizeof(typename Out::Stored)};
+    *this = {reduce_rest<kOp, In, Out>, values_in_element, sizeof(typename Out::Stored)};
   }
 };
 
-// Looked up rather than chosen in each call, for the sake of tiny folds.
+// Looked up rather than chosen in each call, for the sake of tiny reductions.
 struct Rests {
   Rest of[kReduceOps][kElementTypes][2][2];
 
@@ -95,13 +95,13 @@ struct Rests {
 
 const Rests rests;
 
-__attribute__((noinline)) void fold_bulk(Reduction reduction, const Rest& rest, Pass& pass) {
+__attribute__((noinline)) void reduce_bulk(Reduction reduction, const Rest& rest, Pass& pass) {
   const size_t end = pass.end;
-  if (end * rest.target_bytes >= kMinAlignedBytes && pass.fold.target_count) {
-    pass.end = -reinterpret_cast<size_t>(pass.fold.targets[0]) % kLine / rest.target_bytes;
-    rest.fold(pass);
+  if (end * rest.target_bytes >= kMinAlignedBytes && pass.work.target_count) {
+    pass.end = -reinterpret_cast<size_t>(pass.work.targets[0]) % kLine / rest.target_bytes;
+    rest.reduce(pass);
     pass.end = end;
-    pass.streamed = pass.fold.streamed;
+    pass.streamed = pass.work.streamed;
   }
   selected(reduction, pass);
 #if defined(__x86_64__)
@@ -111,12 +111,12 @@ __attribute__((noinline)) void fold_bulk(Reduction reduction, const Rest& rest, 
 
 }  // namespace
 
-void reduce(Reduction reduction, const Fold& fold) {
-  const Rest& rest = rests.of[reduction.op][reduction.type][fold.from_partials][fold.to_partials];
-  Pass pass{fold, 0, fold.elements * rest.values,
-            divisor_of(reduction, fold.to_partials, fold.ranks), 0};
-  if (pass.end * rest.target_bytes >= kLine) fold_bulk(reduction, rest, pass);
-  rest.fold(pass);
+void reduce(Reduction reduction, const LocalReduce& work) {
+  const Rest& rest = rests.of[reduction.op][reduction.type][work.from_partials][work.to_partials];
+  Pass pass{work, 0, work.elements * rest.values,
+            divisor_of(reduction, work.to_partials, work.ranks), 0};
+  if (pass.end * rest.target_bytes >= kLine) reduce_bulk(reduction, rest, pass);
+  rest.reduce(pass);
 }
 
 const char* reduce_kernel_name(int index) {

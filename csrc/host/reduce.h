@@ -9,8 +9,8 @@ namespace sdmacoll {
 
 // No pointer need be aligned. A target may be exactly one of the sources, if its values are no
 // wider than theirs; no other overlap is allowed.
-struct Fold {
-  const char* const* sources;  // folded from left to right
+struct LocalReduce {
+  const char* const* sources;  // reduced from left to right
   char* const* targets;        // each gets the result
   size_t elements;
   int source_count;  // at least 1
@@ -22,7 +22,7 @@ struct Fold {
 };
 
 // One pass over the sources. The reduction must be defined.
-void reduce(Reduction reduction, const Fold& fold);
+void reduce(Reduction reduction, const LocalReduce& work);
 
 // The kernels that this CPU can run, best first; null past the last. The first is the default.
 const char* reduce_kernel_name(int index);

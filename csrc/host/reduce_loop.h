@@ -6,9 +6,9 @@
 
 namespace sdmacoll {
 
-// A fold under way. It counts values, of which an element may have several.
+// A reduction under way. It counts values, of which an element may have several.
 struct Pass {
-  const Fold& fold;
+  const LocalReduce& work;
   size_t at;
   size_t end;
   u32 divisor;
@@ -125,13 +125,13 @@ struct Vectors {
 };
 
 template <class Isa, int kCount, u8 kOp, class In, class Out>
-__attribute__((flatten)) void fold_vectors(Pass& pass) {
+__attribute__((flatten)) void reduce_vectors(Pass& pass) {
   using Lanes = Vectors<Isa, kOp, In, Out>;
   constexpr size_t kTaken = sizeof(typename Lanes::Taken), kGiven = sizeof(typename Lanes::Given);
   constexpr size_t kIn = sizeof(typename In::Stored), kOut = sizeof(typename Out::Stored);
   constexpr size_t kStep = kCount * Lanes::kLanes;
   // Copies, as stores through char pointers could otherwise change them.
-  const Fold fold = pass.fold;
+  const LocalReduce work = pass.work;
   const size_t end = pass.end;
   const u32 divisor = pass.divisor;
   const int streamed = kCount > 1 ? pass.streamed : 0;
@@ -141,7 +141,7 @@ __attribute__((flatten)) void fold_vectors(Pass& pass) {
     // to write, and must stay in its cache.
     const size_t ahead = (end - at - kStep) * kIn >= kPrefetchDistance ? kPrefetchDistance : 0;
     const auto source = [&](int index) {
-      const char* from = fold.sources[index] + at * kIn;
+      const char* from = work.sources[index] + at * kIn;
 #pragma GCC unroll 4
       for (size_t line = 0; line < kCount * kTaken / kLine; ++line)
         __builtin_prefetch(from + ahead + line * kLine);
@@ -151,7 +151,7 @@ __attribute__((flatten)) void fold_vectors(Pass& pass) {
     const char* from = source(0);
 #pragma GCC unroll 4
     for (int i = 0; i < kCount; ++i) values[i] = Lanes::take(from + i * kTaken);
-    for (int index = 1; index < fold.source_count; ++index) {
+    for (int index = 1; index < work.source_count; ++index) {
       from = source(index);
 #pragma GCC unroll 4
       for (int i = 0; i < kCount; ++i)
@@ -160,8 +160,8 @@ __attribute__((flatten)) void fold_vectors(Pass& pass) {
     typename Lanes::Given results[kCount];
 #pragma GCC unroll 4
     for (int i = 0; i < kCount; ++i) results[i] = Lanes::give(values[i], divisor);
-    for (int index = 0; index < fold.target_count; ++index) {
-      char* to = fold.targets[index] + at * kOut;
+    for (int index = 0; index < work.target_count; ++index) {
+      char* to = work.targets[index] + at * kOut;
       if (index < streamed && reinterpret_cast<size_t>(to) % kGiven == 0) {
 #pragma GCC unroll 4
         for (int i = 0; i < kCount; ++i) Isa::stream(to + i * kGiven, results[i]);
@@ -180,14 +180,14 @@ struct Blocks {
 
   template <u8 kOp, class In, class Out>
   void run(u32) {
-    fold_vectors<Isa, kBlockVectors, kOp, In, Out>(pass);
+    reduce_vectors<Isa, kBlockVectors, kOp, In, Out>(pass);
   }
 };
 
 template <class Isa>
 void reduce_blocks(Reduction reduction, Pass& pass) {
   Blocks<Isa> blocks{pass};
-  dispatch(reduction, pass.fold.from_partials, pass.fold.to_partials, blocks);
+  dispatch(reduction, pass.work.from_partials, pass.work.to_partials, blocks);
 }
 
 }  // namespace

@@ -15,10 +15,10 @@ from .._base import log
 from .._base.blocking import is_in_use
 from .._base.bootstrap import ranks_in
 from .._base.errors import Error, MpiValueError
-from .._core.dispatch.calls import Calls
-from .._core.gpu.collective import GpuCollectives
-from .._core.dispatch.methods import Collectives
 from .._core.call.operation import Operation
+from .._core.dispatch.calls import Calls
+from .._core.dispatch.methods import Collectives
+from .._core.gpu.collective import GpuCollectives
 from .._core.p2p.calls import PointToPoint
 from .._core.rma.window import Tally, Window
 from .arrays import ArraySpec, Shape
@@ -66,7 +66,7 @@ def _deriving(
                 made._connection = connection.derive(members, made.p2p)
                 made._calls = made._connection.calls
         except (KeyboardInterrupt, SystemExit) as error:
-            connection.lanes.collectives.team.give_up(error)
+            connection.queues.collectives.team.give_up(error)
             raise
         return made
 
@@ -292,7 +292,9 @@ class Comm(Collectives, MPI.Intracomm):
         connection = self._connected()
         parent = connection.as_parent(self)
         with rendezvous(self, self._options.timeout, "the GPUs", parent) as boot:
-            return GpuCollectives(boot, connection.lanes.collectives.team, connection.crew(boot))
+            return GpuCollectives(
+                boot, connection.queues.collectives.team, connection.context(boot)
+            )
 
     def _note_refusal(self, error: Exception) -> None:
         if self._calls:

@@ -13,11 +13,11 @@ from .._base.cpus import cpu_mask, is_oversubscribed, kernel_id
 from .._base.errors import Error, MismatchError, SetupError
 from .._base.machines import Machines, machines_of
 from .._core.dispatch.calls import Calls
-from .._core.gpu.context import Crew
+from .._core.gpu.context import GpuContext
 from .._core.p2p.calls import PointToPoint
 from .._core.runtime.team import watch_finalize
 from .._core.runtime.wait import set_own_core
-from .queues import Lanes, derive_lanes, join_machine, join_network
+from .queues import Queues, derive_queues, join_machine, join_network
 from .rendezvous import Parent, remember
 
 TRANSPORTS = ("auto", "shm", "sdma", "ucx")
@@ -45,30 +45,31 @@ class Connection:
         self,
         options: Options,
         p2p: PointToPoint,
-        lanes: Lanes,
+        queues: Queues,
         machines: Machines,
         serial: int,
         no_requests: str | None,
         is_logged: bool,
     ) -> None:
         """All ranks have the same `serial`. `no_requests` is why there can be no thread for any."""
-        self.lanes, self.machines, self.serial = lanes, machines, serial
+        self.queues, self.machines, self.serial = queues, machines, serial
         self._options, self._no_requests, self._children = options, no_requests, 0
-        self._crew: Crew | None = None
-        team, timeout = lanes.collectives.team, options.timeout
+        self._context: GpuContext | None = None
+        team, timeout = queues.collectives.team, options.timeout
         self.path = team.transport.name
         # The GPU's proxy thread calls the network.
         gpus = options.transport != "shm" and not (no_requests and self.path == "mpi")
         self.serves_gpus = gpus
-        self.calls = Calls(team.rank, team.size, timeout, lanes.collectives, not no_requests, gpus)
+        self.calls = Calls(team.rank, team.size, timeout, queues.collectives, not no_requests, gpus)
         self.calls.is_logged = p2p._counts.is_logged = is_logged
-        p2p._connect(lanes.messages, no_requests, timeout, gpus)
-        lanes.messages.team.connection = weakref.ref(self)
+        p2p._connect(queues.messages, no_requests, timeout, gpus)
+        queues.messages.team.connection = weakref.ref(self)
         if is_logged:
             log.write(
                 team.rank,
-                f"a communicator of {team.size} ranks, {len(lanes.machine.near_ranks())} of them "
-                f"on this machine{', who outnumber its CPUs' * lanes.machine.crowded}, uses "
+                f"a communicator of {team.size} ranks, {len(queues.machine.on_node_ranks())} of "
+                "them on this machine"
+                f"{', who outnumber its CPUs' * queues.machine.oversubscribed}, uses "
                 f"{self.path}: {self.describe()}",
             )
 
@@ -88,43 +89,43 @@ class Connection:
         machines = boot.blocking(machines_of)
         here = next(ranks for ranks in machines if boot.rank in ranks)
         beside = {rank for rank, kernel in enumerate(kernels) if kernel == kernels[boot.rank]}
-        crowded = is_oversubscribed(
+        oversubscribed = is_oversubscribed(
             dict(cpus[rank] for rank in here), [cpus[rank][1] for rank in beside - set(here)]
         )
-        set_own_core(not crowded)
-        lanes, machines = _join(boot, options, machines, crowded)
-        remember(boot.comm, lanes.machine.processes)
+        set_own_core(not oversubscribed)
+        queues, machines = _join(boot, options, machines, oversubscribed)
+        remember(boot.comm, queues.machine.processes)
         no_requests = _why_no_requests(thread_levels)
-        return cls(options, p2p, lanes, machines, serial, no_requests, log.is_wanted())
+        return cls(options, p2p, queues, machines, serial, no_requests, log.is_wanted())
 
     def derive(self, members: list[int], p2p: PointToPoint | None) -> "Connection | None":
-        """Collective, through our own lanes. `members` are the ranks here of the new communicator
+        """Collective, through our own queues. `members` are the ranks here of the new communicator
         that this rank is in, if any."""
         self._children += 1
         serial = hash((self.serial, self._children, *members[:1]))
         machines = _among(self.machines, members)
-        is_near = len(machines) == 1 and self._options.transport != "ucx"
-        lanes = derive_lanes(self.lanes, self.calls, members, machines, is_near, serial)
-        if lanes is None or p2p is None:
+        is_on_node = len(machines) == 1 and self._options.transport != "ucx"
+        queues = derive_queues(self.queues, self.calls, members, machines, is_on_node, serial)
+        if queues is None or p2p is None:
             return None
         logs = self.calls.is_logged
-        return Connection(self._options, p2p, lanes, machines, serial, self._no_requests, logs)
+        return Connection(self._options, p2p, queues, machines, serial, self._no_requests, logs)
 
     def as_parent(self, comm: MPI.Intracomm) -> Parent:
-        return Parent(comm, self.lanes.collectives.team)
+        return Parent(comm, self.queues.collectives.team)
 
     def describe(self) -> str:
-        return self.lanes.collectives.team.transport.describe()
+        return self.queues.collectives.team.transport.describe()
 
-    def crew(self, boot: Bootstrap) -> Crew:
+    def context(self, boot: Bootstrap) -> GpuContext:
         """Collective: the ranks' GPUs, with the engine that they agree on at the first call."""
         if len(set(boot.share(self.serial))) > 1:
             raise Error(
                 "two wrappers of one MPI communicator are setting up their GPUs at once, and MPI "
                 "cannot tell them apart. Make their first GPU calls in turn, or use Dup()."
             )
-        self._crew = self._crew or Crew(boot, self.lanes.machine)
-        return self._crew
+        self._context = self._context or GpuContext(boot, self.queues.machine)
+        return self._context
 
     def close(self, reason: str, orderly: bool) -> None:
         try:
@@ -134,34 +135,34 @@ class Connection:
             reason, orderly = f"gave up freeing the communicator with {error!r}", False
             raise
         finally:
-            self.lanes.collectives.close(reason, orderly)
-            self.lanes.messages.close(reason, orderly)
+            self.queues.collectives.close(reason, orderly)
+            self.queues.messages.close(reason, orderly)
 
 
 def _join(
-    boot: Bootstrap, options: Options, machines: Machines, crowded: bool
-) -> tuple[Lanes, Machines]:
+    boot: Bootstrap, options: Options, machines: Machines, oversubscribed: bool
+) -> tuple[Queues, Machines]:
     """Ranks that cannot share memory each count as a machine."""
     transport, timeout = options.transport, options.timeout
     alone = [[rank] for rank in range(boot.size)]
     try:
         if transport == "ucx":
-            return join_network(boot, alone, crowded, timeout, demands_ucx=True), alone
+            return join_network(boot, alone, oversubscribed, timeout, demands_ucx=True), alone
         if len(machines) == 1:
-            return join_machine(boot, transport, crowded, timeout), machines
+            return join_machine(boot, transport, oversubscribed, timeout), machines
         if transport != "auto":
             raise SetupError("the communicator spans machines")
-        return join_network(boot, machines, crowded, timeout), machines
+        return join_network(boot, machines, oversubscribed, timeout), machines
     except SetupError as error:
         if transport != "auto":
             raise Error(
                 f"transport {transport!r} is unusable: {error}. With transport='auto', a "
                 "communicator uses the best that works."
             ) from None
-        lanes = join_network(boot, alone, crowded, timeout)
+        queues = join_network(boot, alone, oversubscribed, timeout)
         if boot.rank == 0:
             warnings.warn(f"sdmacoll shares no memory: {error}", RuntimeWarning, stacklevel=5)
-        return lanes, alone
+        return queues, alone
 
 
 def _among(machines: Machines, members: list[int]) -> Machines:

@@ -9,17 +9,17 @@ from mpi4py import MPI
 
 from .._base.bootstrap import Bootstrap
 from .._base.errors import Error, MismatchError
+from .._core.call.operation import Operation
 from .._core.gpu.window import GpuWindow
 from .._core.rma.executor import WindowExecutor
-from .._core.call.operation import Operation
-from .._core.runtime.team import Team, part_bytes
 from .._core.rma.window import Tally, Window
+from .._core.runtime.team import Team, part_bytes
 from .._transport.net.connect import fresh_ids, share_window
 from .._transport.net.transport import NetTransport
 from . import cupy_arrays
 from .arrays import ArraySpec
 from .connection import Connection
-from .queues import Lanes, machine_segment
+from .queues import Queues, machine_segment
 from .rendezvous import rendezvous
 
 MOST_SIGNALS = 1 << 16
@@ -51,12 +51,12 @@ def open_window(
         sizes = [length * spec.dtype.itemsize for length in lengths]
         gpu = None
         if spec.on_gpu:
-            crew = connection.crew(boot)
-            executor = _share_memory(boot, connection.lanes, [0] * boot.size, 0)
-            gpu = GpuWindow(boot, executor.team, crew, sizes, signals)
+            context = connection.context(boot)
+            executor = _share_memory(boot, connection.queues, [0] * boot.size, 0)
+            gpu = GpuWindow(boot, executor.team, context, sizes, signals)
             local = gpu_array(gpu.block, spec.shape, spec.dtype)
         else:
-            executor = _share_memory(boot, connection.lanes, sizes, signals)
+            executor = _share_memory(boot, connection.queues, sizes, signals)
             local = spec.over(executor.local_bytes(spec.nbytes))
     executor.team.connection = weakref.ref(connection)
     tally.is_logged = connection.calls.is_logged
@@ -77,15 +77,17 @@ def _agree(boot: Bootstrap, spec: ArraySpec, signals: int) -> list[int]:
     return list(lengths)
 
 
-def _share_memory(boot: Bootstrap, lanes: Lanes, sizes: list[int], signals: int) -> WindowExecutor:
-    near = len(lanes.machine.near_ranks())
-    parts = [part_bytes(near, signals, nbytes) for nbytes in sizes]
-    segment = machine_segment(boot, lanes.machine, parts, user_visible=True)
-    parent = lanes.collectives.team.transport
+def _share_memory(
+    boot: Bootstrap, queues: Queues, sizes: list[int], signals: int
+) -> WindowExecutor:
+    on_node = len(queues.machine.on_node_ranks())
+    parts = [part_bytes(on_node, signals, nbytes) for nbytes in sizes]
+    segment = machine_segment(boot, queues.machine, parts, user_visible=True)
+    parent = queues.collectives.team.transport
     if isinstance(parent, NetTransport):
         parent.renumber(fresh_ids(boot))
     transport = parent.sibling()
-    team = Team("window", lanes.machine, transport, segment, signals, exposed=sizes[boot.rank])
+    team = Team("window", queues.machine, transport, segment, signals, exposed=sizes[boot.rank])
     if isinstance(transport, NetTransport):
         share_window(boot, transport)
     return WindowExecutor(team)

@@ -18,7 +18,7 @@ cdef extern from "sdmacoll/reduction.h" namespace "sdmacoll" nogil:
 
 
 cdef extern from "reduce.h" namespace "sdmacoll" nogil:
-    cdef struct Fold:
+    cdef struct LocalReduce:
         const char** sources
         char** targets
         size_t elements

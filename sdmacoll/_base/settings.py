@@ -83,7 +83,10 @@ TIMEOUT = Setting(
     "SDMACOLL_TIMEOUT", "none", _seconds, "seconds that a wait may last when Comm has no timeout"
 )
 SILENCE = Setting(
-    "SDMACOLL_SILENCE", "none", _limit, "seconds without an answer after which a far rank is lost"
+    "SDMACOLL_SILENCE",
+    "none",
+    _limit,
+    "seconds without an answer after which an off-node rank is lost",
 )
 NETWORK = Setting(
     "SDMACOLL_NETWORK", "auto", _network, "what carries calls between machines: auto, ucx or mpi"

@@ -70,7 +70,7 @@ def describe_run(comm: Comm) -> dict[str, str]:
     }
     if len(hosts := set(comm.allgather(HOST))) > 1:
         facts["machine"] += f", and {len(hosts) - 1} more host(s)"
-    if connection.lanes.machine.crowded:
+    if connection.queues.machine.oversubscribed:
         facts["note"] = "ranks outnumber CPUs, so these times include waiting for the scheduler"
     return facts
 

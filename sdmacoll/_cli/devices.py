@@ -8,7 +8,7 @@ from mpi4py import MPI
 
 from .._api.arrays import empty
 from .._api.comm import Comm
-from .._core.gpu.context import Crew
+from .._core.gpu.context import GpuContext
 from .._gpu.context import Gpu, this_gpu
 from .._gpu.discovery import load
 from .._gpu.errors import GpuError
@@ -66,12 +66,12 @@ def why_no_gpu() -> str | None:
     return next(filter(None, MPI.COMM_WORLD.allgather(reason)), None)
 
 
-def crew_of(comm: Comm) -> Crew:
+def gpu_context_of(comm: Comm) -> GpuContext:
     """Collective: set the communicator up for GPU arrays, as its first call on them does."""
     comm.Bcast(gpu_bytes.ordinary(8))
     collectives = comm._connected().calls.gpu
     assert collectives
-    return collectives.crew
+    return collectives.context
 
 
 class Cpu:
@@ -115,9 +115,9 @@ class Gpus(Cpu):
             "GPUs": "; ".join(f"rank {rank}: {gpu}" for rank, gpu in enumerate(gpus)),
         } | describe_run(comm)
         if comm._connected().serves_gpus:
-            crew = crew_of(comm)
-            facts["transport"] = f"sdma, {crew.describe()}"
-            if crew.spans_machines:
+            context = gpu_context_of(comm)
+            facts["transport"] = f"sdma, {context.describe()}"
+            if context.spans_machines:
                 facts["transport"] += "; UCX between machines, through pinned host memory"
             facts["copies"] = "the host drives p2p and nonblocking calls, with the runtime's copies"
         else:

@@ -25,7 +25,7 @@ from .._transport.net import ucx
 from .._transport.shm.copy import STREAM_TO_SELF, kernels
 from .._ucx import abi
 from .common import cpu_name, mpi_library, mpi_name, say, say_facts
-from .devices import crew_of, describe_gpu, describe_runtime, why_no_gpu
+from .devices import describe_gpu, describe_runtime, gpu_context_of, why_no_gpu
 
 _MOST_LISTED = 16
 _THREAD_LEVELS = ("SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE")
@@ -106,7 +106,7 @@ def _try_engine(engine: str) -> str:
             warnings.simplefilter("ignore")  # the lines above it have the reasons
             if not comm._connected().serves_gpus:
                 return f"not usable: {comm._connected().describe()}"
-            name = crew_of(comm).name
+            name = gpu_context_of(comm).name
             return f"uses {name}" if engine == "auto" else "usable, on GPU arrays"
     except (Error, MemoryError) as error:
         return f"not usable: {error}"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from mpi4py import MPI
 
-from . import exchanges, overlap, personalized as personal, sums, workloads
+from . import exchanges, overlap, personalized, sums, workloads
 
 OPERATIONS: dict[str, Callable[[MPI.Intracomm, int, workloads.Allocator], workloads.Workload]] = {
     "allgather": workloads.Allgather,
@@ -15,12 +15,12 @@ OPERATIONS: dict[str, Callable[[MPI.Intracomm, int, workloads.Allocator], worklo
     "reduce": sums.Reduce,
     "reduce_scatter": sums.ReduceScatter,
     "reduce_scatter_block": sums.ReduceScatterBlock,
-    "alltoall": personal.Alltoall,
-    "alltoallv": personal.Alltoallv,
-    "gather": personal.Gather,
-    "gatherv": personal.Gatherv,
-    "scatter": personal.Scatter,
-    "scatterv": personal.Scatterv,
+    "alltoall": personalized.Alltoall,
+    "alltoallv": personalized.Alltoallv,
+    "gather": personalized.Gather,
+    "gatherv": personalized.Gatherv,
+    "scatter": personalized.Scatter,
+    "scatterv": personalized.Scatterv,
     "iallgather": workloads.Iallgather,
     "p2p": exchanges.Messages,
     "put_signal": exchanges.put_signal,

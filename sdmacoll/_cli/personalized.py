@@ -8,7 +8,7 @@ from mpi4py import MPI
 from .workloads import Allocator, Workload, as_int32, local_copies, uneven
 
 
-class Personal(Workload):
+class Personalized(Workload):
     """Rooted calls have root 0."""
 
     def __init__(self, comm: MPI.Intracomm, nbytes: int, allocate: Allocator) -> None:
@@ -37,12 +37,12 @@ class Personal(Workload):
         return []
 
 
-class Gather(Personal):
+class Gather(Personalized):
     def block(self, sender: int, receiver: int) -> int:
         return self._nbytes * (receiver == 0)
 
 
-class Scatter(Personal):
+class Scatter(Personalized):
     def block(self, sender: int, receiver: int) -> int:
         return self._nbytes * (sender == 0)
 
@@ -50,7 +50,7 @@ class Scatter(Personal):
         return self.comm.size - 1
 
 
-class Alltoall(Personal):
+class Alltoall(Personalized):
     def block(self, sender: int, receiver: int) -> int:
         return self._nbytes
 
@@ -74,7 +74,7 @@ class Scatterv(Scatter):
         return [data, counts] if data is self.input else data
 
 
-class Alltoallv(Personal):
+class Alltoallv(Personalized):
     def block(self, sender: int, receiver: int) -> int:
         return uneven(self._nbytes, (sender + receiver) % self.comm.size, self.comm.size)
 

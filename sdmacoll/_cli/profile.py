@@ -14,8 +14,8 @@ from mpi4py import MPI
 from .._api.comm import Cartcomm, Comm, Distgraphcomm, Graphcomm
 from .._base import lifecycle
 from .._base.errors import Error
-from .._core.dispatch.passthrough.requests import MpiRequest
 from .._core.dispatch.methods import Collectives
+from .._core.dispatch.passthrough.requests import MpiRequest
 from .._core.runtime.requests import Request
 from .profile_report import Totals, write_report
 from .profile_waits import Entries, Waits

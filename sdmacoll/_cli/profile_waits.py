@@ -19,6 +19,7 @@ Site = tuple[str, str, str, int]  # a call, its path, and the file and line that
 Key = tuple[int, int, int]  # the waiter's site, the late rank in COMM_WORLD, and that rank's site
 
 _COMPARED_AT_ONCE = 1024
+_CLOCK_SLACK = 0.1  # of a call's time
 _LABEL = "the profiler's comparison of times"
 
 
@@ -66,7 +67,10 @@ class Entries:
 
     def take(self, now: float) -> NDArray[np.float64]:
         rows, self._rows = np.array(self._rows).reshape(-1, 4), array("d")
-        rows[:, :2] -= 0 if self._shares_clock else now
+        if not self._shares_clock:
+            rows[:, :2] -= now
+            # The clocks agree only roughly, so the entry that ended a wait may seem to follow it.
+            rows[:, 1] += _CLOCK_SLACK * (rows[:, 1] - rows[:, 0])
         return rows
 
 

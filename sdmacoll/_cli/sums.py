@@ -81,7 +81,7 @@ class Allreduce(Sum):
         return 2 * super().bus_share()
 
     def floors(self) -> list[Workload]:
-        """Folding a slice from every input into every output moves the bytes of one copy."""
+        """Reducing a slice from every input into every output moves the bytes of one copy."""
         return Workload.floors(self)
 
 

@@ -9,7 +9,7 @@ from .engine import CLOSE_SECONDS, Engine
 from .errors import QueueError
 from .kfd import Driver, DriverQueue
 from .runtime import Runtime
-from .scratch import Workbench, poll
+from .scratch import Scratch, poll
 
 RING_BYTES = 1 << 20
 PROOF_SECONDS = 5.0
@@ -43,7 +43,7 @@ class HardwareEngine(Engine):
         with ExitStack() as undo:
             self._driver = Driver(self._node.gpu_id)
             undo.callback(self._driver.close)
-            self._bench = Workbench(runtime, device)
+            self._bench = Scratch(runtime, device)
             undo.pop_all()
 
     def try_queue(self, pci_bus_id: str) -> DriverQueue:

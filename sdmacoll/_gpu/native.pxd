@@ -29,14 +29,14 @@ cdef extern from "sdmacoll/exchange.h" namespace "sdmacoll" nogil:
     cdef enum Reach:
         kAllSteps, kBlockedStep, kFailedStep
 
-    cdef struct Greeting:
+    cdef struct Handshake:
         u64 round
 
     cdef struct Neighbour:
-        const Greeting* incoming
-        Greeting* outgoing
+        const Handshake* incoming
+        Handshake* outgoing
         u64 round
-        u64 far
+        u64 off_node
 
     cdef struct Exchange:
         Link* links
@@ -53,7 +53,7 @@ cdef extern from "sdmacoll/exchange.h" namespace "sdmacoll" nogil:
 
 
 cdef extern from "sdmacoll/window_call.h" namespace "sdmacoll" nogil:
-    const u64 kWindowPut, kWindowWait, kWindowQuiet, kWindowPutAndQuiet, kWindowFarGet
+    const u64 kWindowPut, kWindowWait, kWindowQuiet, kWindowPutAndQuiet, kWindowOffNodeGet
 
     cdef struct WindowPeer:
         u64 data
@@ -96,10 +96,10 @@ cdef extern from "sdmacoll/strided.h" namespace "sdmacoll" nogil:
         u32 blocks
 
 
-cdef extern from "sdmacoll/fold.h" namespace "sdmacoll" nogil:
-    const u32 kFoldBlock
+cdef extern from "sdmacoll/local_reduce.h" namespace "sdmacoll" nogil:
+    const u32 kReduceBlock
 
-    cdef struct GpuFold:
+    cdef struct GpuReduce:
         u64 sources
         u64 stride
         u64 own

@@ -9,7 +9,7 @@ from .errors import GpuError
 from .kernels import kernels
 from .proxy_thread import CONTROL_BYTES, ProxyThread, control_words
 from .runtime import Runtime
-from .scratch import Workbench, poll
+from .scratch import Scratch, poll
 
 RING_BYTES = 64 << 10
 PROBE_SECONDS = 2.0
@@ -29,7 +29,7 @@ class ProxyEngine(Engine):
         self._numbers = itertools.count(_OURS + 1)
         self._probed = False
         self.probe_failure: str | None = None  # why serves_kernels() is false
-        self._bench = Workbench(runtime, device)
+        self._bench = Scratch(runtime, device)
         self._warm_up()
         self.thread = ProxyThread(runtime, device, self._bench.stream)
 

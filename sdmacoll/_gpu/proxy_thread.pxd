@@ -11,7 +11,7 @@ cdef extern from "proxy_engine.h" namespace "sdmacoll" nogil:
         u64 rptr
         u64 quiets_done
 
-    cdef cppclass Errand:
+    cdef cppclass ProxyOp:
         pass
 
     cdef cppclass NativeProxy "sdmacoll::ProxyThread":
@@ -27,7 +27,7 @@ cdef extern from "proxy_engine.h" namespace "sdmacoll" nogil:
         const Queue* create_host_queue(u64 nbytes) except +
         void register_signals(
             u64 owner, u64 device_address, u64 host_address, u64 nbytes, Bell* bell) except +
-        void add_errand(Errand* errand) except +
+        void add_proxy_op(ProxyOp* proxy_op) except +
         void unregister(u64 owner) noexcept
         bool idle() noexcept
         void request_stop() noexcept

@@ -20,8 +20,8 @@ cdef class ProxyThread:
     def create_host_queue(self, u64 nbytes):
         return <u64>self.native.create_host_queue(nbytes)
 
-    def add_errand(self, u64 errand):
-        self.native.add_errand(<Errand*>errand)
+    def add_proxy_op(self, u64 proxy_op):
+        self.native.add_proxy_op(<ProxyOp*>proxy_op)
 
     def register_signals(self, u64 owner, u64 device_address, u64 host_address, u64 nbytes,
                          u64 bell):

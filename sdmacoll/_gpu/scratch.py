@@ -43,7 +43,7 @@ class Pinned:
     device: int
 
 
-class Workbench:
+class Scratch:
     """Use it with its device current. It frees nothing before `close`: that waits for kernels."""
 
     def __init__(self, runtime: Runtime, device: int) -> None:

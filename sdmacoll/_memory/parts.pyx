@@ -109,13 +109,13 @@ cdef class Parts:
 def join_parts(Part own, list processes, list offsets, int rank, u64 first):
     """The first so many bytes of each near rank's part, and the rest."""
     cdef Parts front = Parts(), back = Parts()
-    cdef int seat = sum([process.heap is not None for process in processes[:rank]])
+    cdef int local_rank = sum([process.heap is not None for process in processes[:rank]])
     cdef u64 address
     addresses = [0] * len(processes)
     for peer, process in enumerate(processes):
         if process.heap is not None:
             address = (<Arenas>process.heap).address_of(offsets[peer])
-            own.marks.push_back(<u64*>address + seat)
+            own.marks.push_back(<u64*>address + local_rank)
             addresses[peer] = address + own.start
     front.own, front.addresses, front.sizes = own, addresses, [first] * len(processes)
     back.own, back.addresses, back.sizes = own, addresses, [own.nbytes - first] * len(processes)

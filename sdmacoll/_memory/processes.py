@@ -27,10 +27,10 @@ class Machine:
 
     rank: int
     processes: list[Process]
-    crowded: bool  # they outnumber their CPUs
+    oversubscribed: bool  # they outnumber their CPUs
     timeout: float | None
 
-    def near_ranks(self) -> list[int]:
+    def on_node_ranks(self) -> list[int]:
         return [rank for rank, process in enumerate(self.processes) if process.heap]
 
 

@@ -42,6 +42,6 @@ cdef class Transport:
     cdef void unregister(self) noexcept nogil
     cdef void settle(self) noexcept nogil
     cdef void detach(self) noexcept nogil
-    cdef bint attend(self) noexcept nogil
-    cdef void stop_attending(self) noexcept nogil
+    cdef bint progress_inline(self) noexcept nogil
+    cdef void stop_polling(self) noexcept nogil
     cdef str fault(self)

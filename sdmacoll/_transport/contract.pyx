@@ -26,11 +26,11 @@ cdef class Transport:
     cdef void detach(self) noexcept nogil:
         """Settle, and let go of the segment."""
 
-    cdef bint attend(self) noexcept nogil:
+    cdef bint progress_inline(self) noexcept nogil:
         """Lend a waiting thread to the transport's background work. Returns whether any moved."""
         return False
 
-    cdef void stop_attending(self) noexcept nogil:
+    cdef void stop_polling(self) noexcept nogil:
         """That thread is going to sleep."""
 
     cdef str fault(self):

@@ -1,7 +1,7 @@
 """Runs a plan's kReduce and kStore steps on the CPU, whichever transport moves the bytes."""
 
 from .._base.native cimport kReduce, kStore, piece_bytes, piece_of
-from .._base.reduction cimport Fold, element_bytes
+from .._base.reduction cimport LocalReduce, element_bytes
 from .shm.copy cimport streams
 from .shm.reduce cimport reduce
 
@@ -10,9 +10,9 @@ cdef extern from "<alloca.h>" nogil:
     void* alloca(size_t nbytes) noexcept
 
 
-cdef u32 fold(
+cdef u32 local_reduce(
         const Plan* plan, const Step* first, u32 round, const Link* links, int rank) noexcept nogil:
-    """Run the fold that starts at `first`, in one pass. Returns how many steps it has."""
+    """Run the reduction that starts at `first`, in one pass. Returns how many steps it has."""
     cdef const Step* end = plan.steps + plan.count
     cdef const Step* step = first
     cdef char** places = <char**>alloca((end - first) * sizeof(char*))
@@ -26,14 +26,14 @@ cdef u32 fold(
     while step != end and step.kind == kStore:
         target = <char*>piece_of(
             plan[0], step[0], round, links[step.peer], step.target, step.target_offset)
-        # A line that the fold has just read is in our cache already.
+        # A line that the reduction has just read is in our cache already.
         if (streamed == targets and streams(plan, step, rank)
                 and not (step.peer < sources and places[step.peer] == target)):
             streamed += 1
         places[sources + targets] = target
         targets += 1
         step += 1
-    cdef Fold work = Fold(
+    cdef LocalReduce work = LocalReduce(
         sources=<const char**>places, targets=places + sources,
         elements=piece_bytes(plan[0], first[0], round) // element_bytes(plan.reduction),
         source_count=sources, target_count=targets, streamed=streamed, ranks=sources,

@@ -3,24 +3,24 @@ from typing import TypeAlias
 from .worker import Endpoint, Listener, Worker
 
 # A ticket, a status and a length. Ticket 0 means that the operation has ended already.
-Receipt: TypeAlias = tuple[int, int, int]
+Completion: TypeAlias = tuple[int, int, int]
 
-class Switchboard:
+class RequestTable:
     def __init__(self, worker: Worker) -> None: ...
-    def send(self, endpoint: Endpoint, data: memoryview, tag: int | None) -> Receipt:
+    def send(self, endpoint: Endpoint, data: memoryview, tag: int | None) -> Completion:
         """Without a tag, send on the stream."""
-    def receive(self, data: memoryview | None, tag: int) -> Receipt:
+    def receive(self, data: memoryview | None, tag: int) -> Completion:
         """A message that does not fit (none fits None) stays, and gives TOO_LONG and its length."""
     def discard(self, tag: int) -> None: ...
-    def receive_stream(self, endpoint: Endpoint, data: bytearray) -> Receipt:
+    def receive_stream(self, endpoint: Endpoint, data: bytearray) -> Completion:
         """Fill `data`. Only closing the endpoint cancels it."""
-    def watch_failure(self, endpoint: Endpoint) -> Receipt: ...
-    def watch_clients(self, listener: Listener) -> Receipt: ...
-    def flush(self, endpoint: Endpoint) -> Receipt: ...
-    def close(self, endpoint: Endpoint, force: bool) -> Receipt: ...
-    def withdraw(self, ticket: int, abandon: bool = False) -> bool:
+    def watch_failure(self, endpoint: Endpoint) -> Completion: ...
+    def watch_clients(self, listener: Listener) -> Completion: ...
+    def flush(self, endpoint: Endpoint) -> Completion: ...
+    def close(self, endpoint: Endpoint, force: bool) -> Completion: ...
+    def withdraw(self, request_id: int, abandon: bool = False) -> bool:
         """Forget an operation that UCX has not started, or with `abandon` any that is left."""
-    def turn(self) -> list[Receipt] | None:
+    def turn(self) -> list[Completion] | None:
         """Progress, and return what has ended. None means that nothing happened."""
     def arm(self) -> bool:
         """Whether it is safe to sleep on the worker's descriptor."""

@@ -39,8 +39,8 @@ cdef inline long long nanoseconds() noexcept nogil:
     return now.tv_sec * 1_000_000_000LL + now.tv_nsec
 
 
-cdef struct Entry:
-    uint64_t ticket
+cdef struct Slot:
+    uint64_t request_id
     Awaited awaited
     void* subject  # the request, the buffer, the endpoint or the listener
     uint64_t tag
@@ -48,21 +48,21 @@ cdef struct Entry:
     Status status
 
 
-cdef class Switchboard:
+cdef class RequestTable:
     cdef Worker worker
     cdef Calls* ucp
     cdef int descriptor
     cdef uint64_t tickets
     cdef int pause, paused_for
     cdef long long refused_since  # when UCX began to refuse sleep with nothing happening, or 0
-    cdef vector[Entry] waiting, ended  # under the worker's lock
+    cdef vector[Slot] waiting, ended  # under the worker's lock
     cdef dict subjects  # by ticket: what an entry points into
 
     def __init__(self, Worker worker not None):
         self.worker, self.ucp, self.subjects = worker, worker.ucp, {}
         self.descriptor = worker.fileno()
 
-    cdef bint advance(self, Entry* entry) noexcept nogil:
+    cdef bint advance(self, Slot* entry) noexcept nogil:
         """Whether it has ended."""
         cdef abi.TagInfo found
         cdef void* message
@@ -85,7 +85,7 @@ cdef class Switchboard:
         entry.status = settle(self.ucp, entry.subject)
         return entry.status != abi.UCS_INPROGRESS
 
-    cdef bint spin(self, Entry* entry) noexcept nogil:
+    cdef bint spin(self, Slot* entry) noexcept nogil:
         """Wait a moment for a message, where that has paid lately: it saves two loop turns."""
         if self.paused_for:
             self.paused_for -= 1
@@ -141,7 +141,7 @@ cdef class Switchboard:
         """Called with the lock, which it releases."""
         self.tickets += 1
         self.refused_since = 0
-        cdef Entry entry = Entry(self.tickets, awaited, subject, tag, length, abi.UCS_OK)
+        cdef Slot entry = Slot(self.tickets, awaited, subject, tag, length, abi.UCS_OK)
         cdef bint ended
         with nogil:
             ended = awaited != FAILURE and self.advance(&entry)
@@ -152,8 +152,8 @@ cdef class Switchboard:
             self.worker.lock.unlock()
         if ended:
             return 0, entry.status, entry.length
-        self.subjects[entry.ticket] = keep
-        return entry.ticket, 0, 0
+        self.subjects[entry.request_id] = keep
+        return entry.request_id, 0, 0
 
     def send(self, Endpoint endpoint not None, data, tag):
         cdef Py_buffer view
@@ -225,12 +225,12 @@ cdef class Switchboard:
         self.worker.acquire()
         return self.enter(REQUEST, outcome, endpoint, 0, 0)
 
-    def withdraw(self, uint64_t ticket, bint abandon=False):
+    def withdraw(self, uint64_t request_id, bint abandon=False):
         cdef size_t index
         cdef bint withdrawn = False, started = False
         self.worker.acquire()
         for index in range(self.waiting.size()):
-            if self.waiting[index].ticket == ticket:
+            if self.waiting[index].request_id == request_id:
                 started = self.waiting[index].awaited == REQUEST
                 withdrawn = abandon or not started
                 if withdrawn and started:
@@ -240,11 +240,11 @@ cdef class Switchboard:
                 break
         self.worker.lock.unlock()
         if withdrawn and not started:  # UCX still knows the buffer of an abandoned request
-            del self.subjects[ticket]
+            del self.subjects[request_id]
         return withdrawn
 
     def turn(self):
-        cdef vector[Entry] ended
+        cdef vector[Slot] ended
         cdef bint moved
         self.worker.acquire()
         with nogil:
@@ -255,8 +255,8 @@ cdef class Switchboard:
             return None
         results = []
         for entry in ended:
-            del self.subjects[entry.ticket]
-            results.append((entry.ticket, entry.status, entry.length))
+            del self.subjects[entry.request_id]
+            results.append((entry.request_id, entry.status, entry.length))
         return results
 
     def arm(self):

@@ -15,7 +15,7 @@ from ._tensors import flat, is_dense, op_of, plain
 Step = tuple[str, tuple[Any, ...]]  # a blocking method of Comm, and its arguments
 
 
-class Call:
+class TensorCall:
     """Every tensor is taken before anything is sent, so a bad one leaves the group usable."""
 
     __slots__ = ("copies", "steps", "stream")

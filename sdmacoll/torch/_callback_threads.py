@@ -31,9 +31,9 @@ class Route:
         self._dispatch()
 
     def _dispatch(self) -> None:
-        while self._calls and not _crew.is_dismissed and self._is_served.acquire(blocking=False):
+        while self._calls and not _pool.is_dismissed and self._is_served.acquire(blocking=False):
             if self._calls:
-                return _crew.run(self._serve)
+                return _pool.run(self._serve)
             self._is_served.release()
         return None
 
@@ -45,10 +45,10 @@ class Route:
             self._is_served.release()
             self._dispatch()
             if report:
-                _crew.report(report)
+                _pool.report(report)
 
 
-class _Crew:
+class _Pool:
     """Not a ThreadPoolExecutor, whose exit hook would wait for a call that never ends."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class _Crew:
         try:
             self._idle.pop()
         except IndexError:
-            start_thread(self._work, "courier")
+            start_thread(self._work, "callback_thread")
         self._errands.put(errand)
 
     def report(self, report: Action) -> None:
@@ -88,6 +88,6 @@ class _Crew:
             self._idle.append(None)
 
 
-_crew = _Crew()
-lifecycle.at_exit(_crew.dismiss)
-lifecycle.after_fork(_crew.forget_parent)
+_pool = _Pool()
+lifecycle.at_exit(_pool.dismiss)
+lifecycle.after_fork(_pool.forget_parent)

@@ -14,7 +14,7 @@ from torch._C import _distributed_c10d as c10d
 from .._api.comm import Comm
 from .._base.errors import Error
 from . import _operations as operations
-from ._call import Call, deliver
+from ._call import TensorCall, deliver
 from ._callback_threads import Route
 from ._memory import empty
 from ._quirks import native_for_join, untraced, with_short_forms
@@ -48,7 +48,7 @@ class Group(dist.ProcessGroup):
         return self._comm.stats()
 
     def _run(self, operation: Operation, is_async: bool, result: Tensors, *arguments: Any) -> Work:
-        call, comm = Call(), self._comm
+        call, comm = TensorCall(), self._comm
         try:
             if not self.handle:
                 raise Error("the process group has been destroyed")
@@ -66,7 +66,7 @@ class Group(dist.ProcessGroup):
             deliver(call.copies)
         return _FINISHED
 
-    def _start(self, operation: Operation, call: Call, result: Tensors) -> Work:
+    def _start(self, operation: Operation, call: TensorCall, result: Tensors) -> Work:
         is_message = operation in (operations.send, operations.recv)
         owner = self._comm.p2p if is_message else self._comm
         with self._starting:

@@ -1,4 +1,4 @@
-"""torch's collectives in terms of a Comm's. Each function adds its steps to a Call."""
+"""torch's collectives in terms of a Comm's. Each function adds its steps to a TensorCall."""
 
 import math
 from collections.abc import Sequence
@@ -8,27 +8,27 @@ from mpi4py import MPI
 from torch import Tensor
 
 from .._api.comm import Comm
-from ._call import Call
+from ._call import TensorCall
 from ._tensors import op_of
 
 Tensors = Sequence[Tensor]
 
 
-def barrier(call: Call, comm: Comm) -> None:
+def barrier(call: TensorCall, comm: Comm) -> None:
     call.add("Barrier")
 
 
-def broadcast(call: Call, comm: Comm, tensors: Tensors, root: int) -> None:
+def broadcast(call: TensorCall, comm: Comm, tensors: Tensors, root: int) -> None:
     for tensor in tensors:
         call.add("Bcast", call.source(tensor) if comm.rank == root else call.target(tensor), root)
 
 
-def all_reduce(call: Call, comm: Comm, tensors: Tensors, op: Any) -> None:
+def all_reduce(call: TensorCall, comm: Comm, tensors: Tensors, op: Any) -> None:
     for tensor in tensors:
         call.add("Allreduce", *call.reduced(tensor, op))
 
 
-def reduce(call: Call, comm: Comm, tensors: Tensors, op: Any, root: int) -> None:
+def reduce(call: TensorCall, comm: Comm, tensors: Tensors, op: Any, root: int) -> None:
     for tensor in tensors:
         if comm.rank == root:
             call.add("Reduce", *call.reduced(tensor, op), root)
@@ -37,13 +37,13 @@ def reduce(call: Call, comm: Comm, tensors: Tensors, op: Any, root: int) -> None
             call.add("Reduce", call.source(tensor, factor), None, ours, root)
 
 
-def all_gather_single(call: Call, comm: Comm, outputs: Tensors, inputs: Tensors) -> None:
+def all_gather_single(call: TensorCall, comm: Comm, outputs: Tensors, inputs: Tensors) -> None:
     for output, part in zip(outputs, inputs, strict=True):
         _check_whole(comm, output, "output", part)
         call.add("Allgather", call.source(part), call.target(output))
 
 
-def all_gather(call: Call, comm: Comm, outputs: Sequence[Tensors], inputs: Tensors) -> None:
+def all_gather(call: TensorCall, comm: Comm, outputs: Sequence[Tensors], inputs: Tensors) -> None:
     for parts, own in zip(outputs, inputs, strict=True):
         counts = _counts(comm, parts, "output", own)
         if min(counts) == max(counts):
@@ -53,7 +53,7 @@ def all_gather(call: Call, comm: Comm, outputs: Sequence[Tensors], inputs: Tenso
 
 
 def reduce_scatter_single(
-    call: Call, comm: Comm, outputs: Tensors, inputs: Tensors, op: Any
+    call: TensorCall, comm: Comm, outputs: Tensors, inputs: Tensors, op: Any
 ) -> None:
     for output, whole in zip(outputs, inputs, strict=True):
         _check_whole(comm, whole, "input", output)
@@ -62,7 +62,7 @@ def reduce_scatter_single(
 
 
 def reduce_scatter(
-    call: Call, comm: Comm, outputs: Tensors, inputs: Sequence[Tensors], op: Any
+    call: TensorCall, comm: Comm, outputs: Tensors, inputs: Sequence[Tensors], op: Any
 ) -> None:
     for output, parts in zip(outputs, inputs, strict=True):
         counts = _counts(comm, parts, "input", output)
@@ -70,7 +70,9 @@ def reduce_scatter(
         call.add("Reduce_scatter", call.joined(parts, factor), call.target(output), counts, ours)
 
 
-def gather(call: Call, comm: Comm, outputs: Sequence[Tensors], inputs: Tensors, root: int) -> None:
+def gather(
+    call: TensorCall, comm: Comm, outputs: Sequence[Tensors], inputs: Tensors, root: int
+) -> None:
     for index, own in enumerate(inputs):
         whole = None
         if comm.rank == root:
@@ -78,7 +80,9 @@ def gather(call: Call, comm: Comm, outputs: Sequence[Tensors], inputs: Tensors, 
         call.add("Gather", call.source(own), whole, root)
 
 
-def scatter(call: Call, comm: Comm, outputs: Tensors, inputs: Sequence[Tensors], root: int) -> None:
+def scatter(
+    call: TensorCall, comm: Comm, outputs: Tensors, inputs: Sequence[Tensors], root: int
+) -> None:
     for index, own in enumerate(outputs):
         whole = None
         if comm.rank == root:
@@ -87,7 +91,7 @@ def scatter(call: Call, comm: Comm, outputs: Tensors, inputs: Sequence[Tensors],
 
 
 def all_to_all_single(
-    call: Call,
+    call: TensorCall,
     comm: Comm,
     output: Tensor,
     source: Tensor,
@@ -101,19 +105,19 @@ def all_to_all_single(
     call.add("Alltoallv", [call.source(source), sent], [call.target(output), received])
 
 
-def all_to_all(call: Call, comm: Comm, outputs: Tensors, inputs: Tensors) -> None:
+def all_to_all(call: TensorCall, comm: Comm, outputs: Tensors, inputs: Tensors) -> None:
     _check_length(comm, inputs, "input")
     own = inputs[comm.rank]
     sent, received = _counts(comm, inputs, "input", own), _counts(comm, outputs, "output", own)
     call.add("Alltoallv", [call.joined(inputs), sent], [call.split(outputs), received])
 
 
-def send(call: Call, comm: Comm, tensors: Tensors, peer: int, tag: int) -> None:
+def send(call: TensorCall, comm: Comm, tensors: Tensors, peer: int, tag: int) -> None:
     for tensor in tensors:
         call.add("Send", call.source(tensor), _peer(comm, peer), _tag(tag))
 
 
-def recv(call: Call, comm: Comm, tensors: Tensors, peer: int | None, tag: int) -> None:
+def recv(call: TensorCall, comm: Comm, tensors: Tensors, peer: int | None, tag: int) -> None:
     source = MPI.ANY_SOURCE if peer is None else _peer(comm, peer)
     for tensor in tensors:  # a shorter message leaves the rest as it was
         call.add("Recv", call.target(tensor, True), source, _tag(tag))

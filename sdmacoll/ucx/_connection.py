@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._ucx import abi, worker
-from ._driver import Driver, Operation
+from ._driver import Driver, PendingRequest
 from ._tags import GREETING, digest, fresh, is_ours, reserved
 
 GRACE_SECONDS = 0.5  # for a cancelled transfer to end by itself
@@ -25,8 +25,8 @@ class Connection:
         self.lost = False  # the peer ended it, and what had arrived can still be read
         self.has_raised = False  # an operation can fail before UCX reports the end
         self._endpoint = endpoint
-        self._operations: set[Operation] = set()
-        self._flush: Operation | None = None
+        self._operations: set[PendingRequest] = set()
+        self._flush: PendingRequest | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._disconnecting = False
         self._gone = asyncio.Event()
@@ -75,8 +75,8 @@ class Connection:
             if self._disconnecting:
                 self.driver.withdraw(self._watches[-1])
 
-    async def _succeed(self, operation: Operation) -> None:
-        if operation.ticket:
+    async def _succeed(self, operation: PendingRequest) -> None:
+        if operation.request_id:
             await self._ended(operation)
         if operation.status:
             raise self.error(operation.status)
@@ -99,9 +99,9 @@ class Connection:
         if self.ending and not self.lost:
             raise self.error()
 
-    def start(self, receipt: tuple[int, int, int]) -> Operation:
-        operation = self.driver.track(receipt, self._on_end)
-        if operation.ticket:
+    def start(self, completion: tuple[int, int, int]) -> PendingRequest:
+        operation = self.driver.track(completion, self._on_end)
+        if operation.request_id:
             self._operations.add(operation)
             if self.ending:
                 self.driver.withdraw(operation, abandon=self._gone.is_set())
@@ -115,7 +115,7 @@ class Connection:
         send = self.driver.board.send
         operations = [self.start(send(self._endpoint, data, tag)) for data in messages]
         for operation in operations:
-            if operation.ticket:
+            if operation.request_id:
                 await self.wait(operation, operations)
         for operation in operations:
             if operation.status:
@@ -123,21 +123,21 @@ class Connection:
         if self.driver.loop_is_overdue():  # not before, where a later send could overtake this one
             await asyncio.sleep(0)
 
-    async def wait(self, operation: Operation, group: Sequence[Operation] = ()) -> None:
+    async def wait(self, operation: PendingRequest, group: Sequence[PendingRequest] = ()) -> None:
         """However this ends, UCX is done with the buffers of the operation and of its group."""
         try:
             await self._ended(operation)
         except asyncio.CancelledError:
             for member in group or [operation]:
                 self.driver.withdraw(member)
-                if member.ticket:
+                if member.request_id:
                     await self.see_out(self._ended(member))
             raise
         except GeneratorExit:
             self.driver.from_finalizer(self.abort)
             raise
 
-    def _ended(self, operation: Operation) -> asyncio.Future[None]:
+    def _ended(self, operation: PendingRequest) -> asyncio.Future[None]:
         operation.waiter = asyncio.get_running_loop().create_future()
         return operation.waiter
 
@@ -202,7 +202,7 @@ class Connection:
         if self.driver.loop and not self.driver.loop.is_closed():
             self._timer = self.driver.loop.call_later(seconds, expire)
 
-    def _on_end(self, operation: Operation) -> None:
+    def _on_end(self, operation: PendingRequest) -> None:
         self._operations.discard(operation)
         if self.ending:
             self._flush_when_idle()
@@ -216,13 +216,13 @@ class Connection:
                 self.driver.track(self.driver.board.send(self._endpoint, _NOTHING, goodbye))
             self._flush = self.driver.follow(self.driver.board.flush(self._endpoint), self._flushed)
 
-    def _flushed(self, flush: Operation) -> None:
+    def _flushed(self, flush: PendingRequest) -> None:
         if flush.status or self._disconnecting or not is_ours(self.send_tag):
             self._disconnect()
         else:
             self._disconnect_after(_GOODBYE_SECONDS, "is closed")
 
-    def _on_hang_up(self, _: Operation) -> None:
+    def _on_hang_up(self, _: PendingRequest) -> None:
         if self.ending is None:
             self.ending, self.lost, self.in_use = "was lost", True, False
         self._disconnect()
@@ -236,7 +236,7 @@ class Connection:
         # Always by force: after an orderly close, UCX keeps the socket until the worker ends.
         self.driver.follow(self.driver.board.close(self._endpoint, True), self._on_gone)
 
-    def _on_gone(self, _: Operation) -> None:
+    def _on_gone(self, _: PendingRequest) -> None:
         self.driver.turn()  # takes in what UCX has completed along with the close
         for operation in list(self._operations):
             self.driver.withdraw(operation, abandon=True)

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 
 from .._ucx import abi
 from .._ucx.context import Context
-from .._ucx.request_table import Switchboard
+from .._ucx.request_table import RequestTable
 from .._ucx.worker import Worker
 
 MODES = ("thread", "blocking", "polling", "thread-polling")
@@ -41,15 +41,15 @@ class Member(Protocol):
     def abort(self) -> None: ...
 
 
-class Operation:
-    """It has ended once `ticket` is 0, and `then` is called at that moment."""
+class PendingRequest:
+    """It has ended once `request_id` is 0, and `then` is called at that moment."""
 
-    __slots__ = ("length", "status", "then", "ticket", "waiter")
+    __slots__ = ("length", "status", "then", "request_id", "waiter")
 
-    def __init__(self, ticket: int, status: int, length: int) -> None:
-        self.ticket, self.status, self.length = ticket, status, length
+    def __init__(self, request_id: int, status: int, length: int) -> None:
+        self.request_id, self.status, self.length = request_id, status, length
         self.waiter: asyncio.Future[None] | None = None
-        self.then: Callable[[Operation], None] | None = None
+        self.then: Callable[[PendingRequest], None] | None = None
 
 
 class Driver:
@@ -59,7 +59,7 @@ class Driver:
         self.context = Context(("tag", "stream", "wakeup"), options)
         try:
             self.worker = Worker(self.context)
-            self.board = Switchboard(self.worker)
+            self.board = RequestTable(self.worker)
         except BaseException:
             self.context.close()
             raise
@@ -69,7 +69,7 @@ class Driver:
         self.closed = False
         self._owner = os.getpid()
         self._descriptor = self.worker.fileno()
-        self._pending: dict[int, Operation] = {}
+        self._pending: dict[int, PendingRequest] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._never_sleeps = mode.endswith("polling")
         self._polling = self._active = False
@@ -124,19 +124,21 @@ class Driver:
             loop.remove_reader(self._descriptor)
 
     def track(
-        self, receipt: tuple[int, int, int], then: Callable[[Operation], None] | None = None
-    ) -> Operation:
+        self, completion: tuple[int, int, int], then: Callable[[PendingRequest], None] | None = None
+    ) -> PendingRequest:
         """`then` is called only if the operation has not ended yet."""
-        operation = Operation(*receipt)
-        if operation.ticket:
+        operation = PendingRequest(*completion)
+        if operation.request_id:
             operation.then = then
-            self._pending[operation.ticket] = operation
+            self._pending[operation.request_id] = operation
         self.wake()  # whatever was started may need progress, and has spoilt the arming
         return operation
 
-    def follow(self, receipt: tuple[int, int, int], then: Callable[[Operation], None]) -> Operation:
-        operation = self.track(receipt, then)
-        if not receipt[0]:
+    def follow(
+        self, completion: tuple[int, int, int], then: Callable[[PendingRequest], None]
+    ) -> PendingRequest:
+        operation = self.track(completion, then)
+        if not completion[0]:
             then(operation)
         return operation
 
@@ -148,10 +150,10 @@ class Driver:
         self._calls = 0
         return True
 
-    def withdraw(self, operation: Operation, abandon: bool = False) -> None:
+    def withdraw(self, operation: PendingRequest, abandon: bool = False) -> None:
         """End it as cancelled, if UCX has not started it."""
-        if operation.ticket and self.board.withdraw(operation.ticket, abandon):
-            self._end(operation.ticket, abi.CANCELED, 0)
+        if operation.request_id and self.board.withdraw(operation.request_id, abandon):
+            self._end(operation.request_id, abi.CANCELED, 0)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -186,13 +188,13 @@ class Driver:
 
     def turn(self) -> bool:
         ended = self.board.turn()
-        for receipt in ended or ():
-            self._end(*receipt)
+        for completion in ended or ():
+            self._end(*completion)
         return ended is not None
 
-    def _end(self, ticket: int, status: int, length: int) -> None:
-        operation = self._pending.pop(ticket)
-        operation.ticket, operation.status, operation.length = 0, status, length
+    def _end(self, request_id: int, status: int, length: int) -> None:
+        operation = self._pending.pop(request_id)
+        operation.request_id, operation.status, operation.length = 0, status, length
         waiter, then, operation.then = operation.waiter, operation.then, None
         if waiter and not waiter.done() and not waiter.get_loop().is_closed():
             waiter.set_result(None)

@@ -163,7 +163,7 @@ class Inbox:
         if connection.driver.closed:
             raise connection.error()
         operation = connection.start(connection.driver.board.receive(view, tag))
-        if operation.ticket:
+        if operation.request_id:
             try:
                 await connection.wait(operation)
             except asyncio.CancelledError:

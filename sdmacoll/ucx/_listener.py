@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from .._ucx import abi, worker
 from ._connection import Connection
-from ._driver import Driver, Operation
+from ._driver import Driver, PendingRequest
 from ._endpoint import Endpoint
 from ._silent import drop_silent_clients
 
@@ -40,7 +40,7 @@ class Acceptor:
             ) from None
         self.ip, self.port, self.in_use = ip, self._listener.port, True
         self._driver, self._timeout, self._wrap, self._handler = driver, timeout, wrap, handler
-        self._watch: Operation | None = None
+        self._watch: PendingRequest | None = None
         self._timer: asyncio.TimerHandle | None = None
         driver.members.add(self)
         driver.on_attach.add(self._start)
@@ -53,10 +53,10 @@ class Acceptor:
     def _start(self) -> None:
         if self.in_use:
             self._sweep_later()
-            if not (self._watch and self._watch.ticket):
+            if not (self._watch and self._watch.request_id):
                 self._accept()
 
-    def _accept(self, _: Operation | None = None) -> None:
+    def _accept(self, _: PendingRequest | None = None) -> None:
         while self.in_use and self._driver.loop:
             try:
                 endpoint = self._listener.accept()
@@ -67,9 +67,9 @@ class Acceptor:
                 peer = f"a client of port {self.port}"
                 self._driver.spawn(self._serve(Connection(self._driver, endpoint, peer)))
                 continue
-            receipt = self._driver.board.watch_clients(self._listener)
-            self._watch = self._driver.track(receipt, self._accept)
-            if self._watch.ticket:
+            completion = self._driver.board.watch_clients(self._listener)
+            self._watch = self._driver.track(completion, self._accept)
+            if self._watch.request_id:
                 return
 
     async def _serve(self, connection: Connection) -> None:

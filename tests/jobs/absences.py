@@ -15,7 +15,7 @@ import pytest
 from mpi4py import MPI
 
 import sdmacoll
-from sdmacoll._api import queues as lanes
+from sdmacoll._api import queues
 from sdmacoll._base.abort import abort
 from sdmacoll._base.bootstrap import Bootstrap
 
@@ -44,7 +44,7 @@ def goes_in_set_up(what, how):
     comm = sdmacoll.Comm(WORLD)
     call = {"Split": comm.Split, "window": lambda: comm.window(5)}[what]
     if RANK == 1:
-        step = {"Split": (lanes, "_share"), "window": (Bootstrap, "share")}[what]
+        step = {"Split": (queues, "_share"), "window": (Bootstrap, "share")}[what]
         with mock.patch.object(*step, go), pytest.raises(KeyboardInterrupt):
             call()
     else:
@@ -136,7 +136,7 @@ def shm_bytes():
     return usage.f_blocks * usage.f_frsize
 
 
-def crowded():
+def oversubscribed():
     """In CPU time, which other jobs do not inflate. Spinning would cost a time slice a call."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     comm, recv = sdmacoll.Comm(WORLD), np.zeros(8 * SIZE, np.uint8)

@@ -9,7 +9,7 @@ from mpi4py import MPI
 import sdmacoll
 from sdmacoll._cli.gpu_bytes import GpuBytes
 from sdmacoll._cli.launch import launch
-from sdmacoll._cli.selftest import fixture as bed, queues, runner
+from sdmacoll._cli.selftest import fixture, queues, runner
 
 WORLD = MPI.COMM_WORLD
 
@@ -22,7 +22,7 @@ def with_wrong_data():
     """One bit in the ring's longest transfer, and a collective that one rank sees none of."""
 
     def set_wrongly(self, data, real=GpuBytes.set):
-        if len(self) == 8 * bed.WORDS and WORLD.rank == 0:
+        if len(self) == 8 * fixture.WORDS and WORLD.rank == 0:
             data[-1] ^= 1
         real(self, data)
 
@@ -32,17 +32,17 @@ def with_wrong_data():
         if self.rank == 1:
             recv[0].set(before)
 
-    def launch_late(bed, name, blocks, *words, real=queues._launch):
+    def launch_late(fixture, name, blocks, *words, real=queues._launch):
         if name == "sdmacoll_selftest_read":  # it finds what an earlier turn left
             GpuBytes(words[0], 8).set(np.zeros(1, np.uint64))
-        return real(bed, name, blocks, *words)
+        return real(fixture, name, blocks, *words)
 
     GpuBytes.set, sdmacoll.Comm.Allgatherv, queues._launch = set_wrongly, allgatherv, launch_late
 
 
 def with_a_hang_that_holds_the_gil():
     runner._GRACE_SECONDS = 0.1
-    bed.select_gpu = lambda rank: ctypes.PyDLL(None).sleep(600)
+    fixture.select_gpu = lambda rank: ctypes.PyDLL(None).sleep(600)
 
 
 def with_rccl():

@@ -20,7 +20,7 @@ from support.paths import set_up_gpu
 
 import sdmacoll
 from sdmacoll._base.abort import abort
-from sdmacoll._core.gpu import net_proxy as bridge
+from sdmacoll._core.gpu import net_proxy
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -37,7 +37,7 @@ def bytes_received():
 def crosses_once():
     """What enters this machine, in blocks. If each rank got its own copy, there would be more."""
     machines = order.machines_of(WORLD)
-    near, count = machines.count(machines[RANK]), len(set(machines))
+    on_node, count = machines.count(machines[RANK]), len(set(machines))
 
     def enters(blocks, call, *arguments):
         before = bytes_received()
@@ -51,7 +51,7 @@ def crosses_once():
         for shared in (False, True):
             everyones, one = zeros(COUNT * SIZE, "i4", shared), zeros(COUNT, "i4", shared)
             one[:] = values(COUNT, RANK)
-            enters(SIZE - near, comm.Allgather, one, everyones)
+            enters(SIZE - on_node, comm.Allgather, one, everyones)
             enters(machines[RANK] != machines[-1], comm.Bcast, one, SIZE - 1)
             assert same(everyones, gathered(values, COUNT, SIZE))
             assert same(one, data.values(COUNT, SIZE - 1))
@@ -70,7 +70,7 @@ def goes_directly():
     """A put needs none of the runtime's copies. Then the usual calls."""
     for is_direct in (False, True):
         with (
-            mock.patch.object(bridge, "reaches_gpu_memory", return_value=is_direct),
+            mock.patch.object(net_proxy, "reaches_gpu_memory", return_value=is_direct),
             sdmacoll.Comm(WORLD, timeout=30) as comm,
             comm.window(COUNT, "i4", device="gpu") as win,
         ):
@@ -83,7 +83,7 @@ def goes_directly():
             copies = simulated_gpu.counters()["runtime_copies"] - before
             assert copies == 0 if is_direct else copies >= 8, copies
             assert same(win.local, data.values(COUNT, peer, is_direct))
-    with mock.patch.object(bridge, "reaches_gpu_memory", return_value=True):
+    with mock.patch.object(net_proxy, "reaches_gpu_memory", return_value=True):
         crosses_once()
 
 

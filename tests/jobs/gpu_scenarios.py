@@ -21,7 +21,7 @@ from support.paths import engine_of, only
 
 import sdmacoll
 from sdmacoll._gpu import hardware, proxy
-from sdmacoll._gpu.scratch import Workbench
+from sdmacoll._gpu.scratch import Scratch
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -52,8 +52,8 @@ def two_communicators(mishap=None):
     if os.environ.get("SIMGPU_DOORBELLS") == "dead":
         hardware.PROOF_SECONDS = 0.5
     if mishap and RANK == 1:  # its copies queue behind the kernel that waits for them
-        real = Workbench.new_stream
-        Workbench.new_stream = lambda bench, **how: real(bench, **how) if how else bench.stream
+        real = Scratch.new_stream
+        Scratch.new_stream = lambda bench, **how: real(bench, **how) if how else bench.stream
         proxy.PROBE_SECONDS = 0.2
     warnings.simplefilter("always")
     with sdmacoll.Comm(WORLD) as comm, comm.Dup() as twin:

@@ -32,7 +32,7 @@ from support.paths import only
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
 ACROSS = (RANK + SIZE // 2) % SIZE  # on the other of two equal hosts
-LONG = 600_000  # more than one parcel holds
+LONG = 600_000  # more than one active message holds
 
 
 def until(condition):
@@ -43,7 +43,7 @@ def until(condition):
 
 
 def connects_on_first_use(comm):
-    network = comm._connected().lanes.collectives.team.transport.network
+    network = comm._connected().queues.collectives.team.transport.network
     assert network.connections() == 0
     WORLD.Barrier()
     comm.Barrier()  # in which one rank speaks for each host
@@ -112,7 +112,7 @@ def fetch_adds_give_every_value_once(comm):
         seen = [first]
         for _ in range(1999):
             seen.append(word.atomic_fetch_add(0, 1))
-            if RANK < 2:  # or the near ranks would be done before the far ones begin
+            if RANK < 2:  # or the on-node ranks would be done before the off-node ones begin
                 time.sleep(1e-5)
         everyones = np.empty(2000 * SIZE, np.int64)
         comm.Allgather(np.array(seen), everyones)
@@ -198,8 +198,8 @@ def without_need_or_means():
         assert np.array_equal(recv, gathered(block, 9, comm.size))
         return comm.stats()
 
-    with sdmacoll.Comm(WORLD.Split_type(MPI.COMM_TYPE_SHARED)) as near:
-        assert gather(near) == only("shm", 1)
+    with sdmacoll.Comm(WORLD.Split_type(MPI.COMM_TYPE_SHARED)) as on_node:
+        assert gather(on_node) == only("shm", 1)
         assert not ucx._networks
     missing = mock.patch.object(ucx, "Context", side_effect=NoUcxError("UCX was not found"))
     with missing if RANK == 1 else nullcontext(), sdmacoll.Comm(WORLD) as comm:

@@ -7,7 +7,7 @@ import numpy as np
 
 from sdmacoll._memory.arenas import own_heap
 from sdmacoll._transport.shm.copy import LocalCopy
-from sdmacoll._transport.shm.reduce import fold_arrays
+from sdmacoll._transport.shm.reduce import reduce_arrays
 
 
 def overflow():
@@ -22,10 +22,10 @@ def undefined():
 
 
 def race():
-    """Two threads fold into one array."""
+    """Two threads reduce into one array."""
     source, target = np.ones((2, 1 << 20), np.uint8)
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda _: fold_arrays((0, 0), [source, source], [target]), range(20)))
+        list(pool.map(lambda _: reduce_arrays((0, 0), [source, source], [target]), range(20)))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import numpy as np
 from mpi4py import MPI
 
 import sdmacoll
-from sdmacoll._api import connection, queues as lanes
+from sdmacoll._api import connection, queues
 from sdmacoll._base.bootstrap import Bootstrap
 from sdmacoll._memory.segment import create_segment
 
@@ -73,7 +73,7 @@ def one_call(comm, rank, turn):
         else:
             requests = [getattr(comm, f"I{name.lower()}")(*arguments)]
         if manner == 1:
-            threading.Event().wait(0.003)  # leaves the work to the mover
+            threading.Event().wait(0.003)  # leaves the work to the progress thread
         for request in requests:
             request.Wait()
     assert (recv == expected).all(), (name, turn, rank)
@@ -97,7 +97,7 @@ def main(turns):
     for transport in ("shm", "sdma"):
         meeting = [None] * RANKS, threading.Barrier(RANKS, timeout=DEADLINE)
         with (
-            mock.patch.object(lanes, "create_segment", one_mapping),
+            mock.patch.object(queues, "create_segment", one_mapping),
             mock.patch.object(connection, "machines_of", return_value=[list(range(RANKS))]),
             mock.patch.object(connection, "remember"),
             ThreadPoolExecutor(RANKS) as pool,

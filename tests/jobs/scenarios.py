@@ -159,9 +159,9 @@ def tight_limits():
 
 
 def spans_machines(path):
-    with sdmacoll.Comm(WORLD, timeout=30) as comm, comm.Split_type(MPI.COMM_TYPE_SHARED) as near:
+    with sdmacoll.Comm(WORLD, timeout=30) as comm, comm.Split_type(MPI.COMM_TYPE_SHARED) as local:
         gather(comm)
-        gather(near)
+        gather(local)
         with comm.window(4, "int64") as win:
             win.put_signal(np.arange(4) + comm.rank, (comm.rank + 1) % comm.size)
             win.wait_signal((comm.rank - 1) % comm.size, 1)
@@ -174,9 +174,11 @@ def spans_machines(path):
             WORLD.send("sent", 2)
         if comm.rank == 2:
             WORLD.recv(source=1)
-        near.Barrier()
+        local.Barrier()
         request.Wait()
-        report(f"all {comm.stats()[path]} by {path}, {near.size} near {near.stats()['shm']} by shm")
+        report(
+            f"all {comm.stats()[path]} by {path}, {local.size} local {local.stats()['shm']} by shm"
+        )
     try:
         sdmacoll.Comm(WORLD, transport="shm")
     except sdmacoll.Error as error:

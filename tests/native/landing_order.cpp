@@ -1,20 +1,20 @@
-// A zone over a fake UCX that records its calls. Each RMA call stays in progress until it is told
-// to complete, and a flush proves nothing, as on InfiniBand.
+// A net region over a fake UCX that records its calls. Each RMA call stays in progress until it is
+// told to complete, and a flush proves nothing, as on InfiniBand.
 #include <cstring>
 #include <string>
 
 #include "check.h"
+#include "net_region.h"
 #include "net_ucx.h"
-#include "zone.h"
 
 using namespace sdmacoll;
 using namespace sdmacoll::ucx;
 
 namespace {
 
-constexpr u64 kWindow = 1 << 20, kLoan = 1 << 24, kBytes = 100'000;
+constexpr u64 kWindow = 1 << 20, kRegistration = 1 << 24, kBytes = 100'000;
 
-std::string calls;  // p for a put, f for a flush, g for a get and s for a parcel
+std::string calls;  // p for a put, f for a flush, g for a get and s for an active message
 u64 read_at;
 void* read_with;
 size_t started, completed;
@@ -61,13 +61,13 @@ Calls fake_ucx() {
   return ucp;
 }
 
-// Completes what has been started, and returns the calls that this lets the zone make.
-std::string after_completion(Wire& wire) {
+// Completes what has been started, and returns the calls that this lets the net region make.
+std::string after_completion(NetWorker& worker) {
   calls.clear();
-  wire.attend();
+  worker.progress_inline();
   CHECK(calls.empty());
   completed = started;
-  wire.attend();
+  worker.progress_inline();
   return calls;
 }
 
@@ -76,31 +76,31 @@ std::string after_completion(Wire& wire) {
 int main() {
   Calls ucp = fake_ucx();
   UcxNet net(&ucp, nullptr, nullptr, nullptr, 1);
-  Wire wire(&net);
-  CHECK(wire.start(false) == UCS_OK);
-  Peer* const peer = wire.meet(2, {});
+  NetWorker worker(&net);
+  CHECK(worker.start(false) == UCS_OK);
+  Peer* const peer = worker.meet(2, {});
   peer->is_invited = peer->has_invited = true;
   Bell bell{};
   Layout layout{};
   layout.bell = &bell;
-  Zone zone(&wire, 7, 0, {nullptr, peer}, layout);
-  zone.learn_window(1, kWindow, "key");
+  NetRegion region(&worker, 7, 0, {nullptr, peer}, layout);
+  region.learn_window(1, kWindow, "key");
 
-  zone.transfer(1, true, 4096, kInWindow | 8, kBytes);
-  zone.put_signal(1, nullptr, 0, 0);
+  region.transfer(1, true, 4096, kInWindow | 8, kBytes);
+  region.put_signal(1, nullptr, 0, 0);
   CHECK(calls == "pf");
-  CHECK(after_completion(wire) == "g");
+  CHECK(after_completion(worker) == "g");
   CHECK(read_at == kWindow + 8 + kBytes - 1);
-  CHECK(after_completion(wire) == "s");
+  CHECK(after_completion(worker) == "s");
 
   calls.clear();
-  zone.put_signal(1, nullptr, 0, 0);
+  region.put_signal(1, nullptr, 0, 0);
   CHECK(calls == "s");  // with no put before it, a signal waits for nothing
 
-  const Condition landed = zone.push(1, 4096, kLoan, kBytes, &anything);
-  CHECK(after_completion(wire) == "g");
-  CHECK(read_at == kLoan + kBytes - 1 && read_with == &anything && !holds(landed));
-  CHECK(after_completion(wire) == "d");
+  const Condition landed = region.push(1, 4096, kRegistration, kBytes, &anything);
+  CHECK(after_completion(worker) == "g");
+  CHECK(read_at == kRegistration + kBytes - 1 && read_with == &anything && !holds(landed));
+  CHECK(after_completion(worker) == "d");
   CHECK(holds(landed));
   std::puts("in order");
 }

@@ -182,9 +182,9 @@ void optional_packets() {
 // A rank that is its own peer: it greets itself, and puts to the address that it granted.
 void kernel_entry_point() {
   Rig rig;
-  Greeting greetings[2] = {};
+  Handshake handshakes[2] = {};
   Link links[2] = {{}, {{}, 0, rig.counters, rig.counters, {}, &rig.queue}};
-  Neighbour neighbours[2] = {{}, {greetings, greetings, 0}};
+  Neighbour neighbours[2] = {{}, {handshakes, handshakes, 0}};
   Status status{};
   Exchange exchange{links,
                     neighbours,

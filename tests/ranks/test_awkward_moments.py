@@ -76,7 +76,7 @@ def test_an_interrupt_while_unpacking_loses_nothing(path, monkeypatch):
     with connect(path) as comm:
         comm.p2p.Send(values(4, comm.rank), comm.rank)
         monkeypatch.setattr(buffers, "copy_changes", copy)
-        with contextlib.suppress(KeyboardInterrupt):  # the completer may get there first
+        with contextlib.suppress(KeyboardInterrupt):  # the completion thread may get there first
             comm.p2p.Irecv([recv, 1, odd]).Wait()
     odd.Free()
     assert interrupts
@@ -103,7 +103,7 @@ def test_a_receive_can_be_cancelled_after_its_senders_have_left(path):
     with connect(path) as comm:
         request, status = comm.p2p.Irecv(zeros(1)) if comm.rank == 0 else None, MPI.Status()
         if request:
-            time.sleep(0.3)  # for the mover to find that they have
+            time.sleep(0.3)  # for the progress thread to find that they have
             request.Cancel()
             request.Wait(status)
             assert status.Is_cancelled()

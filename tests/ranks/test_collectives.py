@@ -59,8 +59,8 @@ def allgather_route(path, nbytes, sharing, comm):
         recvs = [True]
     if path == "sdma":
         return "push" if all(recvs) else "staged"
-    crowded = comm._connected().lanes.machine.crowded
-    if nbytes < (INLINE + 1 if crowded else DIRECT) or (nbytes <= INLINE and not any(recvs)):
+    oversubscribed = comm._connected().queues.machine.oversubscribed
+    if nbytes < (INLINE + 1 if oversubscribed else DIRECT) or (nbytes <= INLINE and not any(recvs)):
         return "eager"
     if all(recvs):
         return "push"
@@ -168,15 +168,15 @@ def test_a_root_that_runs_ahead_overwrites_nothing(comm):
 
 
 def test_barrier_holds_every_rank_and_mixes_with_lower_case(comm, path):
-    with sdmacoll.Comm(MPI.COMM_WORLD) as side, side.window(comm.size, "int64") as board:
+    with sdmacoll.Comm(MPI.COMM_WORLD) as side, side.window(comm.size, "int64") as control:
         for turn in range(1, 30):
             if turn % comm.size == comm.rank:
                 data.block(200_000, 0)  # arrives late
             for peer in range(comm.size):
-                board.put(np.array([turn]), peer, offset=comm.rank)
-            board.quiet()
+                control.put(np.array([turn]), peer, offset=comm.rank)
+            control.quiet()
             (comm.barrier if (turn + comm.rank) % 2 else comm.Barrier)()
-            assert board.local.min() >= turn
+            assert control.local.min() >= turn
     assert comm.stats() == only(path, 0, barriers=29)
 
 

@@ -25,7 +25,7 @@ from support.arrays import (
 from support.paths import NETWORK, NETWORK_PATHS, connect, counter_of, device_of, only, set_up_gpu
 
 import sdmacoll
-from sdmacoll._api import queues as lanes
+from sdmacoll._api import queues
 from sdmacoll._base.bootstrap import Bootstrap
 from sdmacoll._gpu.context import this_gpu
 from sdmacoll._memory.arenas import own_heap
@@ -347,7 +347,7 @@ def test_derived_communicators_take_only_the_pages_that_they_use(path):
 
 @pytest.mark.host_memory
 def test_a_rank_without_memory_for_a_derived_communicator(path):
-    refusal = mock.patch.object(lanes, "Part", side_effect=MemoryError("none left"))
+    refusal = mock.patch.object(queues, "Part", side_effect=MemoryError("none left"))
     with connect(path) as comm:
         words = "rank 0 has no memory" if comm.rank else "none left"
         with nullcontext() if comm.rank else refusal, pytest.raises(MemoryError, match=words):

@@ -1,11 +1,12 @@
-"""What is the GPU's own in reductions and personal calls: the fold kernel, rounds and graphs."""
+"""What is the GPU's own in reductions and personalized calls: the reduction kernel, rounds and
+graphs."""
 
 import itertools
 
 import numpy as np
 import pytest
 from mpi4py import MPI
-from support import data, folds, order
+from support import data, order, reductions
 from support.arrays import Bfloat16Tensor, Guarded, host, place, same, values, zeros
 from support.gpu import both_routes, captured, new_stream, ready_comm
 from support.paths import only, takes_route
@@ -17,16 +18,16 @@ comm = pytest.fixture(ready_comm, name="comm")
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 MACHINES = order.machines_of(MPI.COMM_WORLD)
-COUNT = 9000 * SIZE  # several rounds of staging, and enough for ranks to share the folding
+COUNT = 9000 * SIZE  # several rounds of staging, and enough for ranks to share the reducing
 
 
 def test_the_kernel_has_the_cpus_bits_for_every_op_and_type(comm):
     calls = 0
-    for op, dtype in itertools.product(folds.OPS, folds.DTYPES):
-        if not folds.is_defined(op, dtype):
+    for op, dtype in itertools.product(reductions.OPS, reductions.DTYPES):
+        if not reductions.is_defined(op, dtype):
             continue
         calls += 1
-        rows = folds.operands(dtype, SIZE, 131, calls)
+        rows = reductions.operands(dtype, SIZE, 131, calls)
         unit = 2 if dtype.kind == "V" else 1
         send, recv = (Guarded(rows[0].nbytes, shift=calls % step * unit) for step in (2, 3))
         send.bytes[:] = place(rows[RANK].view("u1"))

@@ -16,7 +16,7 @@ from support.arrays import (
     values,
     zeros,
 )
-from support.paths import connect, effective, is_far, only
+from support.paths import connect, effective, is_off_node, only
 
 import sdmacoll
 from sdmacoll._transport.sdma.transport import packets_executed
@@ -81,7 +81,7 @@ ROUTES = {  # by whether the send buffer and the receive buffer are shared: for 
 @pytest.mark.parametrize("shared", [(0, 0), (0, 1), (1, 0), (1, 1)], ids=str)
 def test_each_route(path, shared, nbytes):
     with connect(path) as comm:
-        if is_far(comm, 0, 1):
+        if is_off_node(comm, 0, 1):
             routes = ["push"] * 2
         else:
             routes = ROUTES[effective("shm" if path == "hosts" else path, comm)][
@@ -255,7 +255,7 @@ def test_a_sender_that_outruns_its_receiver_is_slowed(path, nbytes):
 def test_a_full_backlog_bounds_memory_and_holds_up_no_later_tag(path):
     with connect(path) as comm:
         count, nbytes, backlog = (
-            (80, 160_000, 8 << 20) if is_far(comm, 0, 1) else (200, 20_000, 1 << 20)
+            (80, 160_000, 8 << 20) if is_off_node(comm, 0, 1) else (200, 20_000, 1 << 20)
         )
         if comm.rank == 0:
             requests = [comm.p2p.Isend(block(nbytes, 0, tag), 1, tag) for tag in range(count)]

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from mpi4py import MPI
-from support.folds import DTYPES, OPS, is_defined
+from support.reductions import DTYPES, OPS, is_defined
 
 import sdmacoll
 from sdmacoll._base.dlpack import BFLOAT16

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.mpi
 WORLD = MPI.COMM_WORLD
 MACHINES = order.machines_of(WORLD)
 NAMES = ["Allreduce", "Reduce", "Reduce_scatter", "Reduce_scatter_block"]
-# Bytes at: the header's own line, offers, slots, and lanes of staging that are used again.
+# Bytes at: the header's own line, offers, slots, and partitions of staging that are used again.
 SIZES = sized([0, 16, 40, 48, 1008, 1024, 8192, 8208, 70_000, 600_000], [0, 16, 5000, 150_000])
 
 

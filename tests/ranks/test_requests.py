@@ -98,7 +98,7 @@ def test_ours_and_mpis_finish_together(comm, path, way, nbytes):
 
 
 @pytest.mark.parametrize("by_mpi", [False, True])
-@pytest.mark.parametrize("pause", [0, 0.02], ids=["at once", "after the completer"])
+@pytest.mark.parametrize("pause", [0, 0.02], ids=["at once", "after the completion thread"])
 @pytest.mark.any_route
 def test_statuses(comm, by_mpi, pause):
     requests = [comm.p2p.Irecv(empty(9)), comm.p2p.Isend(xp.ones(5), RIGHT, 12)]
@@ -230,7 +230,7 @@ def test_requests_outlive_free(path):
     MPI.Request.Waitall(requests)
     assert same(recv, gathered(block, LARGE, WORLD.size))
     assert same(message, block(LARGE, LEFT))
-    assert comm._connected().lanes.collectives.team.segment is None
+    assert comm._connected().queues.collectives.team.segment is None
 
 
 @pair
@@ -297,7 +297,7 @@ def test_before_set_up_they_go_to_mpi(comm):
 def context_switches():
     """Of our background threads."""
     ours = [thread for thread in threading.enumerate() if thread.name.startswith("sdmacoll-")]
-    assert {"sdmacoll-mover", "sdmacoll-completer"} <= {thread.name for thread in ours}
+    assert {"sdmacoll-progress", "sdmacoll-completion"} <= {thread.name for thread in ours}
     texts = [Path(f"/proc/self/task/{thread.native_id}/status").read_text() for thread in ours]
     return sum(int(line.split()[1]) for t in texts for line in t.splitlines() if "ctxt" in line)
 

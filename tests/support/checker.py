@@ -8,7 +8,8 @@ one's clock has reached a witness of the earlier. Every wait is for one particul
 verdict holds for all schedules, though only one is run.
 
 The ranks' programs are modelled too: each overwrites its buffers before and after every call.
-Every byte carries its origin, and a fold has one only if it took that byte of all ranks in order.
+Every byte carries its origin, and a reduction has one only if it took that byte of all ranks in
+order.
 """
 
 import gc
@@ -25,7 +26,7 @@ from sdmacoll._core.call.operation import Route
 from sdmacoll._core.shm.planner import HEADER_SLOTS, Offer
 from sdmacoll._core.shm.preview import Preview
 
-from .planned_calls import FOLDED, Personal, Reduction
+from .planned_calls import REDUCED, Personalized, Reduction
 
 PUT, GET, SIGNAL, WAIT, QUIET, POST, AWAIT, REDUCE, STORE = range(9)
 SEND, RECV, STAGE = range(3)
@@ -106,8 +107,8 @@ class Rank:
         self.consumed = defaultdict(int)  # (peer, signal): count
         self.unchecked = 0
         self.source = None  # the memory that it sends from, and where it starts in that
-        self.operands = []  # of the fold that it is making: origin, memory, start and end
-        self.stored = False  # whether that fold has all its operands
+        self.operands = []  # of the reduction that it is making: origin, memory, start and end
+        self.stored = False  # whether that reduction has all its operands
         self.send, self.recv, self.stage = (
             Memory(f"rank {rank}'s {name}") for name in ("send buffer", "receive buffer", "staging")
         )
@@ -141,9 +142,9 @@ class Checker:
             if len(raised) != self.ranks[target].consumed[source, signal]:
                 raise Flaw(f"stray signal {signal} from rank {source} to rank {target}")
         for sequence, call in enumerate(calls, 1):
-            # The blocks of a personal call have routes of their own, and a stray signal or a
+            # The blocks of a personalized call have routes of their own, and a stray signal or a
             # deadlock shows if their two ends differ.
-            if len(self.routes[sequence]) != 1 and not isinstance(call, Personal):
+            if len(self.routes[sequence]) != 1 and not isinstance(call, Personalized):
                 raise Flaw(f"ranks chose different routes: {self.routes[sequence]}")
         return [max(self.routes[sequence]) for sequence in range(1, len(calls) + 1)]
 
@@ -169,9 +170,9 @@ class Checker:
             offer = planner.offer(call.send_mapped[rank], call.recv_mapped[rank])
             if isinstance(call, Reduction) and rank == call.root and not call.may_split:
                 offer &= ~REACHABLE
-            opening, me.unchecked = planner.opening(offer, me.unchecked)
+            handshake, me.unchecked = planner.handshake(offer, me.unchecked)
             seen = {rank: offer}
-            yield from self.execute(rank, sequence, call, opening, seen)
+            yield from self.execute(rank, sequence, call, handshake, seen)
             body, route = planner.body(seen)
             self.routes[sequence].add(Route(route))
             yield from self.execute(rank, sequence, call, body, seen)
@@ -235,7 +236,7 @@ class Checker:
                 elif kind == QUIET:
                     self.witness(rank, me.in_flight.pop(peer, ()))
                 elif kind in (REDUCE, STORE):
-                    self.fold(rank, sequence, call, plan, step, piece, seen)
+                    self.local_reduce(rank, sequence, call, plan, step, piece, seen)
                 else:
                     self.issue(rank, sequence, call, plan, step, piece, seen)
 
@@ -278,11 +279,11 @@ class Checker:
                 (me.known.copy(), me.in_flight[peer][:])
             )
 
-    def fold(self, rank, sequence, call, plan, step, piece, seen):
+    def local_reduce(self, rank, sequence, call, plan, step, piece, seen):
         """The CPU makes it at once, on any transport."""
         me, event = self.ranks[rank], self.event(rank)
         if step["peer"] != rank and not self.can["pull"]:
-            raise Flaw("a fold in a peer's memory, on a transport that cannot reach that")
+            raise Flaw("a reduction in a peer's memory, on a transport that cannot reach that")
         side = "source" if step["kind"] == REDUCE else "target"
         memory, *span = self.piece(
             rank, step["peer"], side, sequence, call, plan, step, piece, seen
@@ -294,11 +295,11 @@ class Checker:
             origins = [operand[0] for operand in me.operands]
             position = origins[0] and origins[0][1]
             if origins != [((sequence, source), position) for source in range(self.size)]:
-                raise Flaw(f"misordered: rank {rank} folds {origins}")
+                raise Flaw(f"misordered: rank {rank} reduces {origins}")
             for _, source, start, end in me.operands:
                 if source is memory and start < span[1] and span[0] < end and start != span[0]:
-                    raise Flaw(f"race: rank {rank} folds into bytes that overlap an operand")
-            memory.write(*span, event, me.known, ((sequence, FOLDED), position))
+                    raise Flaw(f"race: rank {rank} reduces into bytes that overlap an operand")
+            memory.write(*span, event, me.known, ((sequence, REDUCED), position))
         me.stored = step["kind"] == STORE
 
     def piece(self, rank, owner, side, sequence, call, plan, step, piece, seen):
@@ -308,7 +309,7 @@ class Checker:
         if step["kind"] in (REDUCE, STORE) and owner != rank and step[side] != STAGE:
             mapped = call.send_mapped if step[side] == SEND else call.recv_mapped
             if not (mapped[owner] or seen[owner] & Offer.INLINE):
-                raise Flaw(f"rank {rank} cannot fold in rank {owner}'s ordinary memory")
+                raise Flaw(f"rank {rank} cannot reduce in rank {owner}'s ordinary memory")
         slide = piece % plan["depth"] * plan["chunk"] if step[side] == STAGE else done
         start = base + step[f"{side}_offset"] + slide
         return memory, start, start + min(plan["chunk"], step["bytes"] - done)
@@ -320,10 +321,10 @@ class Checker:
         if owner != rank:
             if owner not in seen:
                 raise Flaw(f"race: rank {rank} touches rank {owner}'s buffer without its grant")
-            if isinstance(call, Personal):
+            if isinstance(call, Personalized):
                 ours, theirs = self.planners[rank, sequence], self.planners[owner, sequence]
-                terms = ours.terms(theirs, seen[owner])
-                block = terms["sent_offset" if region == SEND else "received_offset"]
+                extents = ours.extents(theirs, seen[owner])
+                block = extents["sent_offset" if region == SEND else "received_offset"]
             if seen[owner] & Offer.INLINE:
                 if region != SEND:
                     raise Flaw(f"rank {owner}'s inline header grants no receive buffer")

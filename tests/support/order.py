@@ -7,38 +7,38 @@ from mpi4py import MPI
 
 import sdmacoll
 
-from . import folds
+from . import reductions
 
-FLOATS = [dtype for dtype in folds.DTYPES if dtype.kind in "fV"]
-COMPLEX = [dtype for dtype in folds.DTYPES if dtype.kind == "c"]
+FLOATS = [dtype for dtype in reductions.DTYPES if dtype.kind in "fV"]
+COMPLEX = [dtype for dtype in reductions.DTYPES if dtype.kind == "c"]
 OPS = {  # by name: the op, and its types
     name: (
         getattr(MPI, name, sdmacoll.AVG),
-        [dtype for dtype in folds.DTYPES if folds.is_defined(name, dtype)],
+        [dtype for dtype in reductions.DTYPES if reductions.is_defined(name, dtype)],
     )
-    for name in folds.OPS
+    for name in reductions.OPS
 }
 
 
-def combined(inputs, machines, fold):
+def combined(inputs, machines, local_reduce):
     """`inputs` has each rank's value, and `machines` a label of each rank's machine."""
     groups = {}
     for machine, value in zip(machines, inputs, strict=True):
         groups.setdefault(machine, []).append(value)
-    level = list(map(fold, groups.values()))
+    level = list(map(local_reduce, groups.values()))
     paired = 2 * (len(level) - (1 << len(level).bit_length() - 1))
-    level = [fold(level[at : at + 2]) for at in range(0, paired, 2)] + level[paired:]
+    level = [local_reduce(level[at : at + 2]) for at in range(0, paired, 2)] + level[paired:]
     while len(level) > 1:
-        level = [fold(level[at : at + 2]) for at in range(0, len(level), 2)]
+        level = [local_reduce(level[at : at + 2]) for at in range(0, len(level), 2)]
     return level[0]
 
 
 def reduced(name, inputs, machines=None):
     def partial(rows):
-        return folds.expected_fold(name, inputs[0].dtype, rows, to_partials=True)
+        return reductions.expected_reduction(name, inputs[0].dtype, rows, to_partials=True)
 
     total = combined(inputs, machines or [0] * len(inputs), partial)
-    return folds.expected_fold(name, inputs[0].dtype, [total], ranks=len(inputs))
+    return reductions.expected_reduction(name, inputs[0].dtype, [total], ranks=len(inputs))
 
 
 def machines_of(comm):

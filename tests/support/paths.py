@@ -19,10 +19,10 @@ from .arrays import ON_GPU, empty, xp
 # "hosts" is `auto`, in a job that spans machines, whose network is SDMACOLL_NETWORK.
 # "gpu" keeps GPU arrays there, and "gpu-hosts" is that path in a job that spans machines.
 PATHS = os.environ.get("SUITE_PATHS", "gpu" if ON_GPU else "shm staged sdma mpi").split()
-GPUS_ARE_FAR = PATHS == ["gpu-hosts"]
-PATHS = ["gpu"] if GPUS_ARE_FAR else PATHS
+GPUS_ARE_OFF_NODE = PATHS == ["gpu-hosts"]
+PATHS = ["gpu"] if GPUS_ARE_OFF_NODE else PATHS
 NETWORK = os.environ.get("SDMACOLL_NETWORK", "ucx")
-NETWORK_PATHS = ("ucx", "mpi", "hosts", *["gpu"] * GPUS_ARE_FAR)
+NETWORK_PATHS = ("ucx", "mpi", "hosts", *["gpu"] * GPUS_ARE_OFF_NODE)
 ENGINE = os.environ.get("SUITE_ENGINE")  # what a simulated job must end up with
 
 
@@ -56,7 +56,7 @@ def connect(path, timeout=None):
 
 
 def counter_of(path):
-    if GPUS_ARE_FAR and path != "mpi":
+    if GPUS_ARE_OFF_NODE and path != "mpi":
         return NETWORK
     return {"staged": "shm", "gpu": "sdma", "hosts": NETWORK}.get(path, path)
 
@@ -68,7 +68,7 @@ def only(path, calls, barriers=0):
     return counts
 
 
-def is_far(comm, first, second):
+def is_off_node(comm, first, second):
     """Whether a network carries the messages between those ranks."""
     return not any({first, second} <= set(ranks) for ranks in comm._connected().machines)
 
@@ -79,7 +79,7 @@ def device_of(path):
 
 
 def engine_of(comm):
-    return comm._connected().calls.gpu.crew.name
+    return comm._connected().calls.gpu.context.name
 
 
 def set_up_gpu(comm):
@@ -104,7 +104,7 @@ def takes_route(comm, route, sends=False):
     counted = simulated_gpu.counters() if ENGINE else {}
     yield
     taken = [name for name, count in calls.routes().items() if count != before[name]]
-    if GPUS_ARE_FAR:
+    if GPUS_ARE_OFF_NODE:
         assert taken == [route]
     elif comm._connected().path in ("ucx", "mpi"):  # its messages go whole, or are pushed
         assert taken in (["eager"], ["push"])

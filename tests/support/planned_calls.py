@@ -6,7 +6,7 @@ from operator import add
 
 from sdmacoll._core.call.operation import Operation
 
-FOLDED = "all ranks, in order"  # the source of a reduction's result
+REDUCED = "all ranks, in order"  # the source of a reduction's result
 
 
 def end_to_end(counts):
@@ -72,7 +72,7 @@ class Gathering(Call):
 
 
 @dataclass(kw_only=True)
-class Personal(Call):
+class Personalized(Call):
     """The first index is always the rank that passes the number."""
 
     send_counts: list[list[int]]
@@ -133,7 +133,7 @@ class Reduction(Call):
         return self.total, self.counts[rank], None
 
     def expected(self, rank):
-        return {FOLDED: (0, self.counts[rank], self.starts()[rank])}
+        return {REDUCED: (0, self.counts[rank], self.starts()[rank])}
 
 
 def by_rank(size, send=False, recv=False, in_place=False):
@@ -169,7 +169,7 @@ def allgatherv(size, largest, generator, scattered, **options):
     return call
 
 
-def personal(operation, size, count, root=0, **options):
+def personalized(operation, size, count, root=0, **options):
     """`count` is the bytes in every block, or in a v-form a function that gives each block's."""
 
     def count_of(sender, receiver):
@@ -183,7 +183,7 @@ def personal(operation, size, count, root=0, **options):
 
     ranks = range(size)
     sent = [[count_of(sender, receiver) for receiver in ranks] for sender in ranks]
-    return Personal(
+    return Personalized(
         operation=operation,
         root=root,
         send_counts=sent,

@@ -22,7 +22,7 @@ SDMACOLL_FN bool try_step(const Plan& plan, Link* links, int rank, Cursor& curso
 }
 
 // Runs as far as it can without waiting, and returns whether the plan is finished. It also
-// stops at a fold, which the caller makes and moves the cursor past.
+// stops at a reduction, which the caller makes and moves the cursor past.
 SDMACOLL_FN bool advance(const Plan& plan, Link* links, int rank, Cursor& cursor) {
   for (; cursor.round != plan.rounds; ++cursor.round, cursor.index = 0) {
     for (; cursor.index != plan.count; ++cursor.index, cursor.partial = 0) {

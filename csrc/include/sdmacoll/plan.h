@@ -19,7 +19,7 @@ enum StepKind : u8 {
   kQuiet,   // wait until our earlier steps with the peer have taken effect
   kPost,    // publish this call's header, with `bytes` of the send buffer inline
   kAwait,   // wait for the peer's header and check its fingerprint
-  // A fold is a run of kReduce steps and then of kStore steps. The CPU makes it in one pass.
+  // A reduction is a run of kReduce steps and then of kStore steps. The CPU makes it in one pass.
   kReduce,  // take the peer's `source` as the next operand
   kStore,   // write the result to the peer's `target`
 };

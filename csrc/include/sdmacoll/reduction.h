@@ -213,7 +213,7 @@ SDMACOLL_FN V with_one_nan(V value) {
   }
 }
 
-// How to fold one value at a time. A `divisor` of 0 is none.
+// How to reduce one value at a time. A `divisor` of 0 is none.
 template <u8 kOp, class In, class Out>
 struct Scalars {
   using Value = typename In::Value;

@@ -5,7 +5,13 @@
 
 namespace sdmacoll {
 
-enum WindowVerb : u64 { kWindowPut, kWindowWait, kWindowQuiet, kWindowPutAndQuiet, kWindowFarGet };
+enum WindowVerb : u64 {
+  kWindowPut,
+  kWindowWait,
+  kWindowQuiet,
+  kWindowPutAndQuiet,
+  kWindowOffNodeGet
+};
 
 struct WindowCall {
   Window window;
@@ -18,7 +24,7 @@ struct WindowCall {
 };
 
 // From a rank on another machine, into the GPU heap. The bytes are there when it returns.
-SDMACOLL_FN void get_far(const WindowCall& call) {
+SDMACOLL_FN void get_off_node(const WindowCall& call) {
   const Window& window = call.window;
   if (is_stopped(window.status_)) return;
   const WindowPeer& from = window.peers_[call.peer];
@@ -33,8 +39,8 @@ SDMACOLL_FN void get_far(const WindowCall& call) {
 SDMACOLL_FN void perform(const WindowCall& call) {
   const Window& window = call.window;
   const void* source = reinterpret_cast<const void*>(call.source);
-  if (call.verb == kWindowFarGet) {
-    get_far(call);
+  if (call.verb == kWindowOffNodeGet) {
+    get_off_node(call);
   } else if (call.verb == kWindowWait) {
     window.wait_signal(call.peer, call.amount, call.signal);
   } else if (call.verb != kWindowQuiet && call.signal < 0) {

@@ -14,11 +14,11 @@ from ..._base import settings
 from ..._base.average import AVG
 from ..._base.sizes import format_bytes
 from ..._gpu.hardware import HardwareEngine
-from .. import gpu_bytes, personalized as personal, sums, workloads
-from ..devices import crew_of
+from .. import gpu_bytes, personalized, sums, workloads
+from ..devices import gpu_context_of
 from ..timing import first_error
 from ..workloads import Allocator, Workload
-from .fixture import Bed, agree
+from .fixture import Fixture, agree
 from .runner import Failed
 
 _KINDS: dict[str, Allocator] = {"ordinary": gpu_bytes.ordinary, "uncached": gpu_bytes.shared}
@@ -28,7 +28,7 @@ _COLLECTIVES = (
     workloads.Allgatherv,
     workloads.Bcast,
     workloads.Barrier,
-    personal.Alltoallv,
+    personalized.Alltoallv,
     sums.Allreduce,
 )
 _SIZES = (13, 300_000)
@@ -44,17 +44,17 @@ _TIMED_BYTES = 16 << 20
 _TIMED_CALLS = 4
 
 
-def collectives(bed: Bed) -> str:
-    comm, crew, stream = bed.comm, crew_of(bed.comm), bed.gpu.take_stream()
-    if crew.name != "hardware" and settings.ENGINE.get() == "auto" and _has_queues(bed):
-        raise Failed(f"the hardware queues work, yet the ranks chose: {crew.describe()}")
+def collectives(fixture: Fixture) -> str:
+    comm, context, stream = fixture.comm, gpu_context_of(fixture.comm), fixture.gpu.take_stream()
+    if context.name != "hardware" and settings.ENGINE.get() == "auto" and _has_queues(fixture):
+        raise Failed(f"the hardware queues work, yet the ranks chose: {context.describe()}")
 
     def nonblocking(name: str, *arguments: Any) -> None:
         getattr(comm, f"I{name.lower()}")(*arguments).Wait()
 
     def on_stream(name: str, *arguments: Any) -> None:
         getattr(comm, name)(*arguments, stream=stream)
-        bed.gpu.runtime.stream_synchronize(stream)
+        fixture.gpu.runtime.stream_synchronize(stream)
 
     forms: dict[str, Any] = {"blocking": comm}
     for form, call in (("nonblocking", nonblocking), ("stream=", on_stream)):
@@ -65,23 +65,25 @@ def collectives(bed: Bed) -> str:
             _check(f"{form} {make.__name__}", partial(make, caller))
     _compare_arithmetic(comm)
     names = ", ".join(make.__name__ for make in _COLLECTIVES)
-    return f"{names} ({', '.join(forms)}); {crew.describe()}"
+    return f"{names} ({', '.join(forms)}); {context.describe()}"
 
 
-def messages(bed: Bed) -> str:
-    _check("Sendrecv", partial(_Sendrecv, bed.comm))
+def messages(fixture: Fixture) -> str:
+    _check("Sendrecv", partial(_Sendrecv, fixture.comm))
     return "Sendrecv round the ranks, with the runtime's copies"
 
 
-def windows(bed: Bed) -> str:
-    _check("put_signal", partial(_PutSignal, bed.comm))
-    _check("put and get", partial(_PutAndGet, bed.comm))
-    return f"put, put_signal, get, wait_signal and quiet; {crew_of(bed.comm).name} engine"
+def windows(fixture: Fixture) -> str:
+    _check("put_signal", partial(_PutSignal, fixture.comm))
+    _check("put and get", partial(_PutAndGet, fixture.comm))
+    return (
+        f"put, put_signal, get, wait_signal and quiet; {gpu_context_of(fixture.comm).name} engine"
+    )
 
 
-def bandwidth(bed: Bed) -> str:
-    nbytes = _TIMED_BYTES // max(1, bed.size // 2)
-    workload = workloads.Allgather(bed.comm, nbytes, gpu_bytes.shared)
+def bandwidth(fixture: Fixture) -> str:
+    nbytes = _TIMED_BYTES // max(1, fixture.size // 2)
+    workload = workloads.Allgather(fixture.comm, nbytes, gpu_bytes.shared)
     workload.run(1)
     workload.refill()
     MPI.COMM_WORLD.Barrier()
@@ -92,15 +94,15 @@ def bandwidth(bed: Bed) -> str:
     return (
         f"Allgather of {format_bytes(nbytes)} from each rank: {seconds * 1e6:.0f} us, "
         f"{len(workload.output) / seconds / 1e9:.2f} GB/s of output; "
-        f"{crew_of(bed.comm).name} engine"
+        f"{gpu_context_of(fixture.comm).name} engine"
     )
 
 
-def _has_queues(bed: Bed) -> bool:
+def _has_queues(fixture: Fixture) -> bool:
     """Collective."""
-    buses = set(bed.buses())
+    buses = set(fixture.buses())
     try:
-        proven = buses <= HardwareEngine.of(bed.gpu.ordinal).driver_queues.keys()
+        proven = buses <= HardwareEngine.of(fixture.gpu.ordinal).driver_queues.keys()
     except MPI.Exception:
         proven = False
     return all(MPI.COMM_WORLD.allgather(proven))

@@ -18,8 +18,8 @@ from ... import __version__
 from ..._api.rendezvous import check_launcher
 from ..common import cpu_name, mpi_name, say
 from . import calls, queues
-from .fixture import Bed
-from .runner import FAIL, NO_GPU, PASS, SKIP, TIMEOUT, Outcome, Runner
+from .fixture import Fixture
+from .runner import FAIL, NO_GPU, PASS, SKIP, TIMEOUT, Runner, StageResult
 
 NO_GPU_STATUS = 77
 
@@ -31,13 +31,13 @@ _SETTINGS = ("SDMACOLL_", "HSA_", "HIP_", "ROCR_", "ROCM_PATH", "GPU_MAX_", "CUD
 class Stage:
     name: str
     seconds: float  # under a minute in all
-    run: Callable[[Bed], str]
+    run: Callable[[Fixture], str]
     needs: tuple[str, ...] = ()  # stages that must not have failed
 
 
 STAGES = (
-    Stage("runtime", 15, Bed.start),
-    Stage("IPC", 4, Bed.share_memory, ("runtime",)),
+    Stage("runtime", 15, Fixture.start),
+    Stage("IPC", 4, Fixture.share_memory, ("runtime",)),
     Stage("queue", 4, queues.create, ("runtime",)),
     Stage("doorbell", 8, queues.ring_doorbells, ("queue",)),
     Stage("delivery", 3, queues.deliver, ("IPC", "doorbell")),
@@ -47,7 +47,7 @@ STAGES = (
     Stage("p2p", 2, calls.messages, ("IPC",)),
     Stage("windows", 2, calls.windows, ("collectives",)),
     Stage("bandwidth", 3, calls.bandwidth, ("collectives",)),
-    Stage("shutdown", 2, Bed.close, ("collectives",)),
+    Stage("shutdown", 2, Fixture.close, ("collectives",)),
 )
 
 
@@ -77,7 +77,7 @@ def main(options: Namespace) -> int:
     if MPI.Query_thread() != MPI.THREAD_MULTIPLE:
         raise ValueError("its deadlines need MPI_THREAD_MULTIPLE: use an MPI that has that level")
     report = _Report(options.report)
-    runner, bed = Runner(), Bed(options.patience)
+    runner, fixture = Runner(), Fixture(options.patience)
     verdicts: dict[str, str] = {}
     broken: dict[str, str] = {}  # each stage that did not work, and the first cause
     for stage in STAGES:
@@ -87,7 +87,7 @@ def main(options: Namespace) -> int:
             report.add(f"{stage.name:<13}NOT RUN  since {cause} did not pass")
             continue
         report.promise(f"{stage.name:<13}began, and the process ended in it")
-        outcome = runner.run(partial(stage.run, bed), stage.seconds * options.patience)
+        outcome = runner.run(partial(stage.run, fixture), stage.seconds * options.patience)
         report.add(_paragraph(stage.name, outcome))
         verdicts[stage.name] = outcome.verdict
         if outcome.verdict == NO_GPU:
@@ -136,7 +136,7 @@ class _Report:
                 raise OSError(f"{error}; name a writable file with --report") from None
 
 
-def _paragraph(name: str, outcome: Outcome) -> str:
+def _paragraph(name: str, outcome: StageResult) -> str:
     ranks = defaultdict(list)
     for rank, remark in enumerate(outcome.remarks):
         ranks[remark].append(str(rank))

@@ -44,7 +44,7 @@ def together(action: Callable[[], Any]) -> Any:
     return result
 
 
-class Bed:
+class Fixture:
     gpu: Gpu
     comm: Comm
 
@@ -70,10 +70,10 @@ class Bed:
     def share_memory(self) -> str:
         self.comm = Comm(MPI.COMM_WORLD)
         connection = self.comm._connected()
-        if not connection.lanes or len(connection.machines) > 1:
+        if not connection.queues or len(connection.machines) > 1:
             raise Failed(f"{connection.describe()}. Run the selftest on one machine at a time")
         device = self.gpu.device
-        heaps = [process.heap for process in connection.lanes.machine.processes if process.heap]
+        heaps = [process.heap for process in connection.queues.machine.processes if process.heap]
         self._area = together(partial(gpu_bytes.shared, 8 * WORDS + ROW * self.size))
         self._area.set(np.zeros(len(self._area), np.uint8))
         exports = MPI.COMM_WORLD.allgather(device.export(self._area.address))

@@ -9,7 +9,7 @@ from mpi4py import MPI
 from ..._gpu.hardware import RING_BYTES, HardwareEngine
 from ..._gpu.scratch import poll
 from .. import gpu_bytes
-from .fixture import ROW, WORDS, Bed, agree, pattern, together
+from .fixture import ROW, WORDS, Fixture, agree, pattern, together
 from .runner import Skipped
 
 _WAIT_SECONDS = 2.5  # within the stage's deadline, so that the kernel can say how far it came
@@ -26,94 +26,103 @@ _PROBLEMS = (
 )
 
 
-def _engine(bed: Bed) -> HardwareEngine:
-    if bed.gpu.runtime.vendor != "amd":
+def _engine(fixture: Fixture) -> HardwareEngine:
+    if fixture.gpu.runtime.vendor != "amd":
         raise Skipped("only AMD GPUs have SDMA queues that a kernel can ring")
-    engine: HardwareEngine = together(partial(HardwareEngine.of, bed.gpu.ordinal))
+    engine: HardwareEngine = together(partial(HardwareEngine.of, fixture.gpu.ordinal))
     return engine
 
 
-def create(bed: Bed) -> str:
-    engine, buses = _engine(bed), dict.fromkeys(bed.buses())
+def create(fixture: Fixture) -> str:
+    engine, buses = _engine(fixture), dict.fromkeys(fixture.buses())
     engines = together(lambda: [engine.try_queue(bus).engine for bus in buses])
     return f"the driver gave a queue to each of {len(buses)} GPU(s), on SDMA engines {engines}"
 
 
-def ring_doorbells(bed: Bed) -> str:
-    engine, buses = _engine(bed), dict.fromkeys(bed.buses())
+def ring_doorbells(fixture: Fixture) -> str:
+    engine, buses = _engine(fixture), dict.fromkeys(fixture.buses())
     together(lambda: [engine.queue_to(bus) for bus in buses])
     offsets = ", ".join(f"{engine.driver_queues[bus].doorbell_offset:#x}" for bus in buses)
     return f"a kernel rang doorbells {offsets}, and each engine signalled and copied"
 
 
-def deliver(bed: Bed) -> str:
+def deliver(fixture: Fixture) -> str:
     for _ in range(_TURNS):
-        for distance in range(bed.size):
-            _pass_on(bed, distance, _SMALL, _SMALL)
-    gpus = len(set(bed.buses()))
+        for distance in range(fixture.size):
+            _pass_on(fixture, distance, _SMALL, _SMALL)
+    gpus = len(set(fixture.buses()))
     reach = f"between all of {gpus} GPUs" if gpus > 1 else "within one GPU only"
     return f"kernels sent and checked changing data {reach}, {_TURNS} times"
 
 
-def wrap(bed: Bed) -> str:
-    _pass_on(bed, 1, WORDS, 1)
+def wrap(fixture: Fixture) -> str:
+    _pass_on(fixture, 1, WORDS, 1)
     return f"all of {WORDS} copies arrived through a ring of {RING_BYTES // 32} slots"
 
 
-def read_after_warming(bed: Bed) -> str:
+def read_after_warming(fixture: Fixture) -> str:
     """Each turn's reading leaves in the caches what the next turn must replace."""
     for _ in range(1 + _TURNS):
-        seed = _pass_on(bed, 1, _SMALL, _SMALL)
-        _read_everywhere(bed, bed.areas[bed.rank], seed, "uncached memory")
+        seed = _pass_on(fixture, 1, _SMALL, _SMALL)
+        _read_everywhere(fixture, fixture.areas[fixture.rank], seed, "uncached memory")
     array = gpu_bytes.ordinary(8 * _SMALL)
     for turn in range(1 + _TURNS):
-        root, seed = turn % bed.size, bed.seeds()[0]
-        if bed.rank == root:
+        root, seed = turn % fixture.size, fixture.seeds()[0]
+        if fixture.rank == root:
             array.set(pattern(seed, _SMALL))
-        bed.comm.Bcast(array, root)
-        _read_everywhere(bed, array.address, seed, "an ordinary array after Bcast")
+        fixture.comm.Bcast(array, root)
+        _read_everywhere(fixture, array.address, seed, "an ordinary array after Bcast")
     return f"{_READERS} blocks read new data where they had read old: direct, and through staging"
 
 
-def _pass_on(bed: Bed, distance: int, words: int, each: int) -> int:
+def _pass_on(fixture: Fixture, distance: int, words: int, each: int) -> int:
     """Collective: send new words round the ranks, `each` in a packet. Returns the seed received."""
-    engine, seeds = _engine(bed), bed.seeds()
-    peer, sender = (bed.rank + distance) % bed.size, (bed.rank - distance) % bed.size
-    queue, here, there = engine.queue_to(bed.buses()[peer]), bed.areas[bed.rank], bed.areas[peer]
+    engine, seeds = _engine(fixture), fixture.seeds()
+    peer, sender = (
+        (fixture.rank + distance) % fixture.size,
+        (fixture.rank - distance) % fixture.size,
+    )
+    queue, here, there = (
+        engine.queue_to(fixture.buses()[peer]),
+        fixture.areas[fixture.rank],
+        fixture.areas[peer],
+    )
     source = gpu_bytes.ordinary(8 * words)
-    source.set(pattern(seeds[bed.rank], words))
-    bed.signals[sender] += 1
-    pinned = bed.gpu.take_pinned(2 * ROW)
-    bed.kept += [source, pinned]
+    source.set(pattern(seeds[fixture.rank], words))
+    fixture.signals[sender] += 1
+    pinned = fixture.gpu.take_pinned(2 * ROW)
+    fixture.kept += [source, pinned]
     abort, reached = np.asarray(pinned.block)[: 2 * ROW].view(np.uint64).reshape(2, -1)
-    sending = queue, there, source.address, words, each, there + 8 * WORDS + ROW * bed.rank
-    receiving = here, seeds[sender], here + 8 * WORDS + ROW * sender, bed.signals[sender]
+    sending = queue, there, source.address, words, each, there + 8 * WORDS + ROW * fixture.rank
+    receiving = here, seeds[sender], here + 8 * WORDS + ROW * sender, fixture.signals[sender]
     watching = pinned.for_kernels, _POLLS, pinned.for_kernels + ROW
     MPI.COMM_WORLD.Barrier()
-    stream = _launch(bed, "sdmacoll_selftest_pass_on", 1, *sending, *receiving, *watching)
-    poll(lambda: bed.gpu.runtime.stream_query(stream), _WAIT_SECONDS * bed.patience)
+    stream = _launch(fixture, "sdmacoll_selftest_pass_on", 1, *sending, *receiving, *watching)
+    poll(lambda: fixture.gpu.runtime.stream_query(stream), _WAIT_SECONDS * fixture.patience)
     problem = _PROBLEMS[int(reached[0])]
     abort[0] = 1
-    agree(problem and f"rank {bed.rank}: {problem.format(sender)}")
-    _finish(bed, stream)
+    agree(problem and f"rank {fixture.rank}: {problem.format(sender)}")
+    _finish(fixture, stream)
     return seeds[sender]
 
 
-def _read_everywhere(bed: Bed, address: int, seed: int, what: str) -> None:
+def _read_everywhere(fixture: Fixture, address: int, seed: int, what: str) -> None:
     counts = gpu_bytes.shared(8 * _READERS)
     counts.set(np.zeros(_READERS, np.uint64))
     arguments = address, _SMALL, seed, counts.address
-    _finish(bed, _launch(bed, "sdmacoll_selftest_read", _READERS, *arguments))
+    _finish(fixture, _launch(fixture, "sdmacoll_selftest_read", _READERS, *arguments))
     stale = np.count_nonzero(counts.get().view(np.uint64) != _SMALL)
-    agree(f"rank {bed.rank}: {stale} of {_READERS} blocks read old data in {what}" * bool(stale))
+    agree(
+        f"rank {fixture.rank}: {stale} of {_READERS} blocks read old data in {what}" * bool(stale)
+    )
 
 
-def _launch(bed: Bed, name: str, blocks: int, *words: int) -> int:
-    stream, arguments = bed.gpu.take_stream(), struct.pack(f"{len(words)}Q", *words)
-    bed.gpu.runtime.launch(bed.gpu.kernels[name], blocks, 1, stream, arguments)
+def _launch(fixture: Fixture, name: str, blocks: int, *words: int) -> int:
+    stream, arguments = fixture.gpu.take_stream(), struct.pack(f"{len(words)}Q", *words)
+    fixture.gpu.runtime.launch(fixture.gpu.kernels[name], blocks, 1, stream, arguments)
     return stream
 
 
-def _finish(bed: Bed, stream: int) -> None:
-    bed.gpu.runtime.stream_synchronize(stream)
-    bed.gpu.spare_streams.append(stream)
+def _finish(fixture: Fixture, stream: int) -> None:
+    fixture.gpu.runtime.stream_synchronize(stream)
+    fixture.gpu.spare_streams.append(stream)

@@ -30,7 +30,7 @@ class Failed(Exception):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StageResult:
     verdicts: tuple[str, ...]  # by rank
     remarks: tuple[str, ...]
     seconds: float
@@ -50,7 +50,7 @@ class Runner:
         self._thread = threading.Thread(target=self._serve, name="stages", daemon=True)
         self._thread.start()
 
-    def run(self, stage: Callable[[], str], seconds: float) -> Outcome:
+    def run(self, stage: Callable[[], str], seconds: float) -> StageResult:
         """Collective. After a TIMEOUT, nothing more can run."""
         # For a call that hangs with the GIL, or a rank that never answers. It needs no GIL.
         faulthandler.dump_traceback_later(seconds + _GRACE_SECONDS, exit=True)
@@ -61,7 +61,7 @@ class Runner:
         except queue.Empty:
             ours = TIMEOUT, f"after {seconds:g} s it is still in {self._whereabouts()}"
         verdicts, remarks = zip(*self._comm.allgather(ours), strict=True)
-        return Outcome(verdicts, remarks, time.monotonic() - start)
+        return StageResult(verdicts, remarks, time.monotonic() - start)
 
     def barrier(self) -> None:
         self._comm.Barrier()

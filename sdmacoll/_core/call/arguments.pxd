@@ -35,7 +35,7 @@ cdef class Arguments:
     cdef int take_allgatherv(self, sendbuf, recvbuf) except -1
     cdef inline int take_own_block(self, bint in_place) except -1
     cdef inline int keep_apart(self) except -1
-    cdef int take_personal(self, sendbuf, recvbuf, int root, bint has_types) except -1
+    cdef int take_personalized(self, sendbuf, recvbuf, int root, bint has_types) except -1
     cdef inline int take_equal_blocks(self, sendbuf, recvbuf, bint in_place) except -1
     cdef int take_unequal_blocks(self, sendbuf, recvbuf, bint in_place, bint has_types) except -1
     cdef int take_reduction(self, sendbuf, recvbuf, int root, op, counts) except -1

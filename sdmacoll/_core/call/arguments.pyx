@@ -12,8 +12,8 @@ from .layouts cimport is_fortran, make_room_by_rows, reconcile, sign, turn_back
 from .operation cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, BCAST, GATHER, GATHERV, MPI_REDUCTION,
     ON_HOST, REDUCE, REDUCE_SCATTER, SCATTER, SCATTERV, block_bytes, block_offset, bytes_from,
-    has_own_counts, has_root, is_personal, is_reduction, label_of, needs_one_layout, received_bytes,
-    received_offset, result_bytes, sends_to, sent_bytes, sent_offset)
+    has_own_counts, has_root, is_personalized, is_reduction, label_of, needs_one_layout,
+    received_bytes, received_offset, result_bytes, sends_to, sent_bytes, sent_offset)
 from .reductions cimport find_reduction, refuse_swapped
 from .signatures cimport FITS, FORTRAN_ORDER, ORDER, TRANSPOSED, Fit, fit_of, fixed, types_clash
 
@@ -96,7 +96,7 @@ cdef class Arguments:
         self.call.reduction = Reduction(0, 0) if is_reduction(operation) else label_of(op)
         self.turned.clear()
         self.lacks_rows = self.has_other_shape = False
-        self.call.residence = ON_HOST
+        self.call.memory_type = ON_HOST
         self.call.packed = self.call.in_place = True
         if operation == ALLGATHER:
             self.take_allgather(sendbuf, recvbuf)
@@ -104,8 +104,8 @@ cdef class Arguments:
             self.take_bcast(recvbuf, root)
         elif operation == ALLGATHERV:
             self.take_allgatherv(sendbuf, recvbuf)
-        elif is_personal(operation):
-            self.take_personal(sendbuf, recvbuf, root, counts is not None)
+        elif is_personalized(operation):
+            self.take_personalized(sendbuf, recvbuf, root, counts is not None)
         elif is_reduction(operation) and not self.take_reduction(
                 sendbuf, recvbuf, root, op, counts):
             drop_buffers(self)
@@ -125,7 +125,7 @@ cdef class Arguments:
             self.has_other_shape = <u32>theirs != <u32>self.wanted
         elif sends_to(call, peer):
             fit = fit_of(call.signature, theirs)
-        return fit == FITS or (fit == TRANSPOSED and call.residence == ON_HOST)
+        return fit == FITS or (fit == TRANSPOSED and call.memory_type == ON_HOST)
 
     cdef void shorten(self, int peer, u64 nbytes) noexcept nogil:
         """In a Scatter(v) or Gatherv, the peer sends less than there is room for."""
@@ -141,7 +141,7 @@ cdef class Arguments:
         if self.lacks_rows and not self.has_other_shape:
             turn_back(self.recv, 0, bytes_from(call, call.root), self.wanted, self.wanted)
         for peer in sorted(set(self.turned)):
-            offset = received_offset(call, peer) if is_personal(call.operation) else (
+            offset = received_offset(call, peer) if is_personalized(call.operation) else (
                 block_offset(call, peer))
             turn_back(self.recv, offset, bytes_from(call, peer), self.wanted ^ ORDER, self.wanted)
         self.turned.clear()
@@ -204,7 +204,7 @@ cdef class Arguments:
                 self.send.address, self.send.on_gpu = self.recv.address, False
             elif self.send.on_gpu:
                 self.call.in_place = False
-        elif self.call.in_place and not is_personal(self.call.operation):
+        elif self.call.in_place and not is_personalized(self.call.operation):
             self.send.address = self.recv.address + block_offset(&self.call, self.call.rank)
             self.send.on_gpu = False
         return self.send.move_to_host(READ)
@@ -283,7 +283,7 @@ cdef class Arguments:
             self.send.make_private()
         return 0
 
-    cdef int take_personal(self, sendbuf, recvbuf, int root, bint has_types) except -1:
+    cdef int take_personalized(self, sendbuf, recvbuf, int root, bint has_types) except -1:
         cdef Call* call = &self.call
         cdef bint to_all = call.operation == ALLTOALL or call.operation == ALLTOALLV
         cdef bint scatters = call.operation == SCATTER or call.operation == SCATTERV

@@ -5,7 +5,7 @@ from typing import TypedDict
 
 from ..._memory.processes import Process
 from ..runtime.losses import name
-from .operation import Operation, Residence, reduces
+from .operation import MemoryType, Operation, reduces
 from .reductions import op_name, type_name
 from .signatures import differ_in_type, dtype_name, order_name
 
@@ -14,7 +14,7 @@ class Fingerprint(TypedDict):
     sequence: int
     operation: int
     root: int
-    residence: int
+    memory_type: int
     op: int
     type: int
     total: int
@@ -60,17 +60,17 @@ _CALLS = {
     Operation.ALLREDUCE: "Allreduce ({reduction}) of {total} bytes",
     Operation.REDUCE_SCATTER: "Reduce_scatter ({reduction}) of {total} bytes, keeping {own_bytes}",
 }
-_RESIDENCES = {
-    Residence.ON_HOST: "",
-    Residence.ON_GPU: " on the GPU",
-    Residence.ON_GPU_NONBLOCKING: " on the GPU, nonblocking",
+_MEMORY_TYPES = {
+    MemoryType.ON_HOST: "",
+    MemoryType.ON_GPU: " on the GPU",
+    MemoryType.ON_GPU_NONBLOCKING: " on the GPU, nonblocking",
 }
 
 
 def describe(call: Fingerprint) -> str:
     if call["op"] and not reduces(call["operation"]):
         return _describe_labelled(call)
-    where = _RESIDENCES[Residence(call["residence"])]
+    where = _MEMORY_TYPES[MemoryType(call["memory_type"])]
     reduction = f"{op_name(call['op'])} of {type_name(call['type'])}"
     return _CALLS[Operation(call["operation"])].format(**call, reduction=reduction) + where
 
@@ -112,7 +112,7 @@ def mismatch(
 ) -> str:
     """`counts` are the bytes that we expect from each rank in the current call."""
     remedy = "Every rank must make the same calls in the same order, with equal sizes and roots"
-    if ours["residence"] != theirs["residence"] or Operation.DEVICE_CALL in (
+    if ours["memory_type"] != theirs["memory_type"] or Operation.DEVICE_CALL in (
         ours["operation"],
         theirs["operation"],
     ):

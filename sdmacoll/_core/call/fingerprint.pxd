@@ -9,7 +9,7 @@ cdef struct Fingerprint:
     u64 sequence
     int operation
     int root
-    int residence
+    int memory_type
     u8 op
     u8 type
     u64 total
@@ -34,13 +34,13 @@ cdef inline u64 digest_counts(const Call* call) noexcept nogil:
 
 cdef inline u64 kind_of(const Call* call) noexcept nogil:
     """All that ranks must agree on, but for sizes."""
-    return (<u64>call.reduction.op << 56 | <u64>call.residence << 48
+    return (<u64>call.reduction.op << 56 | <u64>call.memory_type << 48
             | <u64>call.reduction.type << 40 | <u64>call.operation << 32 | <u32>call.root)
 
 
 cdef inline Fingerprint fingerprint_of(const Call* call, u64 sequence) noexcept nogil:
     return Fingerprint(
-        sequence=sequence, operation=call.operation, root=call.root, residence=call.residence,
+        sequence=sequence, operation=call.operation, root=call.root, memory_type=call.memory_type,
         op=call.reduction.op, type=call.reduction.type,
         total=0 if allows_room(call) else call.total,
         counts_digest=digest_counts(call), own_bytes=block_bytes(call, call.rank))

@@ -77,13 +77,15 @@ def _blocks(inner: MPI.Datatype, places: NDArray[Any], lengths: NDArray[Any]) ->
 def _distributed(inner: MPI.Datatype, facts: dict[str, Any]) -> Runs:
     """This rank's part of an array that is dealt out in blocks, along each dimension."""
     runs, step = _spelled_out(_layout_of(inner)), inner.extent
-    seats = np.unravel_index(facts["rank"], facts["psizes"])
-    columns = facts["gsizes"], facts["distribs"], facts["dargs"], facts["psizes"], seats
+    coordinates = np.unravel_index(facts["rank"], facts["psizes"])
+    columns = facts["gsizes"], facts["distribs"], facts["dargs"], facts["psizes"], coordinates
     dimensions = list(zip(*columns, strict=True))
-    for size, way, block, ranks, seat in dimensions[:: -1 if facts["order"] == MPI.ORDER_C else 1]:
+    for size, way, block, ranks, coordinate in dimensions[
+        :: -1 if facts["order"] == MPI.ORDER_C else 1
+    ]:
         if way == MPI.DISTRIBUTE_NONE or block == MPI.DISTRIBUTE_DFLT_DARG:
             block = 1 if way == MPI.DISTRIBUTE_CYCLIC else -(-size // ranks)
-        indices = np.flatnonzero(np.arange(size) // block % ranks == seat)
+        indices = np.flatnonzero(np.arange(size) // block % ranks == coordinate)
         runs, step = _joined(_at_each(runs, indices * step)), step * size
     return runs
 

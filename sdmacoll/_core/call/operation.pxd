@@ -25,7 +25,7 @@ cpdef enum Operation:
 
 cdef enum Trait:
     ROOTED = 1
-    PERSONAL = 2        # a block has one sender and one receiver
+    PERSONALIZED = 2        # a block has one sender and one receiver
     REDUCES = 4
     ONE_LAYOUT = 8      # all ranks' inputs must have it
     OWN_COUNTS = 16     # only the two ends of a block know its size
@@ -33,7 +33,7 @@ cdef enum Trait:
 
 
 # Where a call's arrays are. All ranks must agree.
-cpdef enum Residence:
+cpdef enum MemoryType:
     ON_HOST
     ON_GPU
     ON_GPU_NONBLOCKING
@@ -51,8 +51,9 @@ cpdef enum Route:
 #
 # In Bcast and Allgather(v), each rank gets one block from every rank. Blocks may be empty.
 #
-# A personal call's buffers do not overlap, but for an own block that is in place. In the v-forms
-# only the two ends of a block know its size, so `total` is 0 and `largest` is this rank's own.
+# A personalized call's buffers do not overlap, but for an own block that is in place. In the
+# v-forms only the two ends of a block know its size, so `total` is 0 and `largest` is this rank's
+# own.
 #
 # A reduction's input is `total` bytes in the send buffer. If it is in place, the receive buffer
 # starts at the same address, in Reduce_scatter too. Otherwise the two do not overlap.
@@ -65,11 +66,11 @@ cdef struct Call:
     u64 largest         # bytes in the largest block
     const u64* counts   # v-forms: bytes from each rank. Reduce_scatter: bytes for each rank
     const u64* offsets  # where each of those blocks is
-    const u64* send_counts  # personal v-forms: bytes for each rank
+    const u64* send_counts  # personalized v-forms: bytes for each rank
     const u64* send_offsets
     u64 signature       # of the blocks that it sends to peers, or else of those that it receives
     Reduction reduction     # in other calls, their label
-    Residence residence
+    MemoryType memory_type
     bint packed         # the blocks are received end to end, in rank order
     bint in_place       # this rank's own block is where it belongs already
 
@@ -89,13 +90,13 @@ cdef inline int traits_of(Operation operation) noexcept nogil:
     elif operation == MPI_REDUCTION:
         return ONE_LAYOUT
     elif operation in (GATHER, SCATTER):
-        return PERSONAL | ROOTED
+        return PERSONALIZED | ROOTED
     elif operation == ALLTOALL:
-        return PERSONAL
+        return PERSONALIZED
     elif operation in (GATHERV, SCATTERV):
-        return PERSONAL | OWN_COUNTS | ROOTED
+        return PERSONALIZED | OWN_COUNTS | ROOTED
     elif operation == ALLTOALLV:
-        return PERSONAL | OWN_COUNTS
+        return PERSONALIZED | OWN_COUNTS
     elif operation == REDUCE:
         return REDUCES | ONE_LAYOUT | ROOTED
     elif operation == ALLREDUCE:
@@ -109,8 +110,8 @@ cdef inline bint has_root(Operation operation) noexcept nogil:
     return traits_of(operation) & ROOTED != 0
 
 
-cdef inline bint is_personal(Operation operation) noexcept nogil:
-    return traits_of(operation) & PERSONAL != 0
+cdef inline bint is_personalized(Operation operation) noexcept nogil:
+    return traits_of(operation) & PERSONALIZED != 0
 
 
 cdef inline bint is_reduction(Operation operation) noexcept nogil:
@@ -131,7 +132,7 @@ cdef inline bint has_common_counts(Operation operation) noexcept nogil:
 
 cdef inline bint goes_to_all(Operation operation) noexcept nogil:
     """Whether each block goes to every rank as it is: Bcast, Allgather(v) and the empty calls."""
-    return not traits_of(operation) & (PERSONAL | REDUCES)
+    return not traits_of(operation) & (PERSONALIZED | REDUCES)
 
 
 cdef inline u64 block_bytes(const Call* call, int rank) noexcept nogil:
@@ -146,7 +147,7 @@ cdef inline u64 block_offset(const Call* call, int rank) noexcept nogil:
     return 0 if call.operation == BCAST else rank * call.largest
 
 
-# The blocks of a personal call. They include the rank's own, even if that is in place.
+# The blocks of a personalized call. They include the rank's own, even if that is in place.
 
 cdef inline u64 sent_bytes(const Call* call, int peer) noexcept nogil:
     if has_own_counts(call.operation):
@@ -178,7 +179,8 @@ cdef inline u64 received_offset(const Call* call, int peer) noexcept nogil:
 
 cdef inline u64 bytes_from(const Call* call, int peer) noexcept nogil:
     """In any call but a reduction."""
-    return received_bytes(call, peer) if is_personal(call.operation) else block_bytes(call, peer)
+    return received_bytes(call, peer) if is_personalized(call.operation) else block_bytes(call,
+                                                                                          peer)
 
 
 cdef inline bint sends_to(const Call* call, int peer) noexcept nogil:
@@ -190,7 +192,7 @@ cdef inline bint sends_to(const Call* call, int peer) noexcept nogil:
 
 cdef inline bint allows_room(const Call* call) noexcept nogil:
     """Whether a receiver may expect more than its sender has. A GPU's program is fixed by then."""
-    return call.operation in (SCATTER, SCATTERV, GATHERV) and call.residence == ON_HOST
+    return call.operation in (SCATTER, SCATTERV, GATHERV) and call.memory_type == ON_HOST
 
 
 cdef inline u64 result_bytes(const Call* call, int rank) noexcept nogil:

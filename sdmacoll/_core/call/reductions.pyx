@@ -217,6 +217,6 @@ cdef int refuse(Reduction reduction, name) except -1:
 
 
 def reduction_of(op, element):
-    """The op and type for `fold_arrays`, or None if the reduction goes to MPI."""
+    """The op and type for `reduce_arrays`, or None if the reduction goes to MPI."""
     cdef Reduction found
     return (found.op, found.type) if find_reduction(op, element, &found) else None

@@ -3,13 +3,13 @@ from ..call.arguments cimport Arguments
 from ..call.operation cimport Call, Route
 from ..gpu.watch cimport Watch
 from ..runtime.chain cimport Node
-from ..runtime.progress_queue cimport Job, Lane
+from ..runtime.progress_queue cimport Job, ProgressQueue
 from .call_log cimport CallLog
 
 
 cdef enum Phase:
     IDLE
-    OPENING
+    HANDSHAKE
     BODY
     RELAYING    # this and the next count their own moves
     ON_THE_GPU
@@ -36,10 +36,10 @@ cdef struct Queued:
     Route route
 
 
-cdef class CollectiveLane(Lane):
+cdef class CollectiveQueue(ProgressQueue):
     cdef CallLog log
     cdef Node queue
-    cdef Lock queue_lock  # so that a call can join while the lane is in a long copy
+    cdef Lock queue_lock  # so that a call can join while the queue is in a long copy
 
     # The current call.
     cdef void* arguments

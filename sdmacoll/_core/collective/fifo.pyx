@@ -1,7 +1,7 @@
 """A communicator's collective calls take turns.
 
 A call is a series of steps that never wait and need no GIL. A blocking call takes them itself.
-Nonblocking ones queue up, and whoever drives the lane takes the steps of the first.
+Nonblocking ones queue up, and whoever drives the queue takes the steps of the first.
 """
 
 from ..._base.native cimport holds, kWhole, load_system, lock_briefly, store_system, unlock
@@ -12,14 +12,14 @@ from ..runtime.chain cimport append, clear, first, remove
 from ..runtime.executor cimport Executor
 from ..runtime.fences cimport finish_loads
 from ..runtime.progress_queue cimport finish
-from ..runtime.team cimport FAILED, Presence, is_far
+from ..runtime.team cimport FAILED, Presence, is_off_node
 
 from ..._base import lifecycle
 from ..._base.errors import MismatchError
 from ..call import explain as words
 
 
-cdef class CollectiveLane(Lane):
+cdef class CollectiveQueue(ProgressQueue):
     def __cinit__(self):
         self.has_deadline = True
         clear(&self.queue)
@@ -39,14 +39,14 @@ cdef class CollectiveLane(Lane):
     cdef Outcome check_grants(self) noexcept nogil:
         """A rank that gives up on a call takes its buffers back, and may be changing them.
 
-        A far one then sends nothing more, so it needs no check.
+        An off-node one then sends nothing more, so it needs no check.
         """
         cdef const Presence* presence
         cdef int peer
         finish_loads()  # of their buffers, or those could be later than the state that we see
         for peer in range(self.team.size):
             presence = self.team.presences[peer]
-            if (load_system(&presence.state) >= FAILED and not is_far(self.team, peer)
+            if (load_system(&presence.state) >= FAILED and not is_off_node(self.team, peer)
                     and presence.finished < self.log.sequence):
                 self.culprit = peer
                 return TAKEN_BACK

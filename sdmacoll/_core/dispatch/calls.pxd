@@ -2,8 +2,8 @@ cimport cython
 
 from ..._base.native cimport u64
 from ..call.arguments cimport Arguments
-from ..call.operation cimport Operation, Residence, Route
-from ..collective.fifo cimport CollectiveLane, Queued
+from ..call.operation cimport MemoryType, Operation, Route
+from ..collective.fifo cimport CollectiveQueue, Queued
 from ..gpu.collective cimport GpuCollectives
 from ..gpu.program cimport Program
 from ..runtime.progress_queue cimport Task
@@ -20,7 +20,7 @@ cdef class CollectiveTask(Task):
 
 @cython.final
 cdef class Calls:
-    cdef CollectiveLane executor
+    cdef CollectiveQueue executor
     cdef object timeout
     cdef bint may_overlap, serves_gpus
     cdef readonly GpuCollectives gpu
@@ -48,7 +48,7 @@ cdef class Calls:
                                stream, op, counts) except -1
     cdef object start(self, comm, Operation operation, sendbuf, recvbuf, int root, op=*, counts=*)
     cdef object start_in_mpi(self, comm, Arguments arguments)
-    cdef bint stays_on_gpu(self, comm, Arguments arguments, Residence residence) except -1
+    cdef bint stays_on_gpu(self, comm, Arguments arguments, MemoryType memory_type) except -1
     cdef inline int run_on_host(self, Arguments arguments) except -1
     cdef object starter(self, comm, Arguments arguments)
     cdef int run_on_gpu(self, Arguments arguments) except -1

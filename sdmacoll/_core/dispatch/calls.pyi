@@ -1,6 +1,6 @@
-from ..gpu.collective import GpuCollectives
 from ..call.operation import Operation
-from ..collective.fifo import CollectiveLane
+from ..collective.fifo import CollectiveQueue
+from ..gpu.collective import GpuCollectives
 
 class Calls:
     by_mpi: int
@@ -13,7 +13,7 @@ class Calls:
         rank: int,
         size: int,
         timeout: float | None,
-        executor: CollectiveLane | None = None,
+        executor: CollectiveQueue | None = None,
         may_overlap: bool = False,
         serves_gpus: bool = False,
     ) -> None: ...

@@ -10,13 +10,13 @@ from ..call.fingerprint cimport fingerprint_of
 from ..call.operation cimport (
     ALLGATHER, ALLREDUCE, BARRIER, DEVICE_CALL, GATHER, MPI_REDUCTION, ON_GPU, ON_GPU_NONBLOCKING,
     ON_HOST, Call, is_reduction, result_bytes)
-from ..runtime cimport progress_queue as lanes
+from ..runtime cimport progress_queue as queues
 from ..runtime.chain cimport remove
 from ..runtime.mpi_progress cimport drain_mpi, drain_mpi_if_due
 from ..runtime.progress_queue cimport admit, drive_lightly, finish
-from ..runtime.progress_thread cimport attend
+from ..runtime.progress_thread cimport progress_inline
 from ..runtime.requests cimport detach, hand_over, open_request, step_back
-from ..runtime.team cimport is_far, leave
+from ..runtime.team cimport is_off_node, leave
 from ..runtime.wake_heuristic cimport WORTH_A_THREAD
 from .own_ops cimport combine, spread_out
 from .passthrough.handoff cimport assume_usual, hand_to, messages_for_mpi
@@ -37,18 +37,18 @@ cdef object OWN_OP = words.LABELS.index("a reduction with a program's own op")
 @cython.final
 cdef class CollectiveTask(Task):
     cdef object trouble(self):
-        return self.lane.trouble()
+        return self.queue.trouble()
 
     cdef str explain(self):
-        return self.lane.explain()
+        return self.queue.explain()
 
     cdef bint is_writing(self) noexcept:
-        return self.lane.is_writing()
+        return self.queue.is_writing()
 
-    cdef int fail_lane(self, error) except -1:
+    cdef int fail_queue(self, error) except -1:
         if self.program is not None:
             lifecycle.keep(self.program)
-        elif self.arguments.call.residence != ON_HOST:  # nobody waits for a call on a stream
+        elif self.arguments.call.memory_type != ON_HOST:  # nobody waits for a call on a stream
             self.calls.gpu.watch.give_up(error)
         return self.calls.executor.abandon(error, self.arguments)
 
@@ -62,9 +62,9 @@ cdef class CollectiveTask(Task):
         """For a task that is detached, as is `test`."""
         if not load_system(&self.job.done):
             try:
-                attend(self)
+                progress_inline(self)
             finally:
-                step_back(self.lane)
+                step_back(self.queue)
         self.test()
 
     def test(self):
@@ -75,7 +75,7 @@ cdef class CollectiveTask(Task):
         raise Error("a collective cannot be cancelled, here or in MPI; wait for it")
 
     cdef int deliver(self) except -1:
-        if self.error is None and self.arguments.call.residence == ON_HOST:
+        if self.error is None and self.arguments.call.memory_type == ON_HOST:
             deliver_buffers(self.arguments)
         return 0
 
@@ -91,7 +91,7 @@ cdef class CollectiveTask(Task):
                 self.calls.count_on_gpu(self.program.route)
                 if self.calls.is_logged:
                     self.calls.write_log(self.arguments, self.sequence, self.program.route)
-            elif self.arguments.call.residence == ON_HOST:
+            elif self.arguments.call.memory_type == ON_HOST:
                 self.calls.by_route[<int>self.queued.route] += 1
                 if self.calls.is_logged:
                     self.calls.write_log(self.arguments, self.sequence, self.queued.route)
@@ -101,15 +101,16 @@ cdef class CollectiveTask(Task):
         return 0
 
 
-cdef int run_without_mover(CollectiveLane lane, Arguments arguments) except -1:
-    """A blocking call takes no lock, and the mover visits a lane until its requests are retired."""
-    store_system(&lane.attendants, lane.attendants + 1)
-    lanes.hold(lane)  # so that any visit is over
-    lanes.release(lane)
+cdef int run_without_progress_thread(CollectiveQueue queue, Arguments arguments) except -1:
+    """A blocking call takes no lock, and the progress thread visits a queue until its requests are
+    retired."""
+    store_system(&queue.pollers, queue.pollers + 1)
+    queues.hold(queue)  # so that any visit is over
+    queues.release(queue)
     try:
-        return lane.run(arguments)
+        return queue.run(arguments)
     finally:
-        store_system(&lane.attendants, lane.attendants - 1)
+        store_system(&queue.pollers, queue.pollers - 1)
 
 
 @cython.final
@@ -118,7 +119,7 @@ cdef class Calls:
     ones. Those go to MPI unless they `may_overlap`. GPU arrays pass through host memory unless it
     `serves_gpus`."""
 
-    def __init__(self, int rank, int size, timeout, CollectiveLane executor=None,
+    def __init__(self, int rank, int size, timeout, CollectiveQueue executor=None,
                  bint may_overlap=False, bint serves_gpus=False):
         self.executor, self.timeout = executor, timeout
         self.may_overlap, self.serves_gpus = may_overlap, serves_gpus
@@ -133,8 +134,9 @@ cdef class Calls:
         return {route.name.lower(): self.by_route[<int>route] for route in Routes}
 
     def whereabouts(self, int peer):
-        """Of a rank on this machine. What we have of a far one may be old."""
-        if self.executor is None or self.executor.team.closed or is_far(self.executor.team, peer):
+        """Of a rank on this machine. What we have of an off-node one may be old."""
+        if self.executor is None or self.executor.team.closed or is_off_node(self.executor.team,
+                                                                             peer):
             return ""
         return self.executor.whereabouts(peer)
 
@@ -300,7 +302,7 @@ cdef class Calls:
                 if self.executor is None else "a rank's MPI lacks MPI_THREAD_MULTIPLE"))
         return request
 
-    cdef bint stays_on_gpu(self, comm, Arguments arguments, Residence residence) except -1:
+    cdef bint stays_on_gpu(self, comm, Arguments arguments, MemoryType memory_type) except -1:
         """A call is made where it receives, or where it sends if that is all it does. The first on
         the GPU sets that up, on all ranks."""
         if not (self.serves_gpus and (arguments.recv.on_gpu or main_buffer(arguments).on_gpu)):
@@ -314,7 +316,7 @@ cdef class Calls:
             self.executor.watch = self.gpu.watch
         if arguments.send.owner is not None:
             arguments.send.move_to_gpu(READ)
-        arguments.call.residence = residence
+        arguments.call.memory_type = memory_type
         return True
 
     cdef inline int run_on_host(self, Arguments arguments) except -1:
@@ -339,7 +341,7 @@ cdef class Calls:
         cdef Program program = self.gpu.prepare(arguments, self.sequence + 1)
         cdef CollectiveTask task = self.enqueue(arguments, program, False)
         try:
-            attend(task)
+            progress_inline(task)
         except BaseException as error:
             task.abort(error)
             raise
@@ -360,7 +362,7 @@ cdef class Calls:
             self.finish_queue(self.last)
         self.sequence += 1
         if self.executor.requests:
-            return run_without_mover(self.executor, arguments)
+            return run_without_progress_thread(self.executor, arguments)
         return self.executor.run(arguments)
 
     cdef int write_log(self, Arguments arguments, u64 sequence, how) except -1:
@@ -368,22 +370,23 @@ cdef class Calls:
         if isinstance(how, str):
             how = f"through MPI, since {how}"
         else:
-            on_host = arguments.call.residence == ON_HOST
-            way = self.executor.team.transport.name if on_host else f"engine {self.gpu.crew.name}"
+            on_host = arguments.call.memory_type == ON_HOST
+            way = self.executor.team.transport.name if on_host else (
+                f"engine {self.gpu.context.name}")
             how = f"route {Routes(how).name.lower()} by {way}"
         call = words.describe_numbered(fingerprint_of(&arguments.call, sequence))
         log.write(arguments.call.rank, f"{call}: {how}")
         return 0
 
     cdef int give_up(self, error, Arguments arguments) except -1:
-        if arguments.call.residence == ON_HOST and self.executor.is_in(arguments):
+        if arguments.call.memory_type == ON_HOST and self.executor.is_in(arguments):
             self.executor.abandon(error, arguments)
         self.note_refusal(error)
         return 0
 
     cdef int finish_queue(self, CollectiveTask last) except -1:
         try:
-            attend(last)
+            progress_inline(last)
         finally:
             step_back(self.executor)
         if self.executor.team.refusal is not None:
@@ -394,7 +397,7 @@ cdef class Calls:
 
     cdef CollectiveTask enqueue(self, Arguments arguments, Program program, bint in_background):
         cdef CollectiveTask task = CollectiveTask.__new__(CollectiveTask)
-        task.lane, task.job, task.calls = self.executor, &task.queued.job, self
+        task.queue, task.job, task.calls = self.executor, &task.queued.job, self
         task.arguments, task.queued.arguments = arguments, <void*>arguments
         if program is not None:
             task.program, task.queued.program = program, <void*>program
@@ -404,7 +407,7 @@ cdef class Calls:
                 self.last_on_gpu = task
             else:
                 open_request(task, max(arguments.call.total, arguments.call.largest)
-                             * (arguments.call.residence == ON_HOST))
+                             * (arguments.call.memory_type == ON_HOST))
             self.last = task
         self.sequence += 1
         task.sequence = self.sequence

@@ -10,7 +10,7 @@ from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
 
 from ..._base.lines cimport CACHE_LINE
 from ..._base.native cimport back_off, claim_line, load_system, pause_cpu, u32, u64
-from ..._base.reduction cimport Fold, element_bytes
+from ..._base.reduction cimport LocalReduce, element_bytes
 from ..._memory.arenas cimport Arenas
 from ..._transport.shm.copy cimport copy_bytes
 from ..._transport.shm.reduce cimport reduce
@@ -21,9 +21,9 @@ from ..call.reductions cimport find_plain_reduction, is_datatype_of
 from ..call.signatures cimport FIXED_FORTRAN, type_code
 from ..runtime.team cimport add_user, leave
 from ..shm.control_block cimport (
-    Board, Header, header_of, inline_block, next_header, publish, slot_of)
-from ..shm.executor cimport CollectiveExecutor
-from ..shm.personalized_plans cimport equal_blocks_out, implied_terms, personal_offer
+    ControlBlock, Header, header_of, inline_block, next_header, publish, slot_of)
+from ..shm.executor cimport ShmExecutor
+from ..shm.personalized_plans cimport equal_blocks_out, implied_extents, personalized_offer
 from ..shm.planner cimport INLINE, make_offer
 from ..shm.reduction_plans cimport reduction_offer
 
@@ -41,7 +41,7 @@ cdef extern from "<sched.h>" nogil:
 
 
 cdef enum:
-    CROWDED_SPINS = 64  # about the time of one switch
+    OVERSUBSCRIBED_SPINS = 64  # about the time of one switch
     MOST_YIELDS = 32
 
 cdef object IN_PLACE = MPI.IN_PLACE
@@ -67,9 +67,9 @@ cdef bint take_shortcut(Calls calls, Operation operation, sendbuf, recvbuf, op) 
         sendbuf = array_in(sendbuf)
     if is_list(recvbuf):
         recvbuf = array_in(recvbuf)
-    if not (type(calls.executor) is CollectiveExecutor and find_span(recvbuf, WRITE, &recv)):
+    if not (type(calls.executor) is ShmExecutor and find_span(recvbuf, WRITE, &recv)):
         return False
-    call.operation, call.root, call.residence = operation, 0, ON_HOST
+    call.operation, call.root, call.memory_type = operation, 0, ON_HOST
     call.rank, call.size = calls.arguments.call.rank, calls.arguments.call.size
     call.total, call.reduction = recv.nbytes, label_of(None if operation == ALLREDUCE else op)
     call.packed, call.in_place = True, sendbuf is IN_PLACE and operation == ALLREDUCE
@@ -90,7 +90,7 @@ cdef bint take_shortcut(Calls calls, Operation operation, sendbuf, recvbuf, op) 
         if (call.largest * call.size != call.total
                 or call.largest % cnp.PyArray_ITEMSIZE(<cnp.ndarray>sendbuf)):
             return False
-    return run(calls, <CollectiveExecutor>calls.executor, &call, send, recv, op, recvbuf)
+    return run(calls, <ShmExecutor>calls.executor, &call, send, recv, op, recvbuf)
 
 
 cdef inline bint is_list(message) noexcept:
@@ -134,7 +134,7 @@ cdef inline bint find_span(array, Access access, Span* span) noexcept:
     return span.nbytes != 0
 
 
-cdef inline bint run(Calls calls, CollectiveExecutor executor, Call* call, Span send, Span recv,
+cdef inline bint run(Calls calls, ShmExecutor executor, Call* call, Span send, Span recv,
                      op, recvbuf) noexcept:
     global taken
     if (call.largest > executor.can.inline_bytes or calls.busy or calls.last is not None
@@ -148,32 +148,32 @@ cdef inline bint run(Calls calls, CollectiveExecutor executor, Call* call, Span 
             op, dtype_of(recvbuf), &call.reduction):
         return False
 
-    cdef u64 digest = executor.board.digest
+    cdef u64 digest = executor.control.digest
     cdef u64 outgoing = equal_blocks_out(call) if call.operation == ALLTOALL else send.nbytes
     cdef int cpu = 0 if executor.team.spins else sched_getcpu() + 1
-    post_blocks(executor.board, call, offer, send.start, outgoing, cpu)
-    claim_next_slot(executor.board, outgoing)
+    post_blocks(executor.control, call, offer, send.start, outgoing, cpu)
+    claim_next_slot(executor.control, outgoing)
     calls.busy = True
     add_user(executor.team)
-    cdef bint agreed = all_post_alike(executor.board, call, executor.team.spins, cpu)
+    cdef bint agreed = all_post_alike(executor.control, call, executor.team.spins, cpu)
     if agreed:
         if call.operation == ALLREDUCE:
-            fold_blocks(executor.board, call, send.start, recv.start)
+            reduce_blocks(executor.control, call, send.start, recv.start)
         else:
-            copy_blocks(executor.board, call, send.start, recv.start, outgoing)
-        executor.unchecked, executor.team.finished = 0, executor.board.sequence
+            copy_blocks(executor.control, call, send.start, recv.start, outgoing)
+        executor.unchecked, executor.team.finished = 0, executor.control.sequence
         calls.by_route[<int>EAGER] += 1
         calls.sequence += 1
         taken += 1
     else:
-        executor.board.sequence -= 1
-        executor.board.digest = digest
+        executor.control.sequence -= 1
+        executor.control.digest = digest
     calls.busy = False
     leave(executor.team)
     return agreed
 
 
-cdef inline u32 offer_for(CollectiveExecutor executor, const Call* call, Span send,
+cdef inline u32 offer_for(ShmExecutor executor, const Call* call, Span send,
                           Span recv) noexcept:
     cdef void* heap = executor.team.heaps[call.rank]
     cdef bint recv_mapped = call.largest >= executor.can.direct_bytes and (
@@ -181,15 +181,15 @@ cdef inline u32 offer_for(CollectiveExecutor executor, const Call* call, Span se
     if call.operation == ALLGATHER:
         return make_offer(call, &executor.can, False, recv_mapped)
     if call.operation == ALLTOALL:
-        return personal_offer(call, &executor.can, equal_blocks_out(call), False, recv_mapped)
+        return personalized_offer(call, &executor.can, equal_blocks_out(call), False, recv_mapped)
     return reduction_offer(
         call, &executor.can, recv_mapped and (<Arenas>heap).offset_of(<u64>send.start, send.nbytes),
         recv_mapped)
 
 
-cdef inline void post_blocks(Board board, const Call* call, u32 offer, const char* send,
+cdef inline void post_blocks(ControlBlock control, const Call* call, u32 offer, const char* send,
                              u64 outgoing, int cpu) noexcept:
-    cdef Header* header = next_header(board, call)
+    cdef Header* header = next_header(control, call)
     cdef char* blocks = inline_block(header, outgoing)
     cdef u64 before = call.rank * call.largest
     if call.operation == ALLTOALL:  # all but our own
@@ -198,73 +198,75 @@ cdef inline void post_blocks(Board board, const Call* call, u32 offer, const cha
     else:
         copy_bytes(blocks, send, outgoing)
     header.cpu = cpu
-    publish(board, header, call, offer, 0)
+    publish(control, header, call, offer, 0)
 
 
-cdef inline void claim_next_slot(Board board, u64 nbytes) noexcept:
+cdef inline void claim_next_slot(ControlBlock control, u64 nbytes) noexcept:
     """The next call is likely to be as long."""
-    cdef char* slot = slot_of(board, board.rank, board.sequence + 1)
+    cdef char* slot = slot_of(control, control.rank, control.sequence + 1)
     cdef u64 line
     for line in range(nbytes // CACHE_LINE):
         claim_line(slot + (line + 1) * CACHE_LINE)
 
 
-cdef inline bint all_post_alike(Board board, const Call* call, int spins, int cpu) noexcept:
+cdef inline bint all_post_alike(ControlBlock control, const Call* call, int spins,
+                                int cpu) noexcept:
     """It waits only briefly. `cpu` is 0 unless ranks outnumber CPUs."""
     cdef int peer, yields = 0, size = call.size
     cdef Header* header
     if cpu:
-        spins, yields = CROWDED_SPINS, MOST_YIELDS
+        spins, yields = OVERSUBSCRIBED_SPINS, MOST_YIELDS
     for peer in range(size):
-        header = header_of(board, peer)
-        while load_system(&header.sequence) < board.sequence:
-            if spins and (not cpu or is_worth_a_spin(board, peer, size, cpu)):
+        header = header_of(control, peer)
+        while load_system(&header.sequence) < control.sequence:
+            if spins and (not cpu or is_worth_a_spin(control, peer, size, cpu)):
                 spins -= 1
                 pause_cpu()
             elif yields:
-                spins, yields = CROWDED_SPINS, yields - 1
+                spins, yields = OVERSUBSCRIBED_SPINS, yields - 1
                 with nogil:
                     back_off()
             else:
                 return False
-        if (header.digest != board.digest or header.signature != call.signature
+        if (header.digest != control.digest or header.signature != call.signature
                 or not header.offer & INLINE):
             return False
     return True
 
 
-cdef bint is_worth_a_spin(Board board, int peer, int size, int cpu) noexcept:
+cdef bint is_worth_a_spin(ControlBlock control, int peer, int size, int cpu) noexcept:
     """Whether only `peer` has yet to post, and it runs elsewhere. Yielding would then cost two
     switches for nothing."""
-    cdef const Header* last = <Header*>slot_of(board, peer, board.sequence - 1)
+    cdef const Header* last = <Header*>slot_of(control, peer, control.sequence - 1)
     cdef int later
     for later in range(peer + 1, size):
-        if load_system(&header_of(board, later).sequence) < board.sequence:
+        if load_system(&header_of(control, later).sequence) < control.sequence:
             return False
-    return load_system(&last.sequence) == board.sequence - 1 and last.cpu not in (0, cpu)
+    return load_system(&last.sequence) == control.sequence - 1 and last.cpu not in (0, cpu)
 
 
-cdef inline void copy_blocks(Board board, const Call* call, const char* send, char* recv,
+cdef inline void copy_blocks(ControlBlock control, const Call* call, const char* send, char* recv,
                              u64 outgoing) noexcept:
-    cdef bint is_personal = call.operation == ALLTOALL
+    cdef bint is_personalized = call.operation == ALLTOALL
     cdef const char* block
     cdef int peer
     for peer in range(call.size):
         if peer == call.rank:
-            block = send + is_personal * peer * call.largest
+            block = send + is_personalized * peer * call.largest
         else:
-            block = inline_block(header_of(board, peer), outgoing)
-            block += implied_terms(call, peer, INLINE).sent_offset if is_personal else 0
+            block = inline_block(header_of(control, peer), outgoing)
+            block += implied_extents(call, peer, INLINE).sent_offset if is_personalized else 0
         copy_bytes(recv + peer * call.largest, block, call.largest)
 
 
-cdef inline void fold_blocks(Board board, const Call* call, const char* send, char* recv) noexcept:
+cdef inline void reduce_blocks(ControlBlock control, const Call* call, const char* send,
+                               char* recv) noexcept:
     cdef const char** sources = <const char**>alloca(call.size * sizeof(char*))
     cdef int peer
     for peer in range(call.size):
-        sources[peer] = inline_block(header_of(board, peer), call.total)
+        sources[peer] = inline_block(header_of(control, peer), call.total)
     sources[call.rank] = send
-    cdef Fold work = Fold(
+    cdef LocalReduce work = LocalReduce(
         sources=sources, targets=&recv, elements=call.total // element_bytes(call.reduction),
         source_count=call.size, target_count=1, streamed=0, ranks=call.size,
         from_partials=False, to_partials=False)

@@ -14,7 +14,7 @@ from .wiring cimport Wiring
 
 @cython.final
 cdef class GpuCollectives:
-    cdef readonly object crew
+    cdef readonly object context
     cdef readonly Watch watch
     cdef readonly bint uses_kernels
     cdef readonly str why

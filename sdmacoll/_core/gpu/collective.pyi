@@ -1,8 +1,8 @@
 from ..._base.bootstrap import Bootstrap
 from ..runtime.team import Team
-from .context import Crew
+from .context import GpuContext
 
 class GpuCollectives:
-    crew: Crew
-    def __init__(self, boot: Bootstrap, team: Team, crew: Crew) -> None: ...
+    context: GpuContext
+    def __init__(self, boot: Bootstrap, team: Team, context: GpuContext) -> None: ...
     def finish(self) -> None: ...

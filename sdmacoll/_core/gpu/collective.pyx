@@ -23,22 +23,22 @@ cdef double MAPPING_SECONDS = 1.0
 
 @cython.final
 cdef class GpuCollectives:
-    def __init__(self, boot, Team team, crew):
-        self.crew, self.device, self.why = crew, crew.gpu.device, crew.why
-        self.uses_kernels = crew.name != "host"
-        self.watch = Watch(team, crew)
-        self.placement = Schedule(crew.machine_of)
+    def __init__(self, boot, Team team, context):
+        self.context, self.device, self.why = context, context.gpu.device, context.why
+        self.uses_kernels = context.name != "host"
+        self.watch = Watch(team, context)
+        self.placement = Schedule(context.machine_of)
         self.staging_bytes = max(
             min(boot.share(settings.GPU_STAGING.get())), team.size * PIECE_ALIGNMENT)
-        if crew.spans_machines:
-            self.watch.open_bridge(boot, 2 * post_bytes(team.size), lingers=False)
+        if context.spans_machines:
+            self.watch.open_net_proxy(boot, 2 * post_bytes(team.size), stays_mapped=False)
             self.staging_bytes = max(self.staging_bytes, least_staging(&self.placement.topology))
-        self.staging = crew.spread_on_gpus(
+        self.staging = context.share_on_gpus(
             boot, self.watch.lease, self.staging_bytes, zeroed=False)[0].address
-        self.for_host = Wiring(boot, crew, self.watch, True)
+        self.for_host = Wiring(boot, context, self.watch, True)
         if self.uses_kernels:
-            self.for_kernels = Wiring(boot, crew, self.watch, False)
-        self.mappings = Mappings(boot, team, crew, self.watch.lease)
+            self.for_kernels = Wiring(boot, context, self.watch, False)
+        self.mappings = Mappings(boot, team, context, self.watch.lease)
         self.watch.mappings = self.mappings
 
     def finish(self):
@@ -46,16 +46,16 @@ cdef class GpuCollectives:
         self.watch.finish()
 
     cdef Program prepare(self, Arguments arguments, u64 call_number):
-        """The program of a call that ends when its data is there. The lane runs it.
+        """The program of a call that ends when its data is there. The queue runs it.
 
         The host drives a nonblocking one. Streams share a few hardware queues, so a kernel that
         waited there for a peer could hold up what that peer needs first.
         """
         self.call_number = call_number
-        cdef bint nonblocking = arguments.call.residence == ON_GPU_NONBLOCKING
+        cdef bint nonblocking = arguments.call.memory_type == ON_GPU_NONBLOCKING
         cdef u64 place = self.direct_place(arguments, not nonblocking)
         cdef Program program = self.write(arguments, nonblocking or not self.uses_kernels, place)
-        gpu, order = self.crew.gpu, arguments.recv.order
+        gpu, order = self.context.gpu, arguments.recv.order
         program.event = gpu.take_event()
         with gpu.current():
             self.watch.sequence.begin(order, False)
@@ -71,7 +71,7 @@ cdef class GpuCollectives:
 
     cdef Route put_on_stream(self, Arguments arguments, u64 call_number) except *:
         self.call_number = call_number
-        gpu, order = self.crew.gpu, arguments.recv.order
+        gpu, order = self.context.gpu, arguments.recv.order
         cdef bint captured = order.is_capturing()
         cdef Program program = self.write(arguments, False, self.direct_place(arguments, captured))
         with gpu.current():
@@ -107,19 +107,19 @@ cdef class GpuCollectives:
         cdef Program program = Program.__new__(Program)
         cdef GpuCopy unpacking
         program.device, program.watch = self.device, self.watch
-        program.fold_kernel = self.crew.gpu.kernels["sdmacoll_fold"]
+        program.reduce_kernel = self.context.gpu.kernels["sdmacoll_reduce"]
         program.route = PUSH if place else STAGED
         program.owners = arguments.send.owner, arguments.recv.owner, arguments.recv.copies
-        if by_host or self.crew.uses_proxy:
-            program.proxy = (<ProxyThread>self.crew.proxy.thread).native
+        if by_host or self.context.uses_proxy:
+            program.proxy = (<ProxyThread>self.context.proxy.thread).native
         if by_host:
             program.stream, program.call_stream = self.device.stream, arguments.recv.order.stream
-            if arguments.call.residence != ON_GPU_NONBLOCKING:
+            if arguments.call.memory_type != ON_GPU_NONBLOCKING:
                 program.add(FOLLOW)
             program.add(AWAIT)
         else:
             program.stream = arguments.recv.order.stream
-            program.kernel = self.crew.gpu.kernels["sdmacoll_run_plan"]
+            program.kernel = self.context.gpu.kernels["sdmacoll_run_plan"]
         write_call(self.rounds_for(program, arguments, place))
         for unpacking in arguments.recv.copies or ():
             program.add_copy(unpacking.copy)

@@ -36,17 +36,19 @@ class Signals:
     for_host: int  # the same, or 0 if they are in GPU memory
 
 
-class Crew:
+class GpuContext:
     """Making one is collective, as are the methods that take a Bootstrap. Each of those adds what
     it takes to `lease`, which must stay open until no rank can write there."""
 
     def __init__(self, boot: Bootstrap, machine: Machine) -> None:
         self._machine = machine
-        self._near = machine.near_ranks()
-        self.far_ranks = sorted(set(range(boot.size)) - set(self._near))
-        self.spans_machines = bool(self.far_ranks)
+        self._on_node = machine.on_node_ranks()
+        self.off_node_ranks = sorted(set(range(boot.size)) - set(self._on_node))
+        self.spans_machines = bool(self.off_node_ranks)
         numbers: dict[int, int] = {}
-        self.machine_of = [numbers.setdefault(n, len(numbers)) for n in boot.share(self._near[0])]
+        self.machine_of = [
+            numbers.setdefault(n, len(numbers)) for n in boot.share(self._on_node[0])
+        ]
         self.buses, wishes = zip(
             *boot.attempt("use a GPU", lambda: (this_gpu().bus, settings.ENGINE.get())), strict=True
         )
@@ -73,8 +75,8 @@ class Crew:
     def queues(self, for_host: bool) -> list[int]:
         """To each rank, or 0 for those on other machines."""
         queue_to = self.proxy.host_queue_to if for_host else self.engine.queue_to
-        near = {rank: queue_to(self.buses[rank]) for rank in self._near}
-        return [near.get(rank, 0) for rank in range(len(self.buses))]
+        on_node = {rank: queue_to(self.buses[rank]) for rank in self._on_node}
+        return [on_node.get(rank, 0) for rank in range(len(self.buses))]
 
     def fault(self) -> str | None:
         return self.engine.fault() or self.proxy.fault()
@@ -86,7 +88,7 @@ class Crew:
         self.gpu.device.copy(block.address, address, nbytes)
         return block.address
 
-    def spread_on_gpus(
+    def share_on_gpus(
         self, boot: Bootstrap, lease: ExitStack, nbytes: int, zeroed: bool = True
     ) -> tuple[Block, list[int]]:
         """This rank's new block, and what our packets call each rank's."""
@@ -118,7 +120,7 @@ class Crew:
         boot.attempt("map its peers' GPU memory", attach)
         return blocks[0], addresses
 
-    def spread_on_host(self, boot: Bootstrap, lease: ExitStack, nbytes: int) -> Signals:
+    def share_on_host(self, boot: Bootstrap, lease: ExitStack, nbytes: int) -> Signals:
         """Pinned memory that the proxy may signal to."""
         pinned: list[Pinned] = []
         targets: list[int] = []
@@ -139,15 +141,15 @@ class Crew:
         boot.attempt("map its peers' host memory", attach)
         return Signals(targets, pinned[0].for_kernels, pinned[0].block.address)
 
-    def spread_signals(self, boot: Bootstrap, lease: ExitStack, nbytes: int) -> Signals:
+    def share_signals(self, boot: Bootstrap, lease: ExitStack, nbytes: int) -> Signals:
         """Counters where the engine can raise them."""
         if self.name != "hardware":
-            return self.spread_on_host(boot, lease, nbytes)
-        block, addresses = self.spread_on_gpus(boot, lease, nbytes)
+            return self.share_on_host(boot, lease, nbytes)
+        block, addresses = self.share_on_gpus(boot, lease, nbytes)
         return Signals(addresses, block.address, 0)
 
     def _start_proxy(self) -> None:
-        for rank in self._near:
+        for rank in self._on_node:
             ProxyEngine.of(self.gpu.ordinal).host_queue_to(self.buses[rank])
 
     def _choose(self, boot: Bootstrap, wish: str) -> tuple[str, str]:
@@ -180,7 +182,7 @@ class Crew:
         if (engine is proxy or self.spans_machines) and not proxy.serves_kernels():
             whose = "its" if engine is proxy else "other machines need the proxy, whose"
             raise QueueError(f"{whose} test failed: {proxy.probe_failure}")
-        for rank in self._near:
+        for rank in self._on_node:
             engine.queue_to(self.buses[rank])
 
 

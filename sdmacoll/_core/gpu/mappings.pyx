@@ -8,18 +8,18 @@ cimport cython
 
 from ..._base.native cimport load_system, store_system
 from ..._gpu.device cimport MOST_ARENAS, OFFSET_BITS, arena_of, offset_of
-from .net_proxy cimport far_place
+from .net_proxy cimport off_node_place
 
 from ..._gpu.remedies import OPEN
 
 
 @cython.final
 cdef class Mappings:
-    def __init__(self, boot, Team team, crew, lease):
-        self.device, self.heaps = crew.gpu.device, team.heaps
+    def __init__(self, boot, Team team, context, lease):
+        self.device, self.heaps = context.gpu.device, team.heaps
         self.rank, self.size = team.rank, team.size
         self.opened.resize(self.size)
-        for table in crew.spread_on_host(boot, lease, self.size * MOST_ARENAS * 8).targets:
+        for table in context.share_on_host(boot, lease, self.size * MOST_ARENAS * 8).targets:
             self.tables.push_back(<u64*><u64>table)
         boot.attempt("map its peers' GPU memory", self.first_refresh)
 
@@ -51,7 +51,7 @@ cdef class Mappings:
 
     cdef u64 address_for(self, int peer, u64 place) noexcept:
         """Of one of our places."""
-        if self.heaps[peer] == NULL:  # our own bridge will find it
-            return far_place(self.rank, place)
+        if self.heaps[peer] == NULL:  # our own network proxy will find it
+            return off_node_place(self.rank, place)
         cdef const u64* base = self.tables[peer] + self.rank * MOST_ARENAS + arena_of(place)
         return load_system(base) + offset_of(place)

@@ -4,4 +4,4 @@ from .rounds cimport Rounds
 
 
 cdef u64 least_staging(const Topology* topology) noexcept
-cdef void write_far_folds(Rounds rounds) noexcept
+cdef void write_multi_node_reductions(Rounds rounds) noexcept

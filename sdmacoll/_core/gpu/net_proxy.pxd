@@ -3,35 +3,35 @@ from libcpp cimport bool
 
 from ..._base.native cimport u32, u64
 from ..._gpu.device cimport arena_of, offset_of
-from ..._gpu.proxy_thread cimport Errand, RingControl
-from ..._transport.net.native cimport Span, Zone
+from ..._gpu.proxy_thread cimport ProxyOp, RingControl
+from ..._transport.net.native cimport NetRegion, Span
 from ..._transport.net.transport cimport NetTransport
 
 
-cdef extern from "bridge.h" namespace "sdmacoll" nogil:
-    const int kMostFarRanks
+cdef extern from "net_proxy.h" namespace "sdmacoll" nogil:
+    const int kMostOffNodeRanks
 
-    u64 far_address(int rank, u64 region, u64 offset) noexcept
+    u64 off_node_address(int rank, u64 region, u64 offset) noexcept
 
-    cdef struct BridgeLayout:
+    cdef struct NetProxyLayout:
         Span post
         u64 post_for_kernels
         u64 inbox
         u64 outbox
-        u64 lane_bytes
+        u64 buffer_bytes
         u64 mailboxes
         const u64* arena_bases
         const u64* arena_sizes
         u64 arenas
         const u64* closed
-        bool lingers
+        bool stays_mapped
         bool is_direct
 
     # Its methods link only into this module.
-    cdef cppclass NativeBridge "sdmacoll::Bridge"(Errand):
+    cdef cppclass NativeNetProxy "sdmacoll::NetProxy"(ProxyOp):
         @staticmethod
         u64 box_bytes() noexcept
-        NativeBridge(Zone* zone, int rank, int size, BridgeLayout layout) except +
+        NativeNetProxy(NetRegion* net_region, int rank, int size, NetProxyLayout layout) except +
         void add_ring(const u32* words, u64 nbytes, RingControl* control, u64 quiets) except +
         bool awaits(int rank) noexcept
         bool is_busy() noexcept
@@ -57,8 +57,8 @@ cdef struct OwnQueue:
 
 
 @cython.final
-cdef class Bridge:
-    cdef NativeBridge* native
+cdef class NetProxy:
+    cdef NativeNetProxy* native
     cdef NetTransport transport
     cdef object pinned
     cdef int size
@@ -69,5 +69,5 @@ cdef class Bridge:
     cdef void add_ring(self, OwnQueue* own, u64 home, u64 offset, u64 base) except *
 
 
-cdef inline u64 far_place(int rank, u64 place) noexcept nogil:
-    return far_address(rank, arena_of(place) + 1, offset_of(place))
+cdef inline u64 off_node_place(int rank, u64 place) noexcept nogil:
+    return off_node_address(rank, arena_of(place) + 1, offset_of(place))

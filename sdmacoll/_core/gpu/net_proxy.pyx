@@ -1,4 +1,4 @@
-"""Sets up a team's way to the GPUs of other machines. bridge.h says how it works."""
+"""Sets up a team's way to the GPUs of other machines. net_proxy.h says how it works."""
 
 cimport cython
 from libc.string cimport memset
@@ -16,58 +16,61 @@ cdef enum:
     PAGE = 4096
     RING_BYTES = 16 << 10
     RING_ROOM = RING_BYTES + PAGE  # with its control block
-    SHORTEST_LANE = 64 << 10
-    LONGEST_LANE = 2 << 20
+    SHORTEST_BUFFER = 64 << 10
+    LONGEST_BUFFER = 2 << 20
     STAGING_OVER_INBOX = 8
 
 
 def address_on(int rank, u64 place):
     """What packets call a place in the GPU heap of a rank on another machine."""
-    return far_place(rank, place)
+    return off_node_place(rank, place)
 
 
 @cython.final
-cdef class Bridge:
-    def __init__(self, boot, Team team, crew, lease, u64 post_bytes, u64 closed, bint lingers):
-        """Collective. `closed` and `lingers` are those of a BridgeLayout."""
-        cdef Device device = crew.gpu.device
+cdef class NetProxy:
+    def __init__(self, boot, Team team, context, lease, u64 post_bytes, u64 closed,
+                 bint stays_mapped):
+        """Collective. `closed` and `stays_mapped` are those of a NetProxyLayout."""
+        cdef Device device = context.gpu.device
         cdef OwnQueue for_kernels
-        cdef u64 lane = min(boot.share(settings.GPU_STAGING.get())) // STAGING_OVER_INBOX
-        lane = min(max(lane // team.size // PAGE * PAGE, <u64>SHORTEST_LANE), <u64>LONGEST_LANE)
+        cdef u64 buffer = min(boot.share(settings.GPU_STAGING.get())) // STAGING_OVER_INBOX
+        buffer = min(max(buffer // team.size // PAGE * PAGE, <u64>SHORTEST_BUFFER),
+                     <u64>LONGEST_BUFFER)
         post_bytes = (post_bytes // PAGE + 1) * PAGE
-        if team.size > kMostFarRanks:
+        if team.size > kMostOffNodeRanks:
             raise Error(
-                f"GPU arrays reach at most {kMostFarRanks} ranks, not {team.size}; Split the "
+                f"GPU arrays reach at most {kMostOffNodeRanks} ranks, not {team.size}; Split the "
                 "communicator, or pass host arrays")
         is_direct = all(boot.share(
             settings.GPU_DIRECT.get()
-            and reaches_gpu_memory(team.transport, crew.gpu.runtime.vendor)))
+            and reaches_gpu_memory(team.transport, context.gpu.runtime.vendor)))
         team.transport.renumber(fresh_ids(boot))
         self.size, self.transport = team.size, team.transport.sibling()
         taken = []
 
         def take():
-            taken.append(crew.gpu.allocate(sizeof(OwnQueue)))
-            taken.append(crew.gpu.take_pinned(post_bytes + 2 * (RING_ROOM + team.size * lane)))
+            taken.append(context.gpu.allocate(sizeof(OwnQueue)))
+            taken.append(context.gpu.take_pinned(post_bytes + 2 * (RING_ROOM + team.size * buffer)))
 
         boot.attempt("pin host memory", take)
         block, self.pinned = taken
-        lease.callback(self.dismantle, crew.gpu, block)
+        lease.callback(self.dismantle, context.gpu, block)
         cdef u64 start = self.pinned.block.address, inbox = start + post_bytes + 2 * RING_ROOM
         cdef u64 mailboxes = self.transport.open(
-            NativeBridge.box_bytes(), 0, Span(0, 0), Span(inbox, team.size * lane),
-            (<ProxyThread>crew.proxy.thread).native.wake_bell())
+            NativeNetProxy.box_bytes(), 0, Span(0, 0), Span(inbox, team.size * buffer),
+            (<ProxyThread>context.proxy.thread).native.wake_bell())
         share_window(boot, self.transport)
-        self.native = new NativeBridge(self.transport.zone, team.rank, team.size, BridgeLayout(
+        cdef NetProxyLayout layout = NetProxyLayout(
             post=Span(start, post_bytes), post_for_kernels=self.pinned.for_kernels, inbox=inbox,
-            outbox=inbox + team.size * lane, lane_bytes=lane, mailboxes=mailboxes,
+            outbox=inbox + team.size * buffer, buffer_bytes=buffer, mailboxes=mailboxes,
             arena_bases=&device.bases[0], arena_sizes=&device.sizes[0], arenas=MOST_ARENAS,
-            closed=<u64*>closed, lingers=lingers, is_direct=is_direct))
+            closed=<u64*>closed, stays_mapped=stays_mapped, is_direct=is_direct)
+        self.native = new NativeNetProxy(self.transport.region, team.rank, team.size, layout)
         self.add_ring(&self.host_queue, <u64>&self.host_queue, post_bytes, start)
         self.kernel_queue = block.address
         self.add_ring(&for_kernels, block.address, post_bytes + RING_ROOM, self.pinned.for_kernels)
         device.copy(block.address, <u64>&for_kernels, sizeof(OwnQueue))
-        crew.proxy.thread.add_errand(<u64><Errand*>self.native)
+        context.proxy.thread.add_proxy_op(<u64><ProxyOp*>self.native)
 
     cdef void add_ring(self, OwnQueue* own, u64 home, u64 offset, u64 base) except *:
         """Its producers will find `own` at `home`, and the pinned memory at `base`."""
@@ -89,7 +92,7 @@ cdef class Bridge:
         name them, and then ours for kernels and for the host."""
         cdef u64 offset = self.reserved
         self.reserved += nbytes
-        return ([far_address(rank, 0, offset) for rank in range(self.size)],
+        return ([off_node_address(rank, 0, offset) for rank in range(self.size)],
                 self.pinned.for_kernels + offset, self.pinned.block.address + offset)
 
     def awaited(self):

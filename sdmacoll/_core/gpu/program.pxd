@@ -4,16 +4,16 @@ from libcpp.vector cimport vector
 from ..._base.native cimport Cursor, u32, u64
 from ..._gpu.copies cimport Copy
 from ..._gpu.device cimport Device
-from ..._gpu.native cimport Exchange, GpuFold
+from ..._gpu.native cimport Exchange, GpuReduce
 from ..._gpu.proxy_thread cimport NativeProxy
 from ..._transport.contract cimport Progress
 from ..call.operation cimport Route
 from .watch cimport Watch
 
 
-cdef enum Kind:
+cdef enum ActionKind:
     COPY
-    FOLD
+    LOCAL_REDUCE
     EXCHANGE
     RECORD  # the event
     AWAIT   # the event
@@ -27,8 +27,8 @@ cdef enum:
 
 
 cdef struct Instruction:
-    Kind kind
-    size_t index  # in `copies`, `folds` or `exchanges`
+    ActionKind kind
+    size_t index  # in `copies`, `reductions` or `exchanges`
 
 
 @cython.final
@@ -40,23 +40,23 @@ cdef class Program:
     cdef u64 call_stream     # has the work that comes before the call
     cdef u64 event
     cdef u64 kernel          # for exchanges, or 0 if the host runs them
-    cdef u64 fold_kernel
+    cdef u64 reduce_kernel
     cdef Program stand_in    # the same call by the host, for a blocking one with a kernel
     cdef bint may_spin       # it is the process's one blocking call that may use its kernel
     cdef Route route
     cdef object owners
     cdef vector[Instruction] instructions
     cdef vector[Copy] copies
-    cdef vector[GpuFold] folds
+    cdef vector[GpuReduce] reductions
     cdef vector[Exchange] exchanges
     cdef size_t next
     cdef Cursor cursor
     cdef u64 moves
 
     cdef void claim_spin(self) noexcept
-    cdef void add(self, Kind kind, size_t index=*) noexcept
+    cdef void add(self, ActionKind kind, size_t index=*) noexcept
     cdef void add_copy(self, Copy copy) noexcept
-    cdef void add_fold(self, GpuFold fold) noexcept
+    cdef void add_reduce(self, GpuReduce local_reduce) noexcept
     cdef void add_fence(self) noexcept
     cdef Exchange* add_exchange(self, const Exchange* model) noexcept
     cdef Progress advance(self) noexcept nogil

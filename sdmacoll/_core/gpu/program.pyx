@@ -9,7 +9,8 @@ cimport cython
 from ..._base.native cimport holds, kOwnEngine, u32
 from ..._gpu.copies cimport enqueue_copy
 from ..._gpu.device cimport Visit
-from ..._gpu.native cimport Reach, advance_exchange, is_stopped, kAllSteps, kBlockedStep, kFoldBlock
+from ..._gpu.native cimport (
+    Reach, advance_exchange, is_stopped, kAllSteps, kBlockedStep, kReduceBlock)
 from ..._gpu.runtime cimport kNotReady
 from ..._transport.contract cimport BLOCKED, FAULTED, FINISHED
 
@@ -36,7 +37,7 @@ cdef class Program:
         if self.may_spin and spinner is self.watch:
             spinner = None
         if self.event:
-            self.watch.crew.gpu.spare_events.append(self.event)
+            self.watch.context.gpu.spare_events.append(self.event)
 
     cdef void claim_spin(self) noexcept:
         """Two threads' kernels could land on one hardware queue, in opposite orders on two ranks.
@@ -45,16 +46,16 @@ cdef class Program:
         if spinner is None or spinner.team.refusal is not None:
             spinner, self.may_spin = self.watch, True
 
-    cdef void add(self, Kind kind, size_t index=0) noexcept:
+    cdef void add(self, ActionKind kind, size_t index=0) noexcept:
         self.instructions.push_back(Instruction(kind, index))
 
     cdef void add_copy(self, Copy copy) noexcept:
         self.add(COPY, self.copies.size())
         self.copies.push_back(copy)
 
-    cdef void add_fold(self, GpuFold fold) noexcept:
-        self.add(FOLD, self.folds.size())
-        self.folds.push_back(fold)
+    cdef void add_reduce(self, GpuReduce local_reduce) noexcept:
+        self.add(LOCAL_REDUCE, self.reductions.size())
+        self.reductions.push_back(local_reduce)
 
     cdef void add_fence(self) noexcept:
         """The host waits here for what is on the stream."""
@@ -87,10 +88,11 @@ cdef class Program:
         cdef u64 partial = self.cursor.partial
         if instruction.kind == COPY:
             code = enqueue_copy(self.device, &self.copies[instruction.index], self.stream)
-        elif instruction.kind == FOLD:
+        elif instruction.kind == LOCAL_REDUCE:
             code = self.device.runtime.native.launch(
-                self.fold_kernel, self.folds[instruction.index].blocks, kFoldBlock, self.stream,
-                &self.folds[instruction.index], sizeof(GpuFold))
+                self.reduce_kernel, self.reductions[instruction.index].blocks, kReduceBlock,
+                self.stream,
+                &self.reductions[instruction.index], sizeof(GpuReduce))
         elif instruction.kind == RECORD:
             code = self.device.runtime.native.event_record(self.event, self.stream)
         elif instruction.kind == FOLLOW:

@@ -1,7 +1,7 @@
 from ..._base.native cimport u64
 from ..call.operation cimport (
-    REDUCE_SCATTER, Call, block_bytes, block_offset, is_personal, received_bytes, received_offset,
-    result_bytes, sent_bytes, sent_offset)
+    REDUCE_SCATTER, Call, block_bytes, block_offset, is_personalized, received_bytes,
+    received_offset, result_bytes, sent_bytes, sent_offset)
 from .rounds cimport PIECE_ALIGNMENT
 
 
@@ -19,13 +19,13 @@ cdef inline u64 aligned_down(u64 nbytes) noexcept:
 
 
 cdef inline Range outgoing(const Call* call, int peer) noexcept:
-    if is_personal(call.operation):
+    if is_personalized(call.operation):
         return Range(sent_offset(call, peer), sent_bytes(call, peer))
     return Range(0, block_bytes(call, call.rank))
 
 
 cdef inline Range incoming(const Call* call, int peer) noexcept:
-    if is_personal(call.operation):
+    if is_personalized(call.operation):
         return Range(received_offset(call, peer), received_bytes(call, peer))
     return Range(block_offset(call, peer), block_bytes(call, peer))
 

@@ -3,7 +3,7 @@ from libcpp.vector cimport vector
 
 from ..._base.native cimport Step, u64
 from ..._gpu.copies cimport Copy
-from ..._gpu.native cimport Exchange, GpuFold
+from ..._gpu.native cimport Exchange, GpuReduce
 from ..call.operation cimport Call
 from ..schedule.topology cimport Topology
 from .mappings cimport Mappings
@@ -44,7 +44,7 @@ cdef class Rounds:
     cdef void stage(self, int peer, u64 spot, u64 nbytes) noexcept
     cdef void exchange(self) noexcept
     cdef void copy(self, Copy copy) noexcept
-    cdef void fold(self, GpuFold fold) noexcept
-    cdef bint is_far(self, int peer) noexcept
+    cdef void local_reduce(self, GpuReduce local_reduce) noexcept
+    cdef bint is_off_node(self, int peer) noexcept
     cdef void add_steps(self, vector[Step]& steps) noexcept
     cdef void copy_out(self) noexcept

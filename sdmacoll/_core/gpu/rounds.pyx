@@ -1,7 +1,7 @@
-"""Writes a call's program as rounds: ranks put ranges to each other, and then copy or fold.
+"""Writes a call's program as rounds: ranks put ranges to each other, and then copy or reduce.
 
-The two ends of a range must name it in the same round, with the same length. All ranks greet each
-other in the first round, and afterwards only those with a range between them. So a pair needs to
+The two ends of a range must name it in the same round, with the same length. All ranks shake
+hands in the first round, and afterwards only those with a range between them. So a pair needs to
 know nothing of how many rounds other pairs take.
 """
 
@@ -10,7 +10,7 @@ cimport cython
 from ..._base.native cimport (
     Plan, kAwait, kData, kNoSignal, kPost, kPut, kQuiet, kRecv, kSend, kWait)
 from ..._gpu.copies cimport plain_copy
-from ..._gpu.native cimport kFoldBlock, kMostSteps
+from ..._gpu.native cimport kMostSteps, kReduceBlock
 from ..call.fingerprint cimport digest_counts, kind_of, mix
 from ..call.operation cimport block_bytes, has_own_counts, received_bytes, sent_bytes
 from ..runtime.steps cimport add, add_copy, begin
@@ -73,7 +73,7 @@ cdef class Rounds:
             if self.traffic[peer].received and peer != call.rank:
                 add(&plan, kWait, peer, kData)
         for peer in peers:
-            if self.traffic[peer].sent or self.is_far(peer):  # its greeting is a packet too
+            if self.traffic[peer].sent or self.is_off_node(peer):  # its handshake is a packet too
                 add(&plan, kQuiet, peer, kNoSignal)
         steps.resize(plan.count)
         self.add_steps(steps)
@@ -87,14 +87,14 @@ cdef class Rounds:
         self.program.add_copy(copy)
         self.has_work_behind = True
 
-    cdef void fold(self, GpuFold fold) noexcept:
-        if fold.elements:
-            fold.blocks = min((fold.elements - 1) // (ELEMENTS_FOR_A_THREAD * kFoldBlock) + 1,
+    cdef void local_reduce(self, GpuReduce work) noexcept:
+        if work.elements:
+            work.blocks = min((work.elements - 1) // (ELEMENTS_FOR_A_THREAD * kReduceBlock) + 1,
                               <u64>MOST_BLOCKS)
-            self.program.add_fold(fold)
+            self.program.add_reduce(work)
             self.has_work_behind = True
 
-    cdef bint is_far(self, int peer) noexcept:
+    cdef bint is_off_node(self, int peer) noexcept:
         return self.topology.machine_of[peer] != self.topology.machine_of[self.call.rank]
 
     cdef void add_steps(self, vector[Step]& steps) noexcept:

@@ -9,51 +9,52 @@ from libcpp.vector cimport vector
 from ..._base.native cimport u64
 from ..._base.reduction cimport element_bytes
 from ..._gpu.copies cimport plain_copy
-from ..._gpu.native cimport GpuFold
-from ..call.operation cimport REDUCE_SCATTER, block_bytes, is_personal, is_reduction, result_bytes
+from ..._gpu.native cimport GpuReduce
+from ..call.operation cimport (
+    REDUCE_SCATTER, block_bytes, is_personalized, is_reduction, result_bytes)
 from ..schedule.topology cimport member, population
-from .multi_node_reductions cimport write_far_folds
+from .multi_node_reductions cimport write_multi_node_reductions
 from .ranges cimport Range, aligned_down, incoming, outgoing, piece_of, result_of
 from .rounds cimport PIECE_ALIGNMENT
 
 
 cdef enum:
     # Up to this size, a second exchange is taken to cost more than the traffic that it saves.
-    WHOLE_FOLD_BYTES = 64 << 10
+    WHOLE_REDUCE_BYTES = 64 << 10
     UNRELAYED_BYTES = 4 << 10  # likewise, of a block that crosses the network
 
 
-cdef inline bint splits_the_folding(const Call* call) noexcept:
-    return call.operation != REDUCE_SCATTER and call.size > 2 and call.total > WHOLE_FOLD_BYTES
+cdef inline bint splits_the_reduction(const Call* call) noexcept:
+    return call.operation != REDUCE_SCATTER and call.size > 2 and call.total > WHOLE_REDUCE_BYTES
 
 
 cdef bint fills_buffer_by_puts(const Call* call, const Topology* topology) noexcept:
-    return not is_reduction(call.operation) or topology.machines > 1 or splits_the_folding(call)
+    return not is_reduction(call.operation) or topology.machines > 1 or splits_the_reduction(call)
 
 
 cdef void write_call(Rounds rounds) noexcept:
     if not is_reduction(rounds.call.operation):
         write_moves(rounds)
     elif rounds.topology.machines > 1:
-        write_far_folds(rounds)
-    elif splits_the_folding(rounds.call):
-        write_split_folds(rounds)
+        write_multi_node_reductions(rounds)
+    elif splits_the_reduction(rounds.call):
+        write_split_reductions(rounds)
     else:
-        write_own_folds(rounds)
+        write_own_reductions(rounds)
 
 
 cdef int carrier(Rounds rounds, int sender, int turn, int receiver) noexcept:
     """Who puts a block to `receiver`, or the receiver itself if the sender does. Each machine's
-    ranks take turns to be the one that gets a far block, and passes it on."""
+    ranks take turns to be the one that gets an off-node block, and passes it on."""
     cdef const Topology* topology = rounds.topology
     cdef int machine = topology.machine_of[receiver]
-    if not is_relayed(rounds) or topology.machine_of[sender] == machine:
+    if not is_hierarchical(rounds) or topology.machine_of[sender] == machine:
         return receiver
     return member(topology, machine, turn % population(topology, machine))
 
 
-cdef inline bint is_relayed(Rounds rounds) noexcept:
-    return (rounds.topology.machines > 1 and not is_personal(rounds.call.operation)
+cdef inline bint is_hierarchical(Rounds rounds) noexcept:
+    return (rounds.topology.machines > 1 and not is_personalized(rounds.call.operation)
             and rounds.call.largest > UNRELAYED_BYTES)
 
 
@@ -61,10 +62,11 @@ cdef void pass_on(Rounds rounds, const vector[int]& senders, u64 done, u64 piece
     """Within each machine. In a round, each rank passes on a piece of at most one block."""
     cdef const Topology* topology = rounds.topology
     cdef int rank = rounds.call.rank, machine = topology.machine_of[rank]
-    cdef int seats = population(topology, machine), count = senders.size(), lap, turn, seat, peer
+    cdef int local_ranks = population(topology,
+                                      machine), count = senders.size(), lap, turn, local_rank, peer
     cdef Range part
     for lap in range((count - 1) // topology.rails + 1):
-        for turn in range(lap * seats, min((lap + 1) * seats, count)):
+        for turn in range(lap * local_ranks, min((lap + 1) * local_ranks, count)):
             if topology.machine_of[senders[turn]] == machine:
                 continue
             part = piece_of(incoming(rounds.call, senders[turn]), done, piece)
@@ -72,9 +74,9 @@ cdef void pass_on(Rounds rounds, const vector[int]& senders, u64 done, u64 piece
             if peer != rank:
                 rounds.receive(peer, part.offset, part.nbytes)
                 continue
-            for seat in range(seats):
-                if seat != topology.seat_of[rank]:
-                    rounds.put(member(topology, machine, seat), rounds.recv + part.offset,
+            for local_rank in range(local_ranks):
+                if local_rank != topology.local_rank_of[rank]:
+                    rounds.put(member(topology, machine, local_rank), rounds.recv + part.offset,
                                part.nbytes)
         rounds.exchange()
 
@@ -86,9 +88,9 @@ cdef void write_moves(Rounds rounds) noexcept:
     cdef u64 done = 0
     cdef Range part
     cdef int peer
-    for peer in range(call.size):  # of a personal call, no rank knows how many its peers have
+    for peer in range(call.size):  # of a personalized call, no rank knows how many its peers have
         turns.push_back(senders.size())
-        if is_personal(call.operation) or block_bytes(call, peer):
+        if is_personalized(call.operation) or block_bytes(call, peer):
             senders.push_back(peer)
     cdef u64 piece = aligned_down(rounds.staging_bytes // max(senders.size(), <size_t>1))
     while done == 0 or done < call.largest:
@@ -102,7 +104,7 @@ cdef void write_moves(Rounds rounds) noexcept:
                 part = piece_of(incoming(call, peer), done, piece)
                 rounds.receive(peer, part.offset, part.nbytes)
         rounds.exchange()
-        if is_relayed(rounds):
+        if is_hierarchical(rounds):
             pass_on(rounds, senders, done, piece)
         done += piece
     if not (rounds.recv_place or call.in_place):
@@ -111,18 +113,18 @@ cdef void write_moves(Rounds rounds) noexcept:
                                rounds.send + part.offset, part.nbytes))
 
 
-cdef void fold_staged(Rounds rounds, u64 slot, u64 own, u64 target, u64 nbytes) noexcept:
+cdef void reduce_staged(Rounds rounds, u64 slot, u64 own, u64 target, u64 nbytes) noexcept:
     """Peers' operands are in the staging, in slots by rank."""
     cdef const Call* call = rounds.call
-    rounds.fold(GpuFold(
+    rounds.local_reduce(GpuReduce(
         sources=rounds.staging, stride=slot, own=own, target=target,
         elements=nbytes // element_bytes(call.reduction), own_index=call.rank,
         source_count=call.size, ranks=call.size, blocks=0, reduction=call.reduction,
         from_partials=False, to_partials=False))
 
 
-cdef void write_own_folds(Rounds rounds) noexcept:
-    """Each rank gets the operands of its own result, and folds them."""
+cdef void write_own_reductions(Rounds rounds) noexcept:
+    """Each rank gets the operands of its own result, and reduces them."""
     cdef const Call* call = rounds.call
     cdef u64 slot = aligned_down(rounds.staging_bytes // call.size), done = 0, source
     cdef Range own, part
@@ -140,14 +142,14 @@ cdef void write_own_folds(Rounds rounds) noexcept:
         if call.in_place and done < own.offset < done + own.nbytes:
             rounds.copy(plain_copy(rounds.staging + call.rank * slot, source, own.nbytes))
             source = rounds.staging + call.rank * slot
-        fold_staged(rounds, slot, source, rounds.recv + done, own.nbytes)
+        reduce_staged(rounds, slot, source, rounds.recv + done, own.nbytes)
         done += slot
 
 
-cdef void write_split_folds(Rounds rounds) noexcept:
-    """Each rank folds one share of each chunk, and then puts that to those who get the result."""
+cdef void write_split_reductions(Rounds rounds) noexcept:
+    """Each rank reduces one share of each chunk, and then puts that to those who get the result."""
     cdef const Call* call = rounds.call
-    cdef u64 slot = aligned_down(rounds.staging_bytes // call.size), done = 0, share, folded
+    cdef u64 slot = aligned_down(rounds.staging_bytes // call.size), done = 0, share, reduced
     cdef bint receives = result_bytes(call, call.rank) != 0
     cdef Range chunk, own, part
     cdef int peer
@@ -161,11 +163,11 @@ cdef void write_split_folds(Rounds rounds) noexcept:
                 rounds.put(peer, rounds.send + part.offset, part.nbytes)
                 rounds.stage(peer, peer * slot, own.nbytes)
         rounds.exchange()
-        folded = rounds.recv + own.offset if receives else rounds.staging + call.rank * slot
-        fold_staged(rounds, slot, rounds.send + own.offset, folded, own.nbytes)
+        reduced = rounds.recv + own.offset if receives else rounds.staging + call.rank * slot
+        reduce_staged(rounds, slot, rounds.send + own.offset, reduced, own.nbytes)
         for peer in range(call.size):
             if peer != call.rank and result_bytes(call, peer):
-                rounds.put(peer, folded, own.nbytes)
+                rounds.put(peer, reduced, own.nbytes)
             if peer != call.rank and receives:
                 part = piece_of(chunk, peer * share, share)
                 rounds.receive(peer, part.offset, part.nbytes)

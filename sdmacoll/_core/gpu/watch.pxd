@@ -9,7 +9,7 @@ from .mappings cimport Mappings
 
 cdef class Watch:
     cdef Team team
-    cdef object crew
+    cdef object context
     cdef readonly object lease
     cdef readonly object sequence
     cdef Status* status
@@ -21,14 +21,14 @@ cdef class Watch:
     cdef u64 last_stall
     cdef object suspected     # a loss that was seen before the stall word was last cleared
     cdef Mappings mappings    # kept up to date, if there are any
-    cdef object bridge        # to other machines, or None
-    cdef list bridges         # the same, for the condition that ends the lease
+    cdef object net_proxy        # to other machines, or None
+    cdef list net_proxies         # the same, for the condition that ends the lease
     cdef dict unanswered      # how often in a row each rank that it awaits was found gone
     cdef object __weakref__
 
     cdef int check(self) except -1
     cdef int examine(self) except -1
-    cdef int examine_bridge(self) except -1
+    cdef int examine_net_proxy(self) except -1
     cdef object engine_fault(self)
     cdef int examine_stall(self) except -1
     cdef str doing(self, u64 stall)

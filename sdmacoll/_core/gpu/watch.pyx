@@ -29,7 +29,7 @@ from ..._gpu import engine
 from ..call import explain
 from ..call.gpu_order import Sequence
 from ..runtime import wait
-from .net_proxy import Bridge
+from .net_proxy import NetProxy
 
 PERIOD = 0.05
 EXIT_SECONDS = 2.0
@@ -42,16 +42,16 @@ cdef bint has_thread = False
 cdef class Watch:
     """What the team takes from `lease` is given back once all its ranks have left."""
 
-    def __init__(self, Team team, crew):
+    def __init__(self, Team team, context):
         global has_thread
-        gpu = crew.gpu
+        gpu = context.gpu
         pinned = gpu.take_pinned(sizeof(Status))
-        self.team, self.crew, self.sequence = team, crew, Sequence(gpu)
+        self.team, self.context, self.sequence = team, context, Sequence(gpu)
         self.status, self.for_kernels = <Status*><u64>pinned.block.address, pinned.for_kernels
         self.lease, self.exposed = ExitStack(), []
         self.lease.callback(_give_back, gpu, pinned, self.exposed)
-        self.bridges, self.unanswered = [], {}
-        gpu.when(partial(_is_unused, team.departures(), crew.proxy.thread, self.bridges),
+        self.net_proxies, self.unanswered = [], {}
+        gpu.when(partial(_is_unused, team.departures(), context.proxy.thread, self.net_proxies),
                  self.lease.close)
         team.abort = &self.status.abort
         with lock:
@@ -60,12 +60,13 @@ cdef class Watch:
                 start_thread(_watch_all, "watchdog", gpu)
                 has_thread = True
 
-    def open_bridge(self, boot, post_bytes, lingers):
+    def open_net_proxy(self, boot, post_bytes, stays_mapped):
         """Collective."""
-        self.bridges.append(Bridge.__new__(Bridge))  # so that a half-made one is never reused
-        self.bridges[0].__init__(
-            boot, self.team, self.crew, self.lease, post_bytes, <u64>&self.status.abort, lingers)
-        self.bridge = self.bridges[0]
+        self.net_proxies.append(NetProxy.__new__(NetProxy))  # so a half-made one is never reused
+        self.net_proxies[0].__init__(
+            boot, self.team, self.context, self.lease, post_bytes, <u64>&self.status.abort,
+            stays_mapped)
+        self.net_proxy = self.net_proxies[0]
 
     cdef int check(self) except -1:
         """At the start of a call: raise what went wrong in earlier ones."""
@@ -87,22 +88,22 @@ cdef class Watch:
             return self.give_up(Error(f"the GPU's copy engine has stopped: {fault}"))
         if self.mappings is not None:
             self.mappings.refresh()
-        if self.bridge is not None:
-            self.examine_bridge()
+        if self.net_proxy is not None:
+            self.examine_net_proxy()
         return self.examine_stall()
 
     cdef object engine_fault(self):
-        return self.crew.fault() or (None if self.bridge is None else self.bridge.fault())
+        return self.context.fault() or (None if self.net_proxy is None else self.net_proxy.fault())
 
-    cdef int examine_bridge(self) except -1:
+    cdef int examine_net_proxy(self) except -1:
         """A rank that has left the team still answers, for as long as its process runs."""
         cdef int peer
         before, self.unanswered = self.unanswered, {}
-        for peer in self.bridge.awaited():
+        for peer in self.net_proxy.awaited():
             if (not self.team.is_running(peer)
                     or load_system(&self.team.presences[peer].state) in (FAILED, MISMATCHED)):
                 self.unanswered[peer] = before.get(peer, 0) + 1
-                if self.unanswered[peer] == 3:  # its last receipts may have been on their way
+                if self.unanswered[peer] == 3:  # its last acks may have been on their way
                     return self.give_up(self.team.loss_of(
                         peer, f"a GPU transfer of the {self.team.noun} on rank {self.team.rank}"))
         return 0
@@ -181,7 +182,7 @@ cdef class Watch:
     cdef object fault_error(self, str doing):
         """Why a program has stopped."""
         if self.gpu_error:
-            return (<Device>self.crew.gpu.device).error(self.gpu_error, doing)
+            return (<Device>self.context.gpu.device).error(self.gpu_error, doing)
         if load_system(&self.status.failure):
             return self.failure()
         return Error(f"{doing} failed: {self.engine_fault() or 'the process is exiting'}")
@@ -189,9 +190,9 @@ cdef class Watch:
     cdef str awaited(self):
         cdef u64 stall = load_system(&self.status.stall) or self.last_stall
         cdef int peer = <int>(stall % (<u64>1 << kStallPeerBits)) - 2
-        if self.bridge is not None and (stall == 0 or peer == kOwnEngine):
-            for peer in self.bridge.awaited():
-                return f"a receipt from {self.team.name(peer)}"
+        if self.net_proxy is not None and (stall == 0 or peer == kOwnEngine):
+            for peer in self.net_proxy.awaited():
+                return f"an ack from {self.team.name(peer)}"
         if stall == 0:
             return "the GPU work that comes before it"
         return "its own copy engine" if peer == kOwnEngine else f"the GPU of {self.team.name(peer)}"
@@ -203,8 +204,8 @@ cdef class Watch:
         if self.team.refusal is None:
             self.sequence.finish()
             if self.exposed:
-                with self.crew.gpu.current():
-                    self.crew.gpu.runtime.synchronize()
+                with self.context.gpu.current():
+                    self.context.gpu.runtime.synchronize()
             if load_system(&self.status.failure):
                 self.give_up(self.failure())
         if self.error is not None:
@@ -213,16 +214,16 @@ cdef class Watch:
 
 
 cdef dict fingerprint(const u64* words, u64 number):
-    """From the words of a greeting. The first is the board's `kind_of`."""
+    """From the words of a handshake. The first is the control block's `kind_of`."""
     cdef u64 kind = words[0]
-    return {"sequence": number, "op": kind >> 56, "residence": kind >> 48 & 255,
+    return {"sequence": number, "op": kind >> 56, "memory_type": kind >> 48 & 255,
             "type": kind >> 40 & 255, "operation": kind >> 32 & 255, "root": kind & 0xFFFFFFFFu,
             "total": words[1], "counts_digest": words[2], "own_bytes": words[3]}
 
 
-def _is_unused(have_all_left, proxy, bridges):
+def _is_unused(have_all_left, proxy, net_proxies):
     """A window that was dropped may have left signals in the proxy's rings."""
-    return (have_all_left() and all([bridge.is_unused() for bridge in bridges])
+    return (have_all_left() and all([net_proxy.is_unused() for net_proxy in net_proxies])
             and (proxy.stopped() or proxy.idle()))  # stopped, it has no rings
 
 
@@ -264,7 +265,7 @@ def _stop_kernels():
     deadline = now() + EXIT_SECONDS
     for watch in current_watches():
         while watch.team.refusal is None and now() < deadline and (
-                watch.sequence or watch.bridge is not None and watch.bridge.is_busy()):
+                watch.sequence or watch.net_proxy is not None and watch.net_proxy.is_busy()):
             time.sleep(PERIOD / 10)
         if watch.team.abort != NULL:
             store_system(watch.team.abort, True)

@@ -11,7 +11,7 @@ from .watch cimport Watch
 @cython.final
 cdef class GpuWindow:
     cdef readonly object block
-    cdef object crew, local
+    cdef object context, local
     cdef Device device
     cdef Watch watch
     cdef bint uses_kernels
@@ -25,7 +25,7 @@ cdef class GpuWindow:
     cdef int transfer(self, u8 kind, Buffer buffer, int peer, u64 offset, int signal) except -1
     cdef int put(self, Buffer buffer, int peer, u64 offset, int signal) except -1
     cdef int get(self, Buffer buffer, u64 source) except -1
-    cdef int get_far(self, Buffer buffer, int peer, u64 offset) except -1
+    cdef int get_off_node(self, Buffer buffer, int peer, u64 offset) except -1
     cdef int quiet(self, order) except -1
     cdef int wait_signal(self, int peer, u64 count, int signal, double timeout, order) except -1
     cdef object device_handle(self)

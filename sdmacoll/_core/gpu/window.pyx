@@ -8,12 +8,12 @@ from libc.math cimport INFINITY, ceil
 
 from ..._base.native cimport Queue, kPut, load_system, store_system
 from ..._gpu.native cimport (
-    Status, WindowCall, kWindowFarGet, kWindowPut, kWindowPutAndQuiet, kWindowQuiet, kWindowWait,
-    perform)
+    Status, WindowCall, kWindowOffNodeGet, kWindowPut, kWindowPutAndQuiet, kWindowQuiet,
+    kWindowWait, perform)
 from ..._gpu.proxy_thread cimport ProxyThread
 from ..call.buffers cimport READ, WRITE, overlap
 from ..runtime.executor cimport TeamStall
-from ..runtime.team cimport Team, is_far
+from ..runtime.team cimport Team, is_off_node
 from ..runtime.wait cimport OVER, STILL, Sign, wait_patiently
 
 import numpy as np
@@ -68,28 +68,29 @@ cdef class CounterStall(TeamStall):
 
 @cython.final
 cdef class GpuWindow:
-    def __init__(self, boot, Team team, crew, list sizes, int signals):
+    def __init__(self, boot, Team team, context, list sizes, int signals):
         cdef int peer
         cdef u64 row = (signals * sizeof(u64) // 128 + 1) * 128
-        self.crew, self.device, self.pending = crew, crew.gpu.device, []
-        self.uses_kernels = crew.name != "host"
-        self.watch = Watch(team, crew)
+        self.context, self.device, self.pending = context, context.gpu.device, []
+        self.uses_kernels = context.name != "host"
+        self.watch = Watch(team, context)
         self.watch.lease.callback(self.pending.clear)  # a window may be dropped with puts under way
-        self.block, arrays = crew.spread_on_gpus(boot, self.watch.lease, sizes[team.rank])
-        near = crew.spread_signals(boot, self.watch.lease, team.size * row)
-        if crew.spans_machines:
-            self.watch.open_bridge(boot, team.size * row, lingers=True)
-            far = Signals(*self.watch.bridge.reserve(team.size * row))
-        for peer, queue in enumerate(crew.queues(not self.uses_kernels)):
-            counters = far if is_far(team, peer) else near
+        self.block, arrays = context.share_on_gpus(boot, self.watch.lease, sizes[team.rank])
+        on_node = context.share_signals(boot, self.watch.lease, team.size * row)
+        if context.spans_machines:
+            self.watch.open_net_proxy(boot, team.size * row, stays_mapped=True)
+            off_node = Signals(*self.watch.net_proxy.reserve(team.size * row))
+        for peer, queue in enumerate(context.queues(not self.uses_kernels)):
+            counters = off_node if is_off_node(team, peer) else on_node
             inbox = counters.for_host and counters.for_host + peer * row
             self.host_inboxes.push_back(inbox)
             self.peers.push_back(WindowPeer(
                 data=arrays[peer], bytes=sizes[peer],
                 inbox=<u64*>(<u64>counters.for_kernels + peer * row),
                 outbox=<u64*>(<u64>counters.targets[peer] + team.rank * row),
-                queue=<const Queue*><u64>(queue or self.watch.bridge.queue(not self.uses_kernels))))
-        self.handle.peers = <WindowPeer*><u64>crew.upload(
+                queue=<const Queue*><u64>(
+                    queue or self.watch.net_proxy.queue(not self.uses_kernels))))
+        self.handle.peers = <WindowPeer*><u64>context.upload(
             self.watch.lease, <u64>self.peers.data(), team.size * sizeof(WindowPeer))
         self.handle.status = <Status*>self.watch.for_kernels
         self.handle.size, self.handle.signals = team.size, signals
@@ -117,8 +118,8 @@ cdef class GpuWindow:
             buffer.owner = buffer.owner, copy
         if kind == kPut:
             return self.put(buffer, peer, offset, signal)
-        if is_far(self.watch.team, peer):
-            return self.get_far(buffer, peer, offset)
+        if is_off_node(self.watch.team, peer):
+            return self.get_off_node(buffer, peer, offset)
         return self.get(buffer, there)
 
     cdef int put(self, Buffer buffer, int peer, u64 offset, int signal) except -1:
@@ -127,10 +128,10 @@ cdef class GpuWindow:
         cdef bint stays_under_way = order.is_callers and self.uses_kernels
         if len(self.pending) >= MOST_PENDING and not order.is_capturing():
             self.quiet(order)
-        with self.crew.gpu.current():
+        with self.context.gpu.current():
             captured = self.begin(order)
-            if not (self.uses_kernels or is_far(self.watch.team, peer)):
-                order.finish(f"the host issues the copies, as {self.crew.why}")
+            if not (self.uses_kernels or is_off_node(self.watch.team, peer)):
+                order.finish(f"the host issues the copies, as {self.context.why}")
                 self.device.copy(self.peers[peer].data + offset, buffer.address, buffer.nbytes)
                 if signal >= 0:
                     store_system(counter, load_system(counter) + 1)
@@ -149,9 +150,9 @@ cdef class GpuWindow:
         """No packet does it, since they may not write to cached memory. Nor does the runtime under
         the proxy: its copy would wait in the very engine that earlier puts have yet to pass."""
         order = buffer.order
-        copy = GpuCopy(self.crew.gpu, buffer.address, source, [(buffer.nbytes, 1)], True, None,
-                       self.crew.uses_proxy)
-        with self.crew.gpu.current():
+        copy = GpuCopy(self.context.gpu, buffer.address, source, [(buffer.nbytes, 1)], True, None,
+                       self.context.uses_proxy)
+        with self.context.gpu.current():
             captured = self.begin(order)
             copy.enqueue(order.stream)
             for unpacking in buffer.copies or () if order.is_callers else ():
@@ -159,17 +160,18 @@ cdef class GpuWindow:
             self.end(order, captured, (buffer.owner, buffer.copies))
         return 0 if order.is_callers else buffer.deliver()
 
-    cdef int get_far(self, Buffer buffer, int peer, u64 offset) except -1:
+    cdef int get_off_node(self, Buffer buffer, int peer, u64 offset) except -1:
         """The peer puts the bytes into uncached memory here."""
         cdef bint captured = False
         order, landing = buffer.order, private_view([buffer.nbytes], np.dtype("u1"))
-        with self.crew.gpu.current():
+        with self.context.gpu.current():
             captured = self.begin(order)
             if captured:
-                self.crew.gpu.hold(order.stream, landing)
+                self.context.gpu.hold(order.stream, landing)
             else:
                 self.pending.append(landing)  # an answer may come after a failure
-            self.launch(order, kWindowFarGet, landing.ctypes.data, buffer.nbytes, offset, peer, 0,
+            self.launch(order, kWindowOffNodeGet, landing.ctypes.data, buffer.nbytes, offset,
+                        peer, 0,
                         INFINITY)
             self.end(order, captured, landing)
         buffer.owner = buffer.owner, landing
@@ -181,7 +183,7 @@ cdef class GpuWindow:
         return 0
 
     cdef int quiet(self, order) except -1:
-        with self.crew.gpu.current():
+        with self.context.gpu.current():
             captured = self.begin(order)
             if self.uses_kernels:
                 self.launch(order, kWindowQuiet, 0, 0, 0, 0, 0, INFINITY)
@@ -193,13 +195,13 @@ cdef class GpuWindow:
     cdef int wait_signal(self, int peer, u64 count, int signal, double timeout, order) except -1:
         cdef Team team = self.watch.team
         if order.is_callers and self.uses_kernels:  # not in sequence, or it would hold up puts
-            with self.crew.gpu.current():
+            with self.context.gpu.current():
                 if order.is_capturing():
                     self.watch.exposed[:] = [True]
                 self.launch(order, kWindowWait, 0, count, 0, peer, signal, timeout)
                 self.watch.sequence.hold(order, None if order.is_capturing() else self)
             return 0
-        order.refuse_capture(f"the host issues the copies, as {self.crew.why}")
+        order.refuse_capture(f"the host issues the copies, as {self.context.why}")
         cdef CounterStall stall = CounterStall.__new__(CounterStall)
         stall.team, stall.watch, stall.polls = team, self.watch, True
         stall.peer, stall.signal, stall.count = peer, signal, count
@@ -211,7 +213,7 @@ cdef class GpuWindow:
 
     cdef object device_handle(self):
         if not self.uses_kernels:
-            raise Error(f"kernels cannot communicate here, since {self.crew.why}")
+            raise Error(f"kernels cannot communicate here, since {self.context.why}")
         self.watch.exposed[:] = [True]
         self.has_puts = True
         return np.frombuffer((<char*>&self.handle)[:sizeof(Handle)], HANDLE).copy()
@@ -245,15 +247,15 @@ cdef class GpuWindow:
         cdef WindowCall call = WindowCall(self.handle, verb, source, amount, offset, peer, signal)
         if timeout != INFINITY:
             call.window.milliseconds = <u64>ceil(min(max(timeout, 1e-3), 1e12) * 1e3)
-        if not self.uses_kernels:  # the host writes the packets for a far rank, and waits for them
-            order.finish(f"the host issues the copies, as {self.crew.why}")
+        if not self.uses_kernels:  # the host writes off-node packets, and waits for them
+            order.finish(f"the host issues the copies, as {self.context.why}")
             call.window.peers, call.window.status = self.peers.data(), self.watch.status
-            (<ProxyThread>self.crew.proxy.thread).native.wake()
+            (<ProxyThread>self.context.proxy.thread).native.wake()
             with nogil:
                 perform(call)
             return self.watch.check()
-        self.device.runtime.launch(self.crew.gpu.kernels["sdmacoll_window_call"], 1, 1,
+        self.device.runtime.launch(self.context.gpu.kernels["sdmacoll_window_call"], 1, 1,
                                    order.stream, (<char*>&call)[:sizeof(call)])
-        if self.crew.uses_proxy:
-            (<ProxyThread>self.crew.proxy.thread).native.wake()
+        if self.context.uses_proxy:
+            (<ProxyThread>self.context.proxy.thread).native.wake()
         return 0

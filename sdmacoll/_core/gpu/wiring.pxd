@@ -11,7 +11,7 @@ cdef class Wiring:
     cdef vector[Neighbour] neighbours
     cdef Exchange model
 
-    cdef int connect_far(self, crew, bridge, int rank, bint by_host) except -1
+    cdef int connect_off_node(self, context, net_proxy, int rank, bint by_host) except -1
 
 
 cdef u64 post_bytes(int size) noexcept

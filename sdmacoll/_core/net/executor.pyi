@@ -2,11 +2,11 @@ from ..._memory.parts import Parts
 from ..._memory.processes import Machine
 from ..._memory.segment import Segment
 from ..._transport.contract import Transport
-from ..collective.fifo import CollectiveLane
+from ..collective.fifo import CollectiveQueue
 
-class RelayLane(CollectiveLane):
+class NetExecutor(CollectiveQueue):
     @staticmethod
-    def part_bytes(transport: Transport, near_ranks: int) -> int: ...
+    def part_bytes(transport: Transport, on_node_ranks: int) -> int: ...
     def __init__(
         self,
         machine: Machine,

@@ -10,7 +10,7 @@ from libc.string cimport memset
 from libcpp.vector cimport vector
 
 from ..._base.native cimport kWhole, store_system, u32, u64
-from ..._base.reduction cimport Fold
+from ..._base.reduction cimport LocalReduce
 from ..._transport.contract cimport Transport
 from ..._transport.shm.copy cimport fan_out, stream_to_self
 from ..._transport.shm.reduce cimport reduce
@@ -23,8 +23,8 @@ from ..call.operation cimport (
 from ..call.signatures cimport merged
 from ..collective.call_log cimport MOST_UNCHECKED, CallLog, SharedLog, record
 from ..collective.fifo cimport (
-    DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, RELAYING, WAITING, CollectiveLane, Outcome,
-    signature_mismatch)
+    DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, RELAYING, WAITING, CollectiveQueue,
+    Outcome, signature_mismatch)
 from ..gpu.program cimport Program, offer_of
 from ..p2p.channels cimport Channels, channels_bytes, next_arrival
 from ..p2p.message cimport EXACT, PROBING, RECEIVING, ROOMY, SENDING, Message, Role
@@ -36,9 +36,9 @@ from ..runtime.progress_queue cimport hold, release
 from ..runtime.timer cimport restart
 from ..runtime.wait cimport MOVING, OVER, STILL, Sign, wait_patiently
 from ..schedule.schedule cimport (
-    COPY, FOLD, INPUT, KEPT, OPERAND, OUTPUT, PAIRWISE_EXCHANGE, RECEIVE, SEND, WORK, WORK_BYTES,
-    Move, Schedule)
-from .precheck cimport Preface
+    COPY, INPUT, KEPT, LOCAL_REDUCE, OPERAND, OUTPUT, PAIRWISE_EXCHANGE, RECEIVE, SEND, WORK,
+    WORK_BYTES, Move, Schedule)
+from .precheck cimport Precheck
 
 from ..._base.errors import MismatchError
 from ..call import explain as words
@@ -53,18 +53,18 @@ cdef double POLL_GAP = 300e-6
 
 
 @cython.final
-cdef class RelayLane(CollectiveLane):
+cdef class NetExecutor(CollectiveQueue):
     cdef Messenger messenger
     cdef Schedule schedule
     cdef Call barrier
-    cdef Preface preface
+    cdef Precheck precheck
     cdef double polled_at
     cdef u32 unchecked  # calls since the last in which every rank heard of every other
 
     # The current call.
     cdef char* areas[4]
     cdef int tag
-    cdef Call bundled  # a Scatter, with empty blocks if they are too long to be bundled
+    cdef Call aggregated  # a Scatter, with empty blocks if they are too long to be aggregated
     cdef u32 note  # goes with each message: see begin_scatter, or what all ranks so far offer
     cdef u64 heard  # the merged signatures of the blocks so far, but for those sent pairwise
     cdef int informant  # the last rank that added to it, or -1
@@ -76,8 +76,8 @@ cdef class RelayLane(CollectiveLane):
     cdef Outcome outcome  # of a blocking call's last step
 
     @staticmethod
-    def part_bytes(Transport transport, int near_ranks):
-        return channels_bytes(transport, near_ranks, sizeof(SharedLog))
+    def part_bytes(Transport transport, int on_node_ranks):
+        return channels_bytes(transport, on_node_ranks, sizeof(SharedLog))
 
     def __init__(self, machine, Transport transport, segment, machine_of):
         self.areas[<int>WORK] = <char*>malloc(WORK_BYTES)  # its pages come as calls need them
@@ -86,7 +86,7 @@ cdef class RelayLane(CollectiveLane):
         channels = Channels(machine, transport, segment, "communicator", sizeof(SharedLog))
         self.messenger, self.schedule = Messenger(channels), Schedule(machine_of)
         self.team = self.messenger.team
-        self.log, self.preface = CallLog(self.team), Preface()
+        self.log, self.precheck = CallLog(self.team), Precheck()
         self.messages.resize(1)
         self.barrier.operation, self.barrier.in_place = BARRIER, True
         self.barrier.rank, self.barrier.size = self.team.rank, self.team.size
@@ -105,7 +105,7 @@ cdef class RelayLane(CollectiveLane):
             raise self.failure_error()
         if self.timer.read_at > self.polled_at + POLL_GAP:
             self.polled_at = self.timer.read_at
-            self.team.transport.attend()
+            self.team.transport.progress_inline()
         return self.route
 
     cdef Sign look(self) noexcept nogil:
@@ -138,7 +138,7 @@ cdef class RelayLane(CollectiveLane):
 
     cdef void open(self, Arguments arguments) noexcept nogil:
         cdef const Call* call = &arguments.call
-        cdef bint on_host = call.residence == ON_HOST
+        cdef bint on_host = call.memory_type == ON_HOST
         record(self.log, call)
         self.call, self.phase, self.route, self.has_written = call, RELAYING, EAGER, False
         self.tag = mix(self.log.digest, self.log.sequence) >> 33
@@ -149,10 +149,10 @@ cdef class RelayLane(CollectiveLane):
             self.begin_scatter()
         elif on_host:
             self.begin(call)
-        elif self.preface.prepare(call):
-            self.areas[<int>INPUT] = <char*>self.preface.claims.data()
-            self.areas[<int>OUTPUT] = <char*>self.preface.heard.data()
-            self.begin(&self.preface.call)
+        elif self.precheck.prepare(call):
+            self.areas[<int>INPUT] = <char*>self.precheck.claims.data()
+            self.areas[<int>OUTPUT] = <char*>self.precheck.heard.data()
+            self.begin(&self.precheck.call)
         else:
             self.compare_offers()
 
@@ -161,18 +161,18 @@ cdef class RelayLane(CollectiveLane):
         self.begin(&self.barrier)
 
     cdef void begin_scatter(self) noexcept nogil:
-        """Only the root knows the size of a block, so bundles always go down the tree. Their note
-        is that size plus 1, or 0 if they are empty and the blocks follow pairwise."""
+        """Only the root knows the size of a block, so aggregates always go down the tree. Their
+        note is that size plus 1, or 0 if they are empty and the blocks follow pairwise."""
         cdef const Call* call = self.call
         cdef const Move* move
         cdef size_t index
-        self.bundled = call[0]
+        self.aggregated = call[0]
         self.schedule.begin(call)
         if call.rank == call.root and self.schedule.algorithm != PAIRWISE_EXCHANGE:
             self.note = call.largest + 1
         else:
-            self.bundled.largest = self.bundled.total = 0
-        self.begin(&self.bundled)
+            self.aggregated.largest = self.aggregated.total = 0
+        self.begin(&self.aggregated)
         for round in range(0 if call.rank == call.root else self.schedule.rounds):
             self.schedule.plan_round(round)
             for index in range(self.schedule.moves.size()):
@@ -188,8 +188,8 @@ cdef class RelayLane(CollectiveLane):
             return False
         if self.note:
             (<Arguments>self.arguments).shorten(self.call.root, self.note - 1)
-            self.bundled = self.call[0]
-            self.schedule.begin(&self.bundled)
+            self.aggregated = self.call[0]
+            self.schedule.begin(&self.aggregated)
         return True
 
     cdef void begin(self, const Call* call) noexcept nogil:
@@ -223,20 +223,20 @@ cdef class RelayLane(CollectiveLane):
             if self.round < self.schedule.rounds:
                 if not self.start_round():
                     return FAULT
-            elif self.schedule.call == &self.preface.call:
-                peer = self.preface.dissenter(self.call)
+            elif self.schedule.call == &self.precheck.call:
+                peer = self.precheck.dissenter(self.call)
                 if peer >= 0:
                     self.culprit = peer
                     return DISAGREED
                 self.compare_offers()
-            elif self.schedule.call == &self.bundled and self.note == 0:
+            elif self.schedule.call == &self.aggregated and self.note == 0:
                 self.informant, self.round = -1, 0
                 self.schedule.begin_pairwise(self.call)
             elif not self.accepts_what_came():
                 return DISAGREED
             elif self.unchecked >= MOST_UNCHECKED:
                 self.begin(&self.barrier)
-            elif self.call.residence == ON_HOST:
+            elif self.call.memory_type == ON_HOST:
                 return self.complete()
             else:
                 self.common = self.note
@@ -261,9 +261,9 @@ cdef class RelayLane(CollectiveLane):
             address = self.areas[<int>move.spot.area] + move.spot.offset
             if move.act == OPERAND:
                 self.operands.push_back(address)
-            elif move.act == COPY or move.act == FOLD:
+            elif move.act == COPY or move.act == LOCAL_REDUCE:
                 self.has_written |= move.spot.area == OUTPUT and (
-                    move.act == FOLD or move[-1].spot.area != INPUT)
+                    move.act == LOCAL_REDUCE or move[-1].spot.area != INPUT)
                 self.hasten()
                 self.compute(move, address)
             else:
@@ -273,20 +273,20 @@ cdef class RelayLane(CollectiveLane):
     cdef inline void hasten(self) noexcept nogil:
         """Answer any offers first, so that peers need not wait for a long computation here."""
         if self.messenger.unfinished and self.schedule.call.largest >= GIL_FREE_BYTES:
-            self.team.transport.attend()
+            self.team.transport.progress_inline()
             self.messenger.advance(kWhole)
 
     cdef inline void compute(self, const Move* move, char* target) noexcept nogil:
-        cdef Fold fold
+        cdef LocalReduce work
         cdef bint streamed = move.spot.area == OUTPUT and self.call.total >= stream_to_self
         if move.act == COPY:
             fan_out(&target, 1, streamed, self.operands[0], move.nbytes)
         else:
-            fold = Fold(sources=self.operands.data(), targets=&target, elements=move.nbytes,
+            work = LocalReduce(sources=self.operands.data(), targets=&target, elements=move.nbytes,
                         source_count=self.operands.size(), target_count=1, streamed=0,
                         ranks=self.team.size, from_partials=move.from_partials,
                         to_partials=move.to_partials)
-            reduce(self.call.reduction, &fold)
+            reduce(self.call.reduction, &work)
         self.operands.clear()
 
     cdef inline Message* next_message(self, Role role, int peer) noexcept nogil:
@@ -315,7 +315,7 @@ cdef class RelayLane(CollectiveLane):
     cdef inline bint carries_signatures(self) noexcept nogil:
         """On the GPU, the barrier before a call does."""
         return self.schedule.call != (
-            &self.barrier if self.call.residence == ON_HOST else &self.preface.call)
+            &self.barrier if self.call.memory_type == ON_HOST else &self.precheck.call)
 
     cdef inline u64 passed_on(self) noexcept nogil:
         """The signature of all the blocks that this rank has to send."""
@@ -348,7 +348,7 @@ cdef class RelayLane(CollectiveLane):
 
     cdef inline void hear(self, const Message* message) noexcept nogil:
         cdef u64 theirs = message.sent_signature
-        if self.call.residence != ON_HOST:
+        if self.call.memory_type != ON_HOST:
             self.note &= message.note
         if self.schedule.algorithm != PAIRWISE_EXCHANGE:
             self.heard = theirs if self.informant < 0 else merged(self.heard, theirs)
@@ -374,7 +374,7 @@ cdef class RelayLane(CollectiveLane):
     cdef Outcome complete(self) noexcept nogil:
         free(self.areas[<int>KEPT])
         self.areas[<int>KEPT] = NULL
-        return CollectiveLane.complete(self)
+        return CollectiveQueue.complete(self)
 
     cdef list lacking(self):
         cdef vector[int] ranks
@@ -420,13 +420,13 @@ cdef class RelayLane(CollectiveLane):
             if self.has_stalled():
                 for peer in self.suspects():
                     self.team.is_gone(peer)  # which asks for its log
-        return CollectiveLane.trouble(self)
+        return CollectiveQueue.trouble(self)
 
     cdef str explain(self):
         late = [peer for peer in self.suspects()
                 if self.log.sequence_of(peer) < self.log.sequence_of(self.team.rank)]
         if not self.is_relaying() or not late:
-            return CollectiveLane.explain(self)
+            return CollectiveQueue.explain(self)
         return self.waiting_for(sorted({*late, *self.lacking()}))
 
     cdef object mismatch_error(self, int peer):
@@ -442,9 +442,9 @@ cdef class RelayLane(CollectiveLane):
             peer = self.call.root
         if message != NULL and not message.is_refused:
             sent, expected = message.length, message.nbytes
-        elif message == NULL and self.schedule.call == &self.preface.call:
-            sent, expected = self.preface.heard[peer], received_bytes(self.call, peer)
-        elif self.schedule.call == &self.bundled and self.note > self.call.largest + 1:
+        elif message == NULL and self.schedule.call == &self.precheck.call:
+            sent, expected = self.precheck.heard[peer], received_bytes(self.call, peer)
+        elif self.schedule.call == &self.aggregated and self.note > self.call.largest + 1:
             sent, expected = self.note - 1, self.call.largest
         else:
             return MismatchError(signature_mismatch(

@@ -6,7 +6,7 @@ from ..call.operation cimport Call
 
 
 @cython.final
-cdef class Preface:
+cdef class Precheck:
     cdef Call call
     cdef vector[u64] claims, heard  # the bytes that we send to each rank, and each to us
 

@@ -7,7 +7,7 @@ from ..call.operation cimport ALLTOALL, has_own_counts, received_bytes, sent_byt
 
 
 @cython.final
-cdef class Preface:
+cdef class Precheck:
     cdef bint prepare(self, const Call* call) noexcept nogil:
         """Returns False if the call needs none."""
         cdef int peer

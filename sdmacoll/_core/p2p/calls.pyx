@@ -8,12 +8,12 @@ from libc.string cimport memset
 from ..._base.native cimport back_off, load_system, u64
 from ..call.buffers cimport READ, UPDATE, may_overlap, new_buffer, take
 from ..call.layouts cimport sign
-from ..collective.fifo cimport CollectiveLane
+from ..collective.fifo cimport CollectiveQueue
 from ..runtime.clock cimport now
 from ..runtime.executor cimport GIL_FREE_BYTES
 from ..runtime.mpi_progress cimport drain_mpi, drain_mpi_if_due
 from ..runtime.progress_queue cimport admit, drive, hold, release
-from ..runtime.progress_thread cimport attend
+from ..runtime.progress_thread cimport progress_inline
 from ..runtime.request_pool cimport report_status
 from ..runtime.requests cimport check_status, hand_over, open_request, step_back
 from ..runtime.team cimport leave
@@ -110,7 +110,7 @@ cdef class PointToPoint:
         """Say whether a message could be received now, and describe it in `status`."""
         return self.probe(source, tag, status, False)
 
-    def _move_piece(self, CollectiveLane collectives, int peer, bint sends, piece):
+    def _move_piece(self, CollectiveQueue collectives, int peer, bint sends, piece):
         """Of the current call in `collectives`. It counts as no message."""
         self.begin()
         cdef MessageTask task = self.borrow()
@@ -245,7 +245,7 @@ cdef class PointToPoint:
     cdef inline int wait_for(self, MessageTask task, status) except -1:
         if not load_system(&task.job.done):
             try:
-                attend(task)
+                progress_inline(task)
             except BaseException as error:
                 task.abort(error)
                 if task.error is not None or not isinstance(error, TimeoutError):
@@ -275,7 +275,7 @@ cdef class PointToPoint:
 
     cdef MessageTask new_task(self):
         cdef MessageTask task = MessageTask.__new__(MessageTask)
-        task.lane, task.job, task.counts = self.messenger, &task.message.job, self._counts
+        task.queue, task.job, task.counts = self.messenger, &task.message.job, self._counts
         task.buffer = new_buffer("buf", self.order, self.messenger.team.transport.maps)
         return task
 

@@ -12,10 +12,10 @@ cdef enum:
     SHORT_BYTES = 32
 
 
-cdef enum Kind:
+cdef enum EnvelopeKind:
     WHOLE     # a message with all its bytes
-    OFFER     # a message whose bytes stay with the sender until it is matched
-    GRANT     # the receiver asks the sender to deliver from `start` on
+    RTS     # a message whose bytes stay with the sender until it is matched
+    CTS     # the receiver asks the sender to deliver from `start` on
     FRAGMENT  # the next bytes for a grant that has no place
     TAKEN     # the receiver has read its share
     PUSHED    # the sender has written its share
@@ -29,7 +29,7 @@ cdef enum:
     TYPED = 8   # it has a typemap, so that only its own rank can copy it
 
 
-cdef struct Terms:
+cdef struct Rendezvous:
     u64 id  # the sender's number for the message
     u64 place
     u64 start
@@ -38,7 +38,7 @@ cdef struct Terms:
 
 cdef union Content:
     char bytes[SHORT_BYTES]  # longer payloads are in the ring
-    Terms terms
+    Rendezvous rendezvous
 
 
 # One cache line in the receiver's memory, which only the sender writes.
@@ -71,7 +71,7 @@ cdef struct Channel:
     u64 limit[3]
     u64 quantum[3]
     u64 largest_payload
-    bint is_far
+    bint is_off_node
 
 
 @cython.final
@@ -82,15 +82,15 @@ cdef class Channels:
     cdef bint faulted
     cdef Device device  # once a message has been in GPU memory
     cdef int gpu_error
-    cdef u64 largest_payload  # of a near rank
-    cdef vector[char] packed  # a typed payload for a far rank
+    cdef u64 largest_payload  # of an on-node rank
+    cdef vector[char] packed  # a typed payload for an off-node rank
     cdef Plan plan
     cdef Step steps[2]
 
     cdef bint has_room(self, int peer, Resource resource, u64 amount) noexcept nogil
     cdef bint send(self, int peer, Envelope* envelope, const char* payload) noexcept nogil
     cdef void put_from_image(self, int peer, u64 slot, u64 position, u64 nbytes) noexcept nogil
-    cdef void put_far(self, int peer, u64 slot, u64 position, const Envelope* envelope,
+    cdef void put_off_node(self, int peer, u64 slot, u64 position, const Envelope* envelope,
                       const char* payload) noexcept nogil
     cdef const char* payload_of(self, int peer, const Envelope* envelope) noexcept nogil
     cdef void consume(self, int peer, const Envelope* envelope) noexcept nogil
@@ -100,7 +100,7 @@ cdef class Channels:
     cdef bint run_plan(self) noexcept nogil
 
 
-cdef u64 channels_bytes(Transport transport, int near_ranks, u64 notice_bytes) noexcept
+cdef u64 channels_bytes(Transport transport, int on_node_ranks, u64 notice_bytes) noexcept
 
 
 cdef inline const Envelope* next_arrival(const Channel* channel) noexcept nogil:

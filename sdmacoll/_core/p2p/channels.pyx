@@ -14,7 +14,7 @@ from ..._transport.contract cimport BLOCKED, FINISHED, Progress, Transport
 from ..._transport.shm.copy cimport copy_bytes
 from ..._transport.shm.typemap cimport is_typed
 from ..runtime.steps cimport add, add_copy, begin
-from ..runtime.team cimport is_far, part_bytes
+from ..runtime.team cimport is_off_node, part_bytes
 
 
 cdef enum:
@@ -24,7 +24,8 @@ cdef enum:
     SMALLEST_RING = 16 << 10
     LARGEST_RING = 128 << 10
     ALL_RINGS = 1 << 20  # for each rank, while rings are above the smallest size
-    # A grant costs more across a network, and a far rank's ring takes no memory until it is used.
+    # A grant costs more across a network, and an off-node rank's ring takes no memory until it is
+    # used.
     FAR_FACTOR = 8
 
 
@@ -61,26 +62,26 @@ cdef inline bint needs_images(Transport transport) noexcept:
     return transport.abilities.queued and not transport.abilities.pull
 
 
-cdef u64 channels_bytes(Transport transport, int near_ranks, u64 notice_bytes) noexcept:
-    cdef u64 images = image_size(near_ranks) if needs_images(transport) else 0
+cdef u64 channels_bytes(Transport transport, int on_node_ranks, u64 notice_bytes) noexcept:
+    cdef u64 images = image_size(on_node_ranks) if needs_images(transport) else 0
     return part_bytes(
-        near_ranks, SIGNALS, near_ranks * (ring_size(near_ranks) + images), notice_bytes)
+        on_node_ranks, SIGNALS, on_node_ranks * (ring_size(on_node_ranks) + images), notice_bytes)
 
 
 @cython.final
 cdef class Channels:
-    """A rank's payload has a ring for each near sender, and then any images for each receiver.
-    A far sender's ring is in its mailbox."""
+    """A rank's payload has a ring for each on-node sender, and then any images for each receiver.
+    An off-node sender's ring is in its mailbox."""
 
     @staticmethod
-    def part_bytes(Transport transport, int near_ranks):
-        return channels_bytes(transport, near_ranks, 0)
+    def part_bytes(Transport transport, int on_node_ranks):
+        return channels_bytes(transport, on_node_ranks, 0)
 
     def __init__(self, machine, Transport transport, segment,
                  str noun="p2p side of the communicator", u64 notice_bytes=0):
-        cdef u64 far_ring = ring_size(transport.size, FAR_FACTOR)
+        cdef u64 off_node_ring = ring_size(transport.size, FAR_FACTOR)
         self.team = Team(noun, machine, transport, segment, SIGNALS, rings_receiver=True,
-                         notice_bytes=notice_bytes, box_payload=far_ring)
+                         notice_bytes=notice_bytes, box_payload=off_node_ring)
         cdef int size = self.team.seated, peer
         cdef u64 ring, own = self.team.payload_of(self.team.rank)
         cdef Channel* channel
@@ -91,25 +92,25 @@ cdef class Channels:
         self.ends.resize(self.team.size)
         for peer in range(self.team.size):
             channel, link = &self.ends[peer], &self.team.links[peer]
-            channel.is_far = is_far(self.team, peer)
-            ring = far_ring if channel.is_far else ring_size(size)
+            channel.is_off_node = is_off_node(self.team, peer)
+            ring = off_node_ring if channel.is_off_node else ring_size(size)
             # A payload, the space skipped before it and a quantum not yet signalled must all fit.
             channel.largest_payload = ring // 4
             channel.limit = [SLOTS, ring, 8 * ring]
-            channel.quantum = [SLOTS // 8, ring // (2 if channel.is_far else 8), ring]
+            channel.quantum = [SLOTS // 8, ring // (2 if channel.is_off_node else 8), ring]
             channel.credits = link.inbox
             channel.incoming = <const Envelope*>(link.inbox + CREDIT_WORDS)
-            if channel.is_far:
+            if channel.is_off_node:
                 channel.incoming_ring = <const char*>self.team.payload_of(peer)
                 continue
-            channel.incoming_ring = <const char*>(own + self.team.seats[peer] * ring)
+            channel.incoming_ring = <const char*>(own + self.team.local_ranks[peer] * ring)
             if self.queued:
                 channel.outgoing = <Envelope*>(own + size * ring + peer * image_size(size))
                 channel.outgoing_ring = <char*>(channel.outgoing + SLOTS)
             else:
                 channel.outgoing = <Envelope*>(link.outbox + CREDIT_WORDS)
                 channel.outgoing_ring = <char*>(
-                    self.team.payload_of(peer) + self.team.seats[self.team.rank] * ring)
+                    self.team.payload_of(peer) + self.team.local_ranks[self.team.rank] * ring)
 
     cdef bint has_room(self, int peer, Resource resource, u64 amount) noexcept nogil:
         cdef const Channel* channel = &self.ends[peer]
@@ -131,8 +132,8 @@ cdef class Channels:
                 channel.limit[<int>RING] - 1)
         elif envelope.kind == WHOLE and envelope.nbytes:
             copy_bytes(envelope.content.bytes, payload, envelope.nbytes)
-        if channel.is_far:
-            self.put_far(peer, count % SLOTS, position, envelope, payload)
+        if channel.is_off_node:
+            self.put_off_node(peer, count % SLOTS, position, envelope, payload)
             return True
         if nbytes:
             copy_bytes(channel.outgoing_ring + position, payload, nbytes)
@@ -162,7 +163,7 @@ cdef class Channels:
                  sizeof(Envelope) - sizeof(u64)).signal = CREDIT_WORDS + slot * SLOT_WORDS
         self.run_plan()
 
-    cdef void put_far(self, int peer, u64 slot, u64 position, const Envelope* envelope,
+    cdef void put_off_node(self, int peer, u64 slot, u64 position, const Envelope* envelope,
                       const char* payload) noexcept nogil:
         cdef Link* link = &self.team.links[peer]
         cdef Link* own = &self.team.links[self.team.rank]
@@ -212,10 +213,11 @@ cdef class Channels:
     cdef bint copy(self, u8 kind, int peer, u64 ours, u64 theirs, bint mapped, u64 nbytes,
                    u64 footprint) noexcept nogil:
         """Put or get between two users' buffers, and return whether that is complete."""
-        cdef int near = kSend if kind == kPut else kRecv, far = kRecv if kind == kPut else kSend
-        self.team.links[self.team.rank].base[near] = ours
-        self.team.links[peer].base[far] = theirs
-        self.team.links[peer].unmapped = 0 if mapped else 1u << far
+        cdef int ours_at = kSend if kind == kPut else kRecv
+        cdef int theirs_at = kRecv if kind == kPut else kSend
+        self.team.links[self.team.rank].base[ours_at] = ours
+        self.team.links[peer].base[theirs_at] = theirs
+        self.team.links[peer].unmapped = 0 if mapped else 1u << theirs_at
         begin(&self.plan, footprint)
         add_copy(&self.plan, kind, peer, kSend, 0, kRecv, 0, nbytes)
         if not self.queued:

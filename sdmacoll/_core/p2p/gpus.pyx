@@ -10,11 +10,11 @@ from libc.stdlib cimport malloc
 from ..._base.native cimport u64
 from ..._gpu.runtime cimport kNotReady
 from ..call.operation cimport PUSH, STAGED
-from .channels cimport GRANT, IN_GPU, MAPPED
+from .channels cimport CTS, IN_GPU, MAPPED
 
 
 cdef enum:
-    SLICE = 64 << 20  # the most that is copied under one hold of the lane's lock
+    SLICE = 64 << 20  # the most that is copied under one hold of the queue's lock
 
 
 cdef inline bint succeeded(Channels channels, int code) noexcept nogil:
@@ -58,7 +58,7 @@ cdef bint accept(Channels channels, Message* message) noexcept nogil:
     if not landing_place(channels, message):
         return False
     message.route = STAGED if message.staging else PUSH
-    message.between_gpus = message.owes_grant = message.awaits_peer = True
+    message.between_gpus = message.owes_cts = message.awaits_peer = True
     return True
 
 
@@ -68,21 +68,22 @@ cdef bint grant(Channels channels, Message* message) noexcept nogil:
     cdef u64 end = message.wanted
     if message.staging:
         end = min(end, message.delivered + message.staging_bytes)
-    envelope.kind, envelope.tag, envelope.note, envelope.nbytes = GRANT, 0, 0, end
+    envelope.kind, envelope.tag, envelope.note, envelope.nbytes = CTS, 0, 0, end
     envelope.flags = IN_GPU | (0 if message.staging else MAPPED)
-    envelope.content.terms.id, envelope.content.terms.total = message.id, message.wanted
-    envelope.content.terms.place = landing_place(channels, message)
-    envelope.content.terms.start = message.delivered
+    envelope.content.rendezvous.id, envelope.content.rendezvous.total = message.id, message.wanted
+    envelope.content.rendezvous.place = landing_place(channels, message)
+    envelope.content.rendezvous.start = message.delivered
     if not channels.send(message.peer, &envelope, NULL):
         return False
-    message.round_end, message.owes_grant, message.owes_unload = end, False, message.staging != 0
+    message.round_end, message.owes_cts, message.owes_unload = end, False, message.staging != 0
     return True
 
 
-cdef void hear_grant(Message* message, const Envelope* envelope) noexcept nogil:
+cdef void hear_cts(Message* message, const Envelope* envelope) noexcept nogil:
     message.route = PUSH if envelope.flags & MAPPED else STAGED
-    message.place, message.wanted = envelope.content.terms.place, envelope.content.terms.total
-    message.next = message.round_start = envelope.content.terms.start
+    message.place = envelope.content.rendezvous.place
+    message.wanted = envelope.content.rendezvous.total
+    message.next = message.round_start = envelope.content.rendezvous.start
     message.end = envelope.nbytes
     message.between_gpus = message.owes_word = True
     message.awaits_peer = message.end < message.wanted
@@ -104,6 +105,6 @@ cdef bint unload(Channels channels, Message* message) noexcept nogil:
     if message.between_gpus:
         start, end, source = message.delivered, message.round_end, message.staging
     message.owes_unload, message.delivered = False, end
-    message.owes_grant = message.awaits_peer = end < message.wanted
+    message.owes_cts = message.awaits_peer = end < message.wanted
     return succeeded(
         channels, channels.device.copy_now(message.gpu_address + start, source, end - start))

@@ -50,7 +50,7 @@ cdef struct Message:
     u64 end
     u64 wanted       # the bytes that fit
     u64 delivered    # the end of the fragments so far
-    bint owes_grant
+    bint owes_cts
     bint owes_word   # TAKEN or PUSHED
     bint awaits_peer
 

@@ -3,7 +3,7 @@ from libcpp.vector cimport vector
 
 from ..._base.native cimport u64
 from ..runtime.chain cimport Node
-from ..runtime.progress_queue cimport Lane
+from ..runtime.progress_queue cimport ProgressQueue
 from .channels cimport Channels, Envelope
 from .message cimport Message
 
@@ -23,7 +23,7 @@ cdef struct Traffic:
 
 
 @cython.final
-cdef class Messenger(Lane):
+cdef class Messenger(ProgressQueue):
     cdef Channels channels
     cdef vector[Traffic] traffic
     cdef Node receives   # not matched yet, in order

@@ -1,5 +1,5 @@
-from ..runtime.progress_queue import Lane
+from ..runtime.progress_queue import ProgressQueue
 from .channels import Channels
 
-class Messenger(Lane):
+class Messenger(ProgressQueue):
     def __init__(self, channels: Channels) -> None: ...

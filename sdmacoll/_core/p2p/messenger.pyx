@@ -1,4 +1,4 @@
-"""Matches messages as MPI does, and takes each to its end. The lane's lock guards all of it.
+"""Matches messages as MPI does, and takes each to its end. The queue's lock guards all of it.
 
 A short message is sent whole while the receiver's backlog has room for it. Any other is offered,
 and stays with its sender. So memory is bounded, and yet no message holds up those behind it.
@@ -15,11 +15,10 @@ from ..call.operation cimport EAGER
 from ..call.signatures cimport CLASHES, FITS, TRANSPOSED, Fit, fit_of
 from ..runtime.chain cimport append, clear, is_empty, remove
 from ..runtime.progress_queue cimport finish, hold, release
-from ..runtime.team cimport PRESENT, is_far
+from ..runtime.team cimport PRESENT, is_off_node
 from . cimport gpus
 from .channels cimport (
-    BACKLOG, ENVELOPES, GRANT, OFFER, RING, SLOTS, TAKEN, WHOLE, Channel, backlog_cost,
-    next_arrival)
+    BACKLOG, CTS, ENVELOPES, RING, RTS, SLOTS, TAKEN, WHOLE, Channel, backlog_cost, next_arrival)
 from .message cimport ANY, EXACT, LENIENT, NOBODY, PIECE, PROBING, RECEIVING, SENDING
 from .rendezvous cimport (
     FAILED, LONG_COPY, NOT_READY, RESTING, UNMAPPABLE, WORKED, Work, accept, has_work, hear, offer,
@@ -50,7 +49,7 @@ cdef Message* find(Node* messages, bint sending, u64 id) noexcept nogil:
 
 
 @cython.final
-cdef class Messenger(Lane):
+cdef class Messenger(ProgressQueue):
     def __cinit__(self):
         clear(&self.receives)
         clear(&self.probes)
@@ -78,7 +77,7 @@ cdef class Messenger(Lane):
         clear(&message.job.node)
         self.unfinished += 1
         message.needs_network = message.peer == ANY or (
-            message.peer != NOBODY and is_far(self.team, message.peer))
+            message.peer != NOBODY and is_off_node(self.team, message.peer))
         store_system(&self.on_network, self.on_network + message.needs_network)
         if message.peer == NOBODY:
             self.end(message)
@@ -210,7 +209,7 @@ cdef class Messenger(Lane):
             if envelope == NULL or not self.unfinished:
                 return False
             payload = self.channels.payload_of(peer, envelope)
-            if envelope.kind != WHOLE and envelope.kind != OFFER:
+            if envelope.kind != WHOLE and envelope.kind != RTS:
                 self.pass_on(peer, envelope, payload)
             elif not self.arrive(peer, envelope, payload):
                 store_system(&self.halted, True)
@@ -257,7 +256,7 @@ cdef class Messenger(Lane):
             return
         if message.is_refused:
             message.nbytes = 0
-        if message.role == RECEIVING and envelope.kind == OFFER:
+        if message.role == RECEIVING and envelope.kind == RTS:
             if accept(self.channels, message, envelope):
                 self.file(message)
             else:
@@ -279,8 +278,8 @@ cdef class Messenger(Lane):
         self.file(message)
 
     cdef void pass_on(self, int peer, const Envelope* envelope, const char* payload) noexcept nogil:
-        cdef bint sending = envelope.kind == GRANT or envelope.kind == TAKEN
-        cdef u64 id = envelope.content.terms.id
+        cdef bint sending = envelope.kind == CTS or envelope.kind == TAKEN
+        cdef u64 id = envelope.content.rendezvous.id
         cdef Message* message = find(&self.traffic[peer].resting, sending, id)
         if message != NULL:
             hear(message, envelope, payload)

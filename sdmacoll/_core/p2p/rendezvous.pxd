@@ -21,5 +21,5 @@ cdef bint is_arriving(Channels channels, Message* message) noexcept nogil
 
 
 cdef inline bint has_work(const Message* message) noexcept nogil:
-    return (message.owes_grant or message.next < message.end or message.owes_word
+    return (message.owes_cts or message.next < message.end or message.owes_word
             or (message.owes_unload and not message.awaits_peer))

@@ -12,12 +12,12 @@ from ..runtime.clock cimport now
 from ..runtime.fences cimport finish_loads
 from ..runtime.team cimport FAILED as GAVE_UP, PRESENT
 from . cimport gpus
-from .channels cimport BULK, FRAGMENT, GRANT, HELPS, IN_GPU, MAPPED, OFFER, PUSHED, TAKEN, TYPED
+from .channels cimport BULK, CTS, FRAGMENT, HELPS, IN_GPU, MAPPED, PUSHED, RTS, TAKEN, TYPED
 from .message cimport SENDING
 
 
 cdef enum:
-    SLICE = 1 << 20  # the most that is copied under one hold of the lane's lock
+    SLICE = 1 << 20  # the most that is copied under one hold of the queue's lock
     SMALLEST_SPLIT = 32 << 10
     BULK_SLICE = 4 << 20
 
@@ -34,19 +34,19 @@ cdef inline void name_buffer(Channels channels, const Message* message,
                              Envelope* envelope) noexcept nogil:
     cdef u64 offset = heap_offset(channels, message)
     envelope.flags = MAPPED if offset else TYPED if is_typed(message.address) else 0
-    envelope.content.terms.place = offset if offset else message.address
+    envelope.content.rendezvous.place = offset if offset else message.address
 
 
 cdef bint offer(Channels channels, Message* message) noexcept nogil:
     """The channel has room. Returns False if there is no memory for it."""
     cdef Envelope envelope
-    envelope.kind, envelope.tag, envelope.nbytes = OFFER, message.tag, message.nbytes
+    envelope.kind, envelope.tag, envelope.nbytes = RTS, message.tag, message.nbytes
     envelope.note, envelope.signature = message.note, message.signature
-    envelope.content.terms.id = message.id
-    if channels.ends[message.peer].is_far:
+    envelope.content.rendezvous.id = message.id
+    if channels.ends[message.peer].is_off_node:
         if not open_bulk(channels, message, 0, message.nbytes):
             return False
-        envelope.flags, envelope.content.terms.place = BULK, message.bulk.tag
+        envelope.flags, envelope.content.rendezvous.place = BULK, message.bulk.tag
         return channels.send(message.peer, &envelope, NULL)
     name_buffer(channels, message, &envelope)
     if message.helps:
@@ -100,20 +100,20 @@ cdef bint is_arriving(Channels channels, Message* message) noexcept nogil:
 cdef bint accept(Channels channels, Message* message, const Envelope* offer) noexcept nogil:
     """Returns False if there is no memory for it."""
     message.wanted = min(message.length, message.nbytes)
-    message.id = offer.content.terms.id
+    message.id = offer.content.rendezvous.id
     if message.gpu_address and message.wanted:
         if offer.flags & IN_GPU and gpus.accept(channels, message):
             return True
         if not gpus.receive_on_host(message):
             return False
     if offer.flags & BULK:
-        return open_bulk(channels, message, offer.content.terms.place, message.length)
+        return open_bulk(channels, message, offer.content.rendezvous.place, message.length)
     cdef const Abilities* can = &channels.team.transport.abilities
     cdef bint send_mapped = offer.flags & MAPPED, recv_mapped = heap_offset(channels, message) != 0
     cdef bint are_runs = not (offer.flags & TYPED or is_typed(message.address))
     cdef bint can_pull = can.pull and (send_mapped or (can.any_memory and are_runs))
     cdef bint can_push = recv_mapped or (can.any_memory and are_runs)
-    message.place, message.mapped = offer.content.terms.place, send_mapped
+    message.place, message.mapped = offer.content.rendezvous.place, send_mapped
     if offer.flags & IN_GPU:
         can_pull = can_push = False
     if message.wanted == 0:
@@ -124,18 +124,18 @@ cdef bint accept(Channels channels, Message* message, const Envelope* offer) noe
         message.route, message.end = PULL, message.wanted
     else:
         message.route = PUSH if can_push else STAGED
-    message.owes_grant = message.awaits_peer = message.route != PULL
+    message.owes_cts = message.awaits_peer = message.route != PULL
     message.owes_word = message.route == PULL or message.route == SPLIT
     return True
 
 
 cdef void hear(Message* message, const Envelope* envelope, const char* payload) noexcept nogil:
     """Take note of what the other side says about a message."""
-    if envelope.kind == GRANT and envelope.flags & IN_GPU:
-        gpus.hear_grant(message, envelope)
-    elif envelope.kind == GRANT:
-        message.place, message.mapped = envelope.content.terms.place, envelope.flags & MAPPED
-        message.next = envelope.content.terms.start
+    if envelope.kind == CTS and envelope.flags & IN_GPU:
+        gpus.hear_cts(message, envelope)
+    elif envelope.kind == CTS:
+        message.place, message.mapped = envelope.content.rendezvous.place, envelope.flags & MAPPED
+        message.next = envelope.content.rendezvous.start
         message.end = message.wanted = envelope.nbytes
         message.route = SPLIT if message.next else PUSH if message.place else STAGED
         message.owes_word = message.route != STAGED
@@ -152,20 +152,20 @@ cdef Work work(Channels channels, Message* message, u64 most) noexcept nogil:
     """Take this side's next step."""
     cdef Envelope envelope
     envelope.flags = envelope.note = envelope.tag = envelope.nbytes = 0
-    envelope.content.terms.id = message.id
-    if message.owes_grant and message.between_gpus:
+    envelope.content.rendezvous.id = message.id
+    if message.owes_cts and message.between_gpus:
         if not gpus.is_ready(channels, message):
             return NOT_READY
         if not gpus.grant(channels, message):
             return NO_ROOM
-    elif message.owes_grant:
-        envelope.kind, envelope.nbytes = GRANT, message.wanted
-        envelope.content.terms.start, envelope.content.terms.place = message.end, 0
+    elif message.owes_cts:
+        envelope.kind, envelope.nbytes = CTS, message.wanted
+        envelope.content.rendezvous.start, envelope.content.rendezvous.place = message.end, 0
         if message.route != STAGED:
             name_buffer(channels, message, &envelope)
         if not channels.send(message.peer, &envelope, NULL):
             return NO_ROOM
-        message.owes_grant = False
+        message.owes_cts = False
     elif message.next < message.end:
         if message.wanted >= most and (message.bulk == NULL or message.bulk.scratch != NULL):
             return LONG_COPY

@@ -2,7 +2,7 @@ cimport cython
 
 from ..._base.native cimport u64
 from ..call.buffers cimport Buffer
-from ..collective.fifo cimport CollectiveLane
+from ..collective.fifo cimport CollectiveQueue
 from ..runtime.progress_queue cimport Task
 from .message cimport Message
 
@@ -19,7 +19,7 @@ cdef class MessageTask(Task):
     cdef Buffer buffer
     cdef Counts counts
     cdef MessageTask beside  # the receive of a Sendrecv, while its send is awaited
-    cdef CollectiveLane collectives  # if it is a piece of their current call
+    cdef CollectiveQueue collectives  # if it is a piece of their current call
     cdef bint cancelled
     cdef bint only_asks  # an Iprobe, to which a rank that left in good order is no error
     cdef u64 event   # borrowed for a buffer in GPU memory

@@ -9,7 +9,7 @@ from ..._base.native cimport load_system, lock_briefly, unlock
 from ..call.buffers cimport drop
 from ..call.layouts cimport turn_back
 from ..call.signatures cimport TRANSPOSED, fit_of
-from ..runtime cimport progress_queue as lanes
+from ..runtime cimport progress_queue as queues
 from ..runtime.progress_queue cimport hold, release
 from ..runtime.team cimport Team
 from .channels cimport Channels, next_arrival
@@ -44,19 +44,19 @@ cdef int write_log(MessageTask task) except -1:
     cdef Message* message = &task.message
     what = (f"sent {message.nbytes} bytes to" if message.role == SENDING
             else f"received {message.length} bytes from")
-    log.write(task.lane.team.rank, f"{what} rank {message.peer} with tag {message.tag}: "
+    log.write(task.queue.team.rank, f"{what} rank {message.peer} with tag {message.tag}: "
               f"route {Route(message.route).name.lower()}{' on the GPU' * task.buffer.on_gpu}")
     return 0
 
 
 cdef Message snapshot_of(MessageTask task) noexcept:
-    """For a thread that does not hold the lane, in which the mover may be at work."""
+    """For a thread that does not hold the queue, in which the progress thread may be at work."""
     cdef Message message
-    hold(task.lane)
-    lock_briefly(&lanes.finished_lock)  # which guards its job's node once it is done
+    hold(task.queue)
+    lock_briefly(&queues.finished_lock)  # which guards its job's node once it is done
     message = task.message
-    unlock(&lanes.finished_lock)
-    release(task.lane)
+    unlock(&queues.finished_lock)
+    release(task.queue)
     return message
 
 
@@ -65,7 +65,7 @@ cdef class MessageTask(Task):
     cdef int use_gpu(self) except -1:
         """The buffer is in GPU memory, and its order's stream has the work that comes first."""
         cdef Message* message = &self.message
-        cdef Channels channels = (<Messenger>self.lane).channels
+        cdef Channels channels = (<Messenger>self.queue).channels
         gpu = this_gpu()
         channels.device, self.event = gpu.device, gpu.take_event()
         with gpu.current():
@@ -99,30 +99,30 @@ cdef class MessageTask(Task):
 
     cdef bint can_take_back(self) noexcept:
         """Nothing has been promised, or only to a rank that is gone."""
-        if load_system(&self.lane.halted):
+        if load_system(&self.queue.halted):
             return False
         if self.message.committed:
-            if not self.lane.team.is_gone(self.message.peer):
+            if not self.queue.team.is_gone(self.message.peer):
                 return False
             self.quarantine()  # an exiting process may still be writing
         return True
 
-    cdef int fail_lane(self, error) except -1:
+    cdef int fail_queue(self, error) except -1:
         if self.message.committed:
             self.quarantine()
-        return self.lane.team.fail(error)
+        return self.queue.team.fail(error)
 
     cdef void unlink(self) noexcept:
-        (<Messenger>self.lane).end(&self.message)
+        (<Messenger>self.queue).end(&self.message)
 
     cdef int cancel(self) except -1:
-        hold(self.lane)
+        hold(self.queue)
         if not self.job.done and not self.message.committed:
             self.cancelled = True
             self.unlink()
         elif not self.message.committed and isinstance(self.error, PeerLostError):
             self.cancelled, self.error = True, None  # the program knew that nothing would come
-        release(self.lane)
+        release(self.queue)
         return 0
 
     cdef int deliver(self) except -1:
@@ -143,12 +143,12 @@ cdef class MessageTask(Task):
                 return 0
             if message.is_refused:
                 self.error = MismatchError(words.message_mismatch(
-                    message.tag, message.peer, message.sent_signature, self.lane.team.rank,
+                    message.tag, message.peer, message.sent_signature, self.queue.team.rank,
                     message.signature))
             elif message.role == RECEIVING and message.length > message.nbytes:
                 self.error = TruncationError(
-                    f"rank {self.lane.team.rank} got a message of {message.length} bytes from rank "
-                    f"{message.peer} with tag {message.tag}, but its buffer holds "
+                    f"rank {self.queue.team.rank} got a message of {message.length} bytes from "
+                    f"rank {message.peer} with tag {message.tag}, but its buffer holds "
                     f"{message.nbytes}, so it was truncated. Pass a larger buffer; Probe tells a "
                     "message's size.")
             elif message.role != PROBING and message.tag != PIECE:
@@ -177,7 +177,7 @@ cdef class MessageTask(Task):
         return 0
 
     cdef object trouble(self):
-        cdef Messenger messenger = <Messenger>self.lane
+        cdef Messenger messenger = <Messenger>self.queue
         cdef Team team = messenger.team
         if team.refusal is not None:
             return team.refusal[0](team.refusal[1])
@@ -208,12 +208,12 @@ cdef class MessageTask(Task):
         return team.loss_of(gone[0], self.doing(), True) if is_hopeless else None
 
     cdef bint is_lost(self, int peer) noexcept:
-        return self.lane.team.is_gone(peer) or (
+        return self.queue.team.is_gone(peer) or (
             self.message.role != SENDING and not snapshot_of(self).committed
-            and load_system(&self.lane.team.presences[peer].has_sent_all))
+            and load_system(&self.queue.team.presences[peer].has_sent_all))
 
     cdef list lacking(self):
-        cdef Team team = self.lane.team
+        cdef Team team = self.queue.team
         cdef int wanted = snapshot_of(self).peer
         if wanted == ANY:
             return [peer for peer in range(team.size) if peer != team.rank]
@@ -228,14 +228,14 @@ cdef class MessageTask(Task):
             what = f"send of {message.nbytes} bytes"
         else:
             what = "probe" if message.role == PROBING else "receive"
-        return f"a {what} with {tag} on rank {self.lane.team.rank}"
+        return f"a {what} with {tag} on rank {self.queue.team.rank}"
 
     cdef str explain(self):
         cdef Message message = snapshot_of(self)
         if self.collectives is not None:
             return self.collectives.waiting_for([message.peer])
-        who = "any rank" if message.peer == ANY else self.lane.team.name(message.peer)
-        if message.peer != ANY and not self.lane.team.has_answered(message.peer):
+        who = "any rank" if message.peer == ANY else self.queue.team.name(message.peer)
+        if message.peer != ANY and not self.queue.team.has_answered(message.peer):
             return f"{self.doing()} is waiting for {who}{NO_ANSWER}"
         if message.role != SENDING:
             need = "deliver it" if message.committed else "send one"
@@ -247,11 +247,11 @@ cdef class MessageTask(Task):
             return f"{text}; ranks {gone} have left"
         if message.peer == ANY:
             return text
-        return text + among_collectives(self.lane.team, message.peer)
+        return text + among_collectives(self.queue.team, message.peer)
 
     cdef str near_misses(self):
         """A wrong tag or source is the usual reason that a receive waits."""
-        cdef Messenger messenger = <Messenger>self.lane
+        cdef Messenger messenger = <Messenger>self.queue
         cdef Arrival* arrival
         if self.message.role == SENDING or snapshot_of(self).committed:
             return ""

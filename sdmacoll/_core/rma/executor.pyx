@@ -10,7 +10,7 @@ from ..._ucx.abi cimport UCP_ATOMIC_OP_CSWAP
 from ..runtime.executor cimport TeamStall
 from ..runtime.fences cimport full_fence
 from ..runtime.steps cimport add, add_copy, begin
-from ..runtime.team cimport Team, is_far
+from ..runtime.team cimport Team, is_off_node
 from ..runtime.wait cimport wait
 from ..shm.autotuning cimport DIRECT_STORES, SHORTEST_STREAMED
 
@@ -37,8 +37,9 @@ cdef class SignalStall(TeamStall):
 
 
 @cython.final
-cdef class FarStall(TeamStall):
-    """A wait for an operation on a far rank's memory, which outlasts its part in the window."""
+cdef class OffNodeStall(TeamStall):
+    """A wait for an operation on an off-node rank's memory, which outlasts its part in the
+    window."""
 
     cdef int peer
     cdef str operation
@@ -59,10 +60,10 @@ cdef class FarStall(TeamStall):
         return PeerLostError(words.loss(self.doing(), self.team.name(self.peer), reason, False))
 
 
-cdef int await_far(Team team, str operation, int peer, Condition need) except -1:
+cdef int await_off_node(Team team, str operation, int peer, Condition need) except -1:
     if holds(need):
         return 0
-    cdef FarStall stall = FarStall.__new__(FarStall)
+    cdef OffNodeStall stall = OffNodeStall.__new__(OffNodeStall)
     stall.team, stall.need, stall.peer, stall.bell = team, need, peer, team.bell_of(peer)
     stall.operation = operation
     try:
@@ -75,11 +76,11 @@ cdef int await_far(Team team, str operation, int peer, Condition need) except -1
 @cython.final
 cdef class WindowExecutor(Executor):
     def __init__(self, Team team):
-        self.team, self.unquiet, self.trials = team, set(), Trials()
+        self.team, self.unquiet, self.autotuner = team, set(), Autotuner()
         self.reserve(team.size)
         for peer in range(team.size):
             team.links[peer].base[kWindow] = (
-                kInWindow if is_far(team, peer) else team.payload_of(peer))
+                kInWindow if is_off_node(team, peer) else team.payload_of(peer))
 
     def local_bytes(self, u64 nbytes):
         """This rank's memory, which stays mapped for as long as the array lives."""
@@ -100,16 +101,16 @@ cdef class WindowExecutor(Executor):
         else:
             step = add_copy(&self.plan, kind, peer, kWindow, offset, kRecv, 0, nbytes)
         step.signal = signal
-        if is_far(self.team, peer):
+        if is_off_node(self.team, peer):
             self.unquiet.add(peer)
         self.team.transport.register(address, nbytes)
         if nbytes < SHORTEST_STREAMED or kind != kPut or not self.team.spins:
             return self.execute()
-        self.trials.stores = NULL
-        self.trials.choose_stores(DIRECT_STORES, peer, &self.plan)
-        self.trials.start()
+        self.autotuner.stores = NULL
+        self.autotuner.choose_stores(DIRECT_STORES, peer, &self.plan)
+        self.autotuner.start()
         self.execute()
-        self.trials.stop(&self.plan, False)
+        self.autotuner.stop(&self.plan, False)
         return 0
 
     cdef u64 atomic(self, int peer, u64 offset, int op, int width, u64 operand, u64 compare,
@@ -117,8 +118,8 @@ cdef class WindowExecutor(Executor):
         """`op` is a UCP_ATOMIC_OP. The result is the old value if `fetch` asks for that."""
         cdef u64 word = self.team.payload_of(peer) + offset
         cdef bint swaps = op == UCP_ATOMIC_OP_CSWAP
-        if is_far(self.team, peer):
-            await_far(self.team, "atomic", peer, self.team.network.atomic(
+        if is_off_node(self.team, peer):
+            await_off_node(self.team, "atomic", peer, self.team.network.atomic(
                 peer, op, offset, width, compare if swaps else operand, operand if swaps else 0))
             return self.team.network.atomic_reply(peer) & (~0ULL >> 64 - 8 * width)
         return update_word(<void*>word, width, op, operand, compare)
@@ -128,7 +129,7 @@ cdef class WindowExecutor(Executor):
         if not self.team.transport.abilities.queued:
             return 0
         if self.team.network is not None:
-            return self.quiet_far()
+            return self.quiet_off_node()
         begin(&self.plan, 0)
         for peer in range(self.team.size):
             add(&self.plan, kQuiet, peer, kNoSignal)
@@ -136,13 +137,13 @@ cdef class WindowExecutor(Executor):
         self.team.transport.unregister()
         return 0
 
-    cdef int quiet_far(self) except -1:
-        """Steps with near ranks were complete at once."""
+    cdef int quiet_off_node(self) except -1:
+        """Steps with on-node ranks were complete at once."""
         cdef int peer
         for peer in self.unquiet:  # start them all first
             self.team.network.quiet(peer)
         for peer in self.unquiet:
-            await_far(self.team, "quiet", peer, self.team.network.quiet(peer))
+            await_off_node(self.team, "quiet", peer, self.team.network.quiet(peer))
         self.unquiet.clear()
         return 0
 

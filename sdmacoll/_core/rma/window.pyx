@@ -128,8 +128,8 @@ cdef class Window:
         self.check_peer(peer)
         return RemoteMemory(self, peer, self.lengths[peer], self.model.dtype)
 
-    def _trials(self):
-        return self.executor.trials
+    def _autotuner(self):
+        return self.executor.autotuner
 
     def _atomic(self, int peer, atomic):
         if self.gpu is not None:
@@ -162,14 +162,14 @@ cdef class Window:
         try:
             if self.gpu is not None and not self.closed:
                 self.gpu.finish(self.order)
-            elif self.has_far_work():
+            elif self.has_off_node_work():
                 self.quiet()
         except BaseException as error:
             self.shut(f"gave up closing the window with {error!r}", False)
             raise
         self.shut("closed the window", True)
 
-    cdef bint has_far_work(self) except -1:
+    cdef bint has_off_node_work(self) except -1:
         return (not self.closed and not self.busy and self.executor.team.refusal is None
                 and len(self.executor.unquiet))
 

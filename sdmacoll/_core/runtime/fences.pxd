@@ -21,7 +21,8 @@ cdef inline void full_fence() noexcept nogil:
     thread_fence(SEQ_CST)
 
 
-# The wire's thread copies a rank's status, and rewrites its mirrors, at any time and word by word.
+# The net worker's thread copies a rank's status, and rewrites its mirrors, at any time and word by
+# word.
 
 cdef inline void store_words(void* shared, const void* source, size_t nbytes) noexcept nogil:
     cdef u64 word

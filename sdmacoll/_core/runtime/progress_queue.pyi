@@ -1,6 +1,6 @@
 from .team import Team
 
-class Lane:
+class ProgressQueue:
     @property
     def team(self) -> Team: ...
     def close(self, reason: str, orderly: bool) -> None: ...

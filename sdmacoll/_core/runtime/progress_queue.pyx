@@ -1,7 +1,8 @@
 """Work that any thread can take further: a communicator's collectives, or its messages.
 
-A lane holds tasks. A thread that waits for a task drives its lane, and the mover drives the lanes
-that nobody attends. Driving needs no GIL. Whatever does is put off until the task is concluded.
+A queue holds tasks. A thread that waits for a task drives its queue, and the progress thread drives
+the queues that nobody attends. Driving needs no GIL. Whatever does is put off until the task is
+concluded.
 """
 
 from ..._base.mpi_lock cimport yield_mpi_lock
@@ -25,7 +26,7 @@ cdef void report(Job* job) noexcept nogil:
     unlock(&finished_lock)
 
 
-cdef class Lane(Executor):
+cdef class ProgressQueue(Executor):
     cdef bint advance(self, u64 most) noexcept nogil:
         """With the lock held, do what can be done without waiting, or some of it, but no
         copy of `most` bytes or more. Returns whether more could be done now. Sets `bell`, to NULL
@@ -34,14 +35,14 @@ cdef class Lane(Executor):
 
     cdef void seize(self) noexcept:
         """Take the lock, without keeping the GIL from others meanwhile."""
-        store_system(&self.attendants, self.attendants + 1)
+        store_system(&self.pollers, self.pollers + 1)
         while not try_lock(&self.lock):
             with nogil:
                 back_off()
                 arm_bell(&self.unlocked)
                 if is_held(&self.lock) and not yield_mpi_lock():
                     sleep_on(&self.unlocked, LOCK_NAP)
-        store_system(&self.attendants, self.attendants - 1)
+        store_system(&self.pollers, self.pollers - 1)
 
     cdef int refuse(self) except -1:
         if self.team.refusal is None:
@@ -61,28 +62,28 @@ cdef class Lane(Executor):
 
 
 cdef class Task(Stall):
-    """One call in a lane, and the wait for it."""
+    """One call in a queue, and the wait for it."""
 
     cdef Sign look(self) noexcept nogil:
         if load_system(&self.job.done):
             return OVER
-        if not try_lock(&self.lane.lock):
-            self.bell = &self.lane.unlocked
+        if not try_lock(&self.queue.lock):
+            self.bell = &self.queue.unlocked
             yield_mpi_lock()
             return STILL
-        cdef bint more = drive(self.lane, kWhole) or self.lane.moves != self.lane_moves
-        self.lane_moves, self.polls = self.lane.moves, self.lane.polls
-        self.bell = self.lane.bell if self.lane.bell != NULL else &self.lane.unlocked
-        release(self.lane)
+        cdef bint more = drive(self.queue, kWhole) or self.queue.moves != self.queue_moves
+        self.queue_moves, self.polls = self.queue.moves, self.queue.polls
+        self.bell = self.queue.bell if self.queue.bell != NULL else &self.queue.unlocked
+        release(self.queue)
         if load_system(&self.job.done):
             return OVER
         return MOVING if more else STILL
 
     cdef bint help_out(self, bint stays_awake) noexcept nogil:
-        return self.lane.team.help_out(stays_awake)
+        return self.queue.team.help_out(stays_awake)
 
     cdef bint is_intra_node(self) noexcept nogil:
-        return self.lane.is_intra_node()
+        return self.queue.is_intra_node()
 
     cdef bint has_moved(self) noexcept:
         cdef u64 before = self.own_moves
@@ -96,17 +97,17 @@ cdef class Task(Stall):
 
     cdef int abort(self, error) except -1:
         """End the task with an error, unless it is done."""
-        hold(self.lane)
+        hold(self.queue)
         cdef bint harmless = self.job.done or self.can_take_back()
         if not harmless:
-            store_system(&self.lane.halted, True)
-            release(self.lane)
-            self.fail_lane(error)
-            hold(self.lane)
+            store_system(&self.queue.halted, True)
+            release(self.queue)
+            self.fail_queue(error)
+            hold(self.queue)
         if not self.job.done:
             self.error = error
             self.unlink()
-        release(self.lane)
+        release(self.queue)
         return 0
 
     cdef void unlink(self) noexcept:
@@ -114,17 +115,17 @@ cdef class Task(Stall):
 
     cdef u64 progress(self) noexcept:
         """A number that changes whenever the task comes closer to its end."""
-        return load_system(&self.lane.moves)
+        return load_system(&self.queue.moves)
 
     cdef object trouble(self):
         """The exception that it must end with, or None."""
         raise NotImplementedError
 
     cdef bint can_take_back(self) noexcept:
-        """With the lock held: whether dropping it would leave the lane in step with its peers."""
+        """With the lock held: whether dropping it would leave the queue in step with its peers."""
         return False
 
-    cdef int fail_lane(self, error) except -1:
+    cdef int fail_queue(self, error) except -1:
         raise NotImplementedError
 
     cdef int cancel(self) except -1:

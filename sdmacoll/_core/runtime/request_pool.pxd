@@ -4,7 +4,7 @@ from .progress_queue cimport Task
 
 
 @cython.final
-cdef class Ticket:
+cdef class PooledRequest:
     cdef object handle
     cdef Task task
     cdef bint is_claimed    # someone is concluding the task, and will then complete the handle
@@ -15,9 +15,9 @@ cdef class Ticket:
     cdef int log_error(self, str subject) except -1
 
 
-ctypedef int (*Driver)(Ticket ticket, bint patiently) except -1
+ctypedef int (*Driver)(PooledRequest grequest, bint patiently) except -1
 
 cdef Driver drive  # set by the module that can conclude tasks
 
-cdef Ticket take_ticket(Task task)
+cdef PooledRequest take_grequest(Task task)
 cdef int report_status(Task task, status) except -1

@@ -8,14 +8,14 @@ import logging
 
 cimport cython
 
-from . cimport wake_heuristic as habits
+from . cimport wake_heuristic
 
 from mpi4py import MPI
 
 from .grequests import IS_POLLED, start_request
 
 cdef object log = logging.getLogger("sdmacoll")
-cdef list spare_tickets = []
+cdef list spare_grequests = []
 
 
 cdef int report_status(Task task, status) except -1:
@@ -25,7 +25,7 @@ cdef int report_status(Task task, status) except -1:
 
 
 @cython.final
-cdef class Ticket:
+cdef class PooledRequest:
     def __init__(self):
         self.handle = start_request(self)
 
@@ -40,8 +40,8 @@ cdef class Ticket:
 
     def on_free(self):
         if not self.is_explained:
-            habits.note_retirement(not IS_POLLED)
-        self.task.ticket = None
+            wake_heuristic.note_retirement(not IS_POLLED)
+        self.task.grequest = None
 
     def on_cancel(self, completed):
         self.task.cancel()
@@ -52,13 +52,14 @@ cdef class Ticket:
         return 0
 
     cdef void recycle(self) noexcept:
-        self.task.ticket = None
+        self.task.grequest = None
         self.task = None
         self.is_claimed = self.is_freed = False
-        spare_tickets.append(self)
+        spare_grequests.append(self)
 
 
-cdef Ticket take_ticket(Task task):
-    cdef Ticket ticket = <Ticket>spare_tickets.pop() if spare_tickets else Ticket()
-    ticket.task, task.ticket = task, ticket
-    return ticket
+cdef PooledRequest take_grequest(Task task):
+    cdef PooledRequest grequest = (
+        <PooledRequest>spare_grequests.pop() if spare_grequests else PooledRequest())
+    grequest.task, task.grequest = task, grequest
+    return grequest

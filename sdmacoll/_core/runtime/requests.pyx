@@ -8,14 +8,15 @@ import time
 from cpython.ref cimport Py_INCREF
 
 from ..._base.native cimport back_off, load_system, lock_briefly, store_system, unlock
-from . cimport progress_queue as lanes, request_pool as tickets, wake_heuristic as habits
+from . cimport progress_queue as queues, request_pool, wake_heuristic as wake_heuristic
 from .chain cimport first, remove
 from .clock cimport now
 from .grequests cimport is_null, make_null
 from .mpi_progress cimport drain_mpi, drain_mpi_if_due
 from .progress_queue cimport Job, hold, release
-from .progress_thread cimport attend, attend_briefly, await_errand, enrol, linger, rouse, withdraw
-from .request_pool cimport Ticket, report_status, take_ticket
+from .progress_thread cimport (
+    await_event, busy_poll, enrol, progress_briefly, progress_inline, wake, withdraw)
+from .request_pool cimport PooledRequest, report_status, take_grequest
 from .team cimport add_user, leave
 from .timer cimport restart, stalled_for
 from .wait cimport STILL, Sign, is_warning_due
@@ -33,55 +34,55 @@ LAST_SENDS_SECONDS = 10.0
 
 cdef object Base = MPI.Request
 cdef dict outstanding = {}  # the tasks that are not concluded, oldest first
-Py_INCREF(outstanding)      # the mover goes on while the interpreter shuts down
+Py_INCREF(outstanding)      # the progress thread goes on while the interpreter shuts down
 cdef bint is_finalizing = False, is_child = False
 cdef int completions_under_way = 0
 cdef double last_warning = 0
-cdef Ticket own_ticket = None  # the completer's, which has no task
+cdef PooledRequest own_grequest = None  # the completion thread's, which has no task
 
 
 cdef int open_request(Task task, u64 nbytes) except -1:
-    """Call it before the task joins its lane, from a call that has entered the lane's team."""
+    """Call it before the task joins its queue, from a call that has entered the queue's team."""
     if unstarted and not sys.is_finalizing():
         start_threads()
-    cdef Ticket ticket = take_ticket(task)
+    cdef PooledRequest grequest = take_grequest(task)
     task.job.has_request, task.job.task = True, <void*>task
-    outstanding[task] = ticket
-    add_user(task.lane.team)
-    return enrol(task.lane, nbytes)
+    outstanding[task] = grequest
+    add_user(task.queue.team)
+    return enrol(task.queue, nbytes)
 
 
 cdef object hand_over(Task task):
-    """The request of a task that has joined its lane."""
-    request = Request((<Ticket>task.ticket).handle)
+    """The request of a task that has joined its queue."""
+    request = Request((<PooledRequest>task.grequest).handle)
     request._task = task
-    habits.note_start()
-    if habits.should_linger():
-        habits.note_linger(linger(task.lane))
-    step_back(task.lane)
+    wake_heuristic.note_start()
+    if wake_heuristic.should_busy_poll():
+        wake_heuristic.note_busy_poll(busy_poll(task.queue))
+    step_back(task.queue)
     return request
 
 
 cdef int detach(Task task) except -1:
     """In place of hand_over, for a task that nobody will wait for."""
-    (<Ticket>task.ticket).is_freed = True
-    return step_back(task.lane)
+    (<PooledRequest>task.grequest).is_freed = True
+    return step_back(task.queue)
 
 
-cdef int step_back(Lane lane) except -1:
-    """The caller has driven the lane, and returns to the program."""
-    if habits.mpi_retires():
+cdef int step_back(ProgressQueue queue) except -1:
+    """The caller has driven the queue, and returns to the program."""
+    if wake_heuristic.mpi_retires():
         complete_finished()
-    if lane.requests:
-        rouse(lane)
+    if queue.requests:
+        wake(queue)
     return 0
 
 
 cdef void claim(Task task) noexcept:
-    (<Ticket>outstanding[task]).is_claimed = True
-    lock_briefly(&lanes.finished_lock)
+    (<PooledRequest>outstanding[task]).is_claimed = True
+    lock_briefly(&queues.finished_lock)
     remove(&task.job.node)
-    unlock(&lanes.finished_lock)
+    unlock(&queues.finished_lock)
 
 
 cdef object deliver(Task task):
@@ -98,16 +99,16 @@ cdef object deliver(Task task):
 
 
 cdef int conclude(Task task) except -1:
-    cdef Lane lane = task.lane
+    cdef ProgressQueue queue = task.queue
     interruption = deliver(task)
     try:
         task.conclude()
     finally:
-        withdraw(lane)
+        withdraw(queue)
         del outstanding[task]
-        leave(lane.team)
-        if lane.closing is not None and not lane.requests:
-            lane.team.close(lane.closing)
+        leave(queue.team)
+        if queue.closing is not None and not queue.requests:
+            queue.team.close(queue.closing)
     if interruption is not None:
         raise interruption
     return 0
@@ -116,47 +117,47 @@ cdef int conclude(Task task) except -1:
 cdef int complete_finished() except -1:
     global completions_under_way
     cdef Task task
-    cdef Ticket ticket
+    cdef PooledRequest grequest
     cdef Job* job
     while not is_finalizing:
-        lock_briefly(&lanes.finished_lock)
-        job = <Job*>first(&lanes.finished)
-        unlock(&lanes.finished_lock)
+        lock_briefly(&queues.finished_lock)
+        job = <Job*>first(&queues.finished)
+        unlock(&queues.finished_lock)
         if job == NULL:
             break
         task = <Task>job.task
-        ticket = outstanding[task]
+        grequest = outstanding[task]
         claim(task)
         completions_under_way += 1
         try:
             conclude(task)
         finally:
-            if not ticket.is_freed:
-                ticket.handle.Complete()
+            if not grequest.is_freed:
+                grequest.handle.Complete()
             completions_under_way -= 1
-            if ticket.is_freed:
-                ticket.log_error("a call that nobody waits for")
-                ticket.recycle()
+            if grequest.is_freed:
+                grequest.log_error("a call that nobody waits for")
+                grequest.recycle()
     return 0
 
 
-cdef int drive_for_mpi(Ticket ticket, bint patiently) except -1:
+cdef int drive_for_mpi(PooledRequest grequest, bint patiently) except -1:
     """From inside MPI's own Wait or Test, which calls again until the request is complete."""
-    cdef Task task = ticket.task
-    if task is None:  # the completer's own
+    cdef Task task = grequest.task
+    if task is None:  # the completion thread's own
         return complete_finished()
-    if ticket.is_claimed:
+    if grequest.is_claimed:
         with nogil:
             back_off()
         return 0
-    habits.note_retirement(False)
-    if attend_briefly(task, patiently):
+    wake_heuristic.note_retirement(False)
+    if progress_briefly(task, patiently):
         complete_finished()
     elif patiently:
-        if load_system(&task.lane.suspect):  # MPI's lock may be keeping the completer from it
+        if load_system(&task.queue.suspect):  # MPI's lock may be holding the completion thread up
             examine_suspects()
         warn_if_stuck(task)
-    return step_back(task.lane)
+    return step_back(task.queue)
 
 
 cdef int warn_if_stuck(Task task) except -1:
@@ -165,7 +166,7 @@ cdef int warn_if_stuck(Task task) except -1:
     if task.has_moved():
         restart(&task.timer)
     stalled_for(&task.timer, now())
-    _mapped = task.lane.team.segment
+    _mapped = task.queue.team.segment
     if (is_warning_due(&task.timer) and last_warning < task.timer.began
             and not load_system(&task.job.done)):
         last_warning = now()
@@ -175,40 +176,40 @@ cdef int warn_if_stuck(Task task) except -1:
     return 0
 
 
-cdef bint is_overdue(Lane lane) noexcept:
-    hold(lane)
-    cdef bint answer = load_system(&lane.moves) == lane.moves_seen and (
-        stalled_for(&lane.background_timer, now()) >= lane.team.timeout)
-    release(lane)
+cdef bint is_overdue(ProgressQueue queue) noexcept:
+    hold(queue)
+    cdef bint answer = load_system(&queue.moves) == queue.moves_seen and (
+        stalled_for(&queue.background_timer, now()) >= queue.team.timeout)
+    release(queue)
     return answer
 
 
 cdef int examine_suspects() except -1:
     cdef Task task
-    cdef Lane lane
-    suspects = [task for task in outstanding if load_system(&task.lane.suspect)]
+    cdef ProgressQueue queue
+    suspects = [task for task in outstanding if load_system(&task.queue.suspect)]
     for task in suspects:
-        lane = task.lane
+        queue = task.queue
         if load_system(&task.job.done):
             continue
-        _mapped = lane.team.segment
+        _mapped = queue.team.segment
         task.check()
-        if lane.has_deadline and not load_system(&task.job.done) and is_overdue(lane):
-            task.abort(task.timeout_error(lane.team.timeout))
+        if queue.has_deadline and not load_system(&task.job.done) and is_overdue(queue):
+            task.abort(task.timeout_error(queue.team.timeout))
     for task in suspects:
-        store_system(&task.lane.suspect, False)
+        store_system(&task.queue.suspect, False)
     return 0
 
 
 cdef int complete_from_a_poll() except -1:
     """grequests.pyx says why."""
-    global completions_under_way, own_ticket
+    global completions_under_way, own_grequest
     if is_finalizing:
         return 0
     completions_under_way += 1
     try:
-        own_ticket = own_ticket or Ticket()
-        own_ticket.handle.Test()
+        own_grequest = own_grequest or PooledRequest()
+        own_grequest.handle.Test()
     finally:
         completions_under_way -= 1
     return 0
@@ -217,7 +218,7 @@ cdef int complete_from_a_poll() except -1:
 def complete_for_ever():
     while True:
         with nogil:
-            await_errand()
+            await_event()
         try:
             examine_suspects()
             complete_from_a_poll() if IS_POLLED else complete_finished()
@@ -238,7 +239,7 @@ cdef int start_threads() except -1:
 
 
 cdef object starting = threading.Lock()
-cdef list unstarted = [(complete_for_ever, "completer"), (move_for_ever, "mover")]
+cdef list unstarted = [(complete_for_ever, "completion"), (move_for_ever, "progress")]
 
 
 cdef Task task_of(request):
@@ -247,29 +248,29 @@ cdef Task task_of(request):
         return None
     cdef Task task = getattr(request, "_task", None)
     if task is not None and is_child:
-        task.lane.team.refuse()
+        task.queue.team.refuse()
     return task
 
 
 cdef int retire(request, Task task, status) except -1:
     """The task is done."""
-    cdef Ticket ticket = task.ticket
-    if ticket is None:
+    cdef PooledRequest grequest = task.grequest
+    if grequest is None:
         raise Error("another thread has finished this request; only one may wait for it")
-    if ticket.is_claimed and not is_finalizing:
-        ticket.is_explained = True
+    if grequest.is_claimed and not is_finalizing:
+        grequest.is_explained = True
         Base.Wait(request, status)
     else:
         make_null(request)
         if status is not None:
             report_status(task, status)
-        if not ticket.is_claimed:
+        if not grequest.is_claimed:
             claim(task)
             try:
                 conclude(task)
             finally:
-                ticket.recycle()
-            step_back(task.lane)
+                grequest.recycle()
+            step_back(task.queue)
             drain_mpi_if_due()
     if task.error is not None:
         raise task.error
@@ -283,22 +284,22 @@ cdef int check_status(status) except -1:
 
 
 cdef bint poll(Task task) except -1:
-    """Drive the lane once, and say whether the task is done."""
+    """Drive the queue once, and say whether the task is done."""
     cdef Sign sign
     if load_system(&task.job.done):
         return True
-    _mapped = task.lane.team.segment  # another thread may finish the task and close the team
+    _mapped = task.queue.team.segment  # another thread may finish the task and close the team
     with nogil:
         sign = task.look()
-        if sign == STILL and task.lane.team.spins == 0:
+        if sign == STILL and task.queue.team.spins == 0:
             back_off()
     if sign == STILL:
         drain_mpi()
-        if load_system(&task.lane.halted) or task.lane.team.refusal is not None:
+        if load_system(&task.queue.halted) or task.queue.team.refusal is not None:
             task.check()
     if load_system(&task.job.done):
         return True
-    step_back(task.lane)
+    step_back(task.queue)
     return False
 
 
@@ -311,11 +312,11 @@ cdef class Methods:
         if task is None:
             return Base.Wait(self, status)
         check_status(status)
-        habits.note_retirement(False)
+        wake_heuristic.note_retirement(False)
         try:
-            attend(task)
+            progress_inline(task)
         except BaseException:
-            step_back(task.lane)
+            step_back(task.queue)
             raise
         retire(self, task, status)
         return True
@@ -328,7 +329,7 @@ cdef class Methods:
         check_status(status)
         if not poll(task):
             return False
-        habits.note_retirement(False)
+        wake_heuristic.note_retirement(False)
         retire(self, task, status)
         return True
 
@@ -357,7 +358,7 @@ cdef class Methods:
         if task is None:
             return Base.Cancel(self)
         task.cancel()
-        step_back(task.lane)
+        step_back(task.queue)
 
     def cancel(self):
         """The same as Cancel."""
@@ -368,10 +369,10 @@ cdef class Methods:
         cdef Task task = task_of(self)
         if task is None:
             return Base.Free(self)
-        if (<Ticket>task.ticket).is_claimed:
-            (<Ticket>task.ticket).log_error("a request that was freed")
+        if (<PooledRequest>task.grequest).is_claimed:
+            (<PooledRequest>task.grequest).log_error("a request that was freed")
             return Base.Free(self)
-        (<Ticket>task.ticket).is_freed = True
+        (<PooledRequest>task.grequest).is_freed = True
         make_null(self)
 
 
@@ -387,8 +388,8 @@ def _finish_freed_sends():
     deadline = now() + LAST_SENDS_SECONDS
     if is_child or lifecycle.failure():
         return
-    for task, ticket in list(outstanding.items()):
-        while (task.is_send and (<Ticket>ticket).is_freed and task.ticket is ticket
+    for task, grequest in list(outstanding.items()):
+        while (task.is_send and (<PooledRequest>grequest).is_freed and task.grequest is grequest
                and not load_system(&task.job.done) and now() < deadline):
             time.sleep(1e-3)
 
@@ -406,7 +407,7 @@ def _forget_parent():
     completions_under_way, is_child = 0, True
 
 
-tickets.drive = drive_for_mpi
+request_pool.drive = drive_for_mpi
 lifecycle.at_exit(_finish_freed_sends)
 lifecycle.at_finalize(_before_finalize)
 lifecycle.after_fork(_forget_parent)

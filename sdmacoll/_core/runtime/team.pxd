@@ -18,7 +18,7 @@ cdef enum:
 
 
 # The head of a rank's part of the segment. Only that rank writes it, but for the bell. A notice of
-# the team's user may follow. Of a far rank we have a mirror of both, from `state` on.
+# the team's user may follow. Of an off-node rank we have a mirror of both, from `state` on.
 cdef struct Presence:
     Bell bell
     char padding[108]  # so that `state` starts a pair of lines
@@ -44,13 +44,13 @@ cdef class Team:
     cdef double timeout
     cdef int spins
     cdef int seated         # ranks on this machine
-    cdef vector[int] seats  # each rank's place among those, or -1
+    cdef vector[int] local_ranks  # each rank's place among those, or -1
     cdef u64 payload_offset
     cdef u64 box_bytes, box_payload_offset
     cdef vector[Presence*] presences
     cdef vector[Link] links
     cdef vector[Part] parts
-    cdef vector[void*] heaps  # the Arenas of each of the processes, or NULL for a far one
+    cdef vector[void*] heaps  # the Arenas of each of the processes, or NULL for an off-node one
     cdef tuple refusal  # the exception type and message for any further use
     cdef u64 stopped    # there is a refusal, for code without the GIL
     cdef u64* abort     # a word that ends the team's kernels, or NULL
@@ -82,8 +82,8 @@ cdef class Team:
 cpdef u64 part_bytes(int size, int signals, u64 payload_bytes, u64 notice_bytes=*) noexcept
 
 
-cdef inline bint is_far(Team team, int peer) noexcept nogil:
-    return team.seats[peer] < 0
+cdef inline bint is_off_node(Team team, int peer) noexcept nogil:
+    return team.local_ranks[peer] < 0
 
 
 cdef inline void add_user(Team team) noexcept:

@@ -77,9 +77,9 @@ cdef class Team:
         self.processes, self.transport, self.segment = machine.processes, transport, segment
         self.timeout = INFINITY if machine.timeout is None else machine.timeout
         # Spinning only delays a peer, or an engine thread, that needs this CPU.
-        self.spins = 0 if machine.crowded or transport.abilities.queued else SPINS
+        self.spins = 0 if machine.oversubscribed or transport.abilities.queued else SPINS
         for process in self.processes:
-            self.seats.push_back(-1 if process.heap is None else self.seated)
+            self.local_ranks.push_back(-1 if process.heap is None else self.seated)
             self.seated += process.heap is not None
         self.payload_offset = part_bytes(self.seated, signals, 0, notice_bytes)
         self.links.resize(self.size)
@@ -93,7 +93,7 @@ cdef class Team:
                 self.box_bytes, state - ours, Span(state, ours + rows - state),
                 Span(ours + self.payload_offset, exposed), &(<Presence*>ours).bell)
         for peer in range(self.size):
-            if is_far(self, peer):
+            if is_off_node(self, peer):
                 theirs = boxes + peer * self.box_bytes
                 self.heaps.push_back(NULL)
                 self.presences.push_back(<Presence*>theirs)
@@ -108,8 +108,8 @@ cdef class Team:
             self.parts.push_back(Part(
                 theirs, segment.sizes[peer],
                 &(<Presence*>(theirs if rings_receiver else ours)).bell))
-            self.links[peer].inbox = <u64*>(ours + rows + self.seats[peer] * row)
-            self.links[peer].outbox = <u64*>(theirs + rows + self.seats[self.rank] * row)
+            self.links[peer].inbox = <u64*>(ours + rows + self.local_ranks[peer] * row)
+            self.links[peer].outbox = <u64*>(theirs + rows + self.local_ranks[self.rank] * row)
         transport.attach(self.links.data(), self.parts.data())
         self.closed = False
         teams.add(self)
@@ -142,22 +142,22 @@ cdef class Team:
         self.segment = None
 
     cdef u64 payload_of(self, int rank) noexcept nogil:
-        """That of a far rank is the one in its mailbox here."""
+        """That of an off-node rank is the one in its mailbox here."""
         return <u64>self.presences[rank] + (
-            self.box_payload_offset if is_far(self, rank) else self.payload_offset)
+            self.box_payload_offset if is_off_node(self, rank) else self.payload_offset)
 
     cdef u64 place_with(self, int peer) noexcept nogil:
-        """Of the payload in our mailbox with a far rank."""
+        """Of the payload in our mailbox with an off-node rank."""
         return self.rank * self.box_bytes + self.box_payload_offset
 
     cdef Bell* bell_of(self, int peer) noexcept nogil:
         """What to sleep on for a peer's signal."""
-        return &self.presences[self.rank if is_far(self, peer) else peer].bell
+        return &self.presences[self.rank if is_off_node(self, peer) else peer].bell
 
     cdef bint help_out(self, bint stays_awake) noexcept nogil:
         if stays_awake:
-            return self.transport.attend()
-        self.transport.stop_attending()
+            return self.transport.progress_inline()
+        self.transport.stop_polling()
         return False
 
     cdef u64 reach(self, int peer, u64 offset) noexcept nogil:
@@ -172,27 +172,27 @@ cdef class Team:
         cdef Departures departures = Departures()
         departures.segment = self.segment
         for peer in range(self.size):
-            if not is_far(self, peer):
+            if not is_off_node(self, peer):
                 departures.presences.push_back(self.presences[peer])
         return departures
 
     cdef bint is_running(self, int peer) noexcept nogil:
-        """Of a far rank, this and its Presence are as of an earlier time of asking."""
-        if is_far(self, peer):
+        """Of an off-node rank, this and its Presence are as of an earlier time of asking."""
+        if is_off_node(self, peer):
             return self.network.inquire(peer) == kAnswering
         return (<Arenas>self.heaps[peer]).has_owner()
 
     cdef bint has_answered(self, int peer) noexcept:
-        return not is_far(self, peer) or self.network.has_answered(peer)
+        return not is_off_node(self, peer) or self.network.has_answered(peer)
 
     cdef bint is_gone(self, int peer) noexcept nogil:
         return load_system(&self.presences[peer].state) != PRESENT or not self.is_running(peer)
 
     cdef bint is_anyone_gone(self) noexcept nogil:
-        """Or may be: far ranks are asked only by a task that lacks them."""
+        """Or may be: off-node ranks are asked only by a task that lacks them."""
         cdef int peer
         for peer in range(self.size):
-            if is_far(self, peer) or self.is_gone(peer) or load_system(
+            if is_off_node(self, peer) or self.is_gone(peer) or load_system(
                     &self.presences[peer].has_sent_all):
                 return True
         return False
@@ -279,7 +279,7 @@ cdef inline bint is_orderly(Team team, int peer) noexcept:
 
 cdef str reason_of(Team team, int peer):
     return read_reason(team, peer)[0] or (
-        team.network.loss(peer, team.network.inquire(peer)) if is_far(team, peer)
+        team.network.loss(peer, team.network.inquire(peer)) if is_off_node(team, peer)
         else "was killed or crashed")
 
 

@@ -26,13 +26,13 @@ RAW_CALLS = (
 cdef double OWN_CORE_POLL = 30e-3   # after this, being woken adds about a thousandth to the wait
 cdef double SHARED_CORE_POLL = 500e-6  # ten times what it costs to sleep and be woken
 cdef double PROMPT_PEER = 20e-6     # MPI can wait this long, and so can other threads for a yield
-cdef double MPI_REPLY = 5e-6        # after MPI has had work, in which a near peer follows up
+cdef double MPI_REPLY = 5e-6        # after MPI has had work, in which an on-node peer follows up
 cdef double MOST_URGENT = 100
 cdef double LONGEST_NAP = 1e-3      # which also bounds the cost of a missed bell
 cdef double BLIND_NAP = 50e-6       # where no bell rings: for MPI or a GPU
 cdef double REST = 8e-3
 cdef double STALLED = 2.0           # a call that has written to its buffer then lets handlers run
-cdef double FIRST_LOOK = 0.3        # for a lost rank, since asking a far one connects to it
+cdef double FIRST_LOOK = 0.3        # for a lost rank, since asking an off-node one connects to it
 cdef double LOOK_EVERY = 0.1
 cdef int SIGHTINGS = 5  # a rank may have gone after doing its part, which is then still on its way
 

@@ -8,7 +8,7 @@ cdef enum:
 cdef void note_start() noexcept
 cdef void note_return() noexcept
 cdef void note_retirement(bint by_mpi) noexcept
-cdef void note_linger(bint succeeded) noexcept
+cdef void note_busy_poll(bint succeeded) noexcept
 cdef bint mpi_retires() noexcept nogil
 cdef bint is_worth_waking(u64 nbytes) noexcept
-cdef bint should_linger() noexcept
+cdef bint should_busy_poll() noexcept

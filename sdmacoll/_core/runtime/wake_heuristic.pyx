@@ -1,10 +1,11 @@
 """Guesses from how the program ended its last requests how it will end the next.
 
 Waking a thread costs as much as many small calls, so it should happen only where it pays. A wrong
-guess costs time and nothing else: the mover finds any work at its next tick.
+guess costs time and nothing else: the progress thread finds any work at its next tick.
 
 A burst is the requests that are started between two retirements. Open MPI's own Waitall cannot
-drive our lanes, so where it is the habit, the last start of a burst lingers to finish short work.
+drive our queues, so where it is the habit, the last start of a burst busy-polls to finish short
+work.
 """
 
 from ..._base.native cimport load_system, store_system
@@ -19,7 +20,7 @@ cdef bint overlaps = True
 cdef bint is_starting = False
 cdef double started = 0
 cdef u64 burst = 0, last_burst = 0
-cdef int failures = 0, skips = 0  # of lingering: in a row, and left before the next try
+cdef int failures = 0, skips = 0  # of busy-polling: in a row, and left before the next try
 
 
 cdef void note_start() noexcept:
@@ -35,7 +36,7 @@ cdef void note_return() noexcept:
 
 
 cdef void note_retirement(bint by_mpi) noexcept:
-    """The program waits for a request, or an MPI that cannot drive lanes has retired one."""
+    """The program waits for a request, or an MPI that cannot drive queues has retired one."""
     global burst, last_burst, overlaps
     store_system(&by_mpi_last, by_mpi)
     if burst:
@@ -53,7 +54,7 @@ cdef bint is_worth_waking(u64 nbytes) noexcept:
     return overlaps and nbytes >= WORTH_A_THREAD
 
 
-cdef bint should_linger() noexcept:
+cdef bint should_busy_poll() noexcept:
     global skips
     if not by_mpi_last or burst != last_burst:
         return False
@@ -61,7 +62,7 @@ cdef bint should_linger() noexcept:
     return skips == 0
 
 
-cdef void note_linger(bint succeeded) noexcept:
+cdef void note_busy_poll(bint succeeded) noexcept:
     global failures, skips
     failures = 0 if succeeded else min(failures + 1, MOST_FAILURES)
     skips = (1 << failures) // 2

@@ -10,12 +10,12 @@ from .topology cimport machine_at, member, node_of, span_of
 
 
 cdef enum:
-    LONGEST_BUNDLED = 8 << 10
+    LONGEST_AGGREGATED = 8 << 10
 
 
-cdef inline bint is_worth_bundling(const Call* call) noexcept nogil:
-    """In a personal v-form, no rank knows the size of a machine's bundle."""
-    return (not has_own_counts(call.operation) and call.largest <= LONGEST_BUNDLED
+cdef inline bint is_worth_aggregating(const Call* call) noexcept nogil:
+    """In a personalized v-form, no rank knows the size of a machine's aggregate."""
+    return (not has_own_counts(call.operation) and call.largest <= LONGEST_AGGREGATED
             and call.total <= WORK_BYTES)
 
 
@@ -26,44 +26,44 @@ cdef inline void place_blocks(Schedule schedule) noexcept nogil:
             schedule.call, schedule.members[index])
 
 
-cdef inline int speaker(Schedule schedule, int machine) noexcept nogil:
+cdef inline int leader(Schedule schedule, int machine) noexcept nogil:
     if has_root(schedule.call.operation) and machine == schedule.machine_of[schedule.call.root]:
         return schedule.call.root
     return member(&schedule.topology, machine, 0)
 
 
-cdef inline bint speaks(Schedule schedule) noexcept nogil:
-    return speaker(schedule, schedule.machine) == schedule.call.rank
+cdef inline bint leads(Schedule schedule) noexcept nogil:
+    return leader(schedule, schedule.machine) == schedule.call.rank
 
 
-cdef inline void move_bundles(Schedule schedule, Act act, int partner, int first,
+cdef inline void move_aggregates(Schedule schedule, Act act, int partner, int first,
                               int end) noexcept nogil:
     """Those of the machines from `first` up to `end`."""
     cdef u64 start = schedule.places[schedule.starts[first]]
-    add(schedule, act, speaker(schedule, partner), Spot(WORK, start),
+    add(schedule, act, leader(schedule, partner), Spot(WORK, start),
         schedule.places[schedule.starts[end]] - start)
 
 
 cdef inline void move_branch(Schedule schedule, Act act, int partner, int machine,
                              int level) noexcept nogil:
-    """The bundles that `machine` has collected when it comes to a level."""
+    """The aggregates that `machine` has collected when it comes to a level."""
     cdef int span = span_of(&schedule.topology, level)
     cdef int node = node_of(&schedule.topology, machine) & ~(span - 1)
     if span == 0:
-        move_bundles(schedule, act, partner, machine, machine + 1)
+        move_aggregates(schedule, act, partner, machine, machine + 1)
     else:
-        move_bundles(schedule, act, partner, machine_at(&schedule.topology, node, 0),
+        move_aggregates(schedule, act, partner, machine_at(&schedule.topology, node, 0),
                      machine_at(&schedule.topology, node + span, 0))
 
 
-cdef inline void move_own_bundle(Schedule schedule, bint collects) noexcept nogil:
-    """Between a machine's ranks and its speaker. A root leaves its own block out."""
+cdef inline void move_own_aggregate(Schedule schedule, bint collects) noexcept nogil:
+    """Between a machine's ranks and its leader. A root leaves its own block out."""
     cdef const Call* call = schedule.call
     cdef bint is_root = has_root(call.operation) and call.rank == call.root
     cdef Spot own = Spot(INPUT if collects else OUTPUT, 0), place
     cdef int index, rank
-    if not speaks(schedule):
-        add(schedule, SEND if collects else RECEIVE, speaker(schedule, schedule.machine), own,
+    if not leads(schedule):
+        add(schedule, SEND if collects else RECEIVE, leader(schedule, schedule.machine), own,
             block_bytes(call, call.rank))
         return
     for index in range(schedule.starts[schedule.machine], schedule.starts[schedule.machine + 1]):

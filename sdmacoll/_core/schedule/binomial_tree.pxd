@@ -3,7 +3,7 @@
 # Its work space is the root's whole buffer.
 
 from ..call.operation cimport Call, block_offset
-from .aggregation cimport move_branch, move_own_bundle, place_blocks, speaks, unpack
+from .aggregation cimport leads, move_branch, move_own_aggregate, place_blocks, unpack
 from .moves cimport add_copy
 from .schedule cimport INPUT, OUTPUT, RECEIVE, SEND, WORK, Schedule, Spot
 from .topology cimport NOBODY, Edge, edge_of
@@ -17,14 +17,14 @@ cdef inline void begin_binomial_tree(Schedule schedule) noexcept nogil:
 cdef inline void cross_level(Schedule schedule, int level, bint upwards) noexcept nogil:
     cdef Edge edge = edge_of(&schedule.topology, schedule.machine, level,
                              schedule.machine_of[schedule.call.root], False)
-    if edge.partner != NOBODY and speaks(schedule):
+    if edge.partner != NOBODY and leads(schedule):
         move_branch(schedule, RECEIVE if edge.is_parent == upwards else SEND, edge.partner,
                     edge.partner if edge.is_parent else schedule.machine, level)
 
 
 cdef inline void gather(Schedule schedule, int stage) noexcept nogil:
     if stage == 0:
-        move_own_bundle(schedule, True)
+        move_own_aggregate(schedule, True)
     elif stage <= schedule.topology.levels:
         cross_level(schedule, stage - 1, True)
     elif schedule.call.rank == schedule.call.root:
@@ -35,7 +35,7 @@ cdef inline void scatter(Schedule schedule, int stage) noexcept nogil:
     cdef const Call* call = schedule.call
     cdef int index, rank
     if stage > schedule.topology.levels:
-        move_own_bundle(schedule, False)
+        move_own_aggregate(schedule, False)
     elif stage:
         cross_level(schedule, schedule.topology.levels - stage, False)
     elif call.rank == call.root:

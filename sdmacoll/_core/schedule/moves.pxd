@@ -16,15 +16,16 @@ cdef inline void add_copy(Schedule schedule, Spot source, Spot target, u64 nbyte
         add(schedule, COPY, NOBODY, target, nbytes)
 
 
-cdef inline void hand_round(Schedule schedule, int seat, Spot source, Spot target,
+cdef inline void hand_round(Schedule schedule, int local_rank, Spot source, Spot target,
                             u64 nbytes) noexcept nogil:
     """From one rank of this machine to the others."""
     cdef int other
-    if seat != schedule.seat:
-        add(schedule, RECEIVE, member(&schedule.topology, schedule.machine, seat), target, nbytes)
+    if local_rank != schedule.local_rank:
+        add(schedule, RECEIVE, member(&schedule.topology, schedule.machine, local_rank), target,
+            nbytes)
         return
     for other in range(population(&schedule.topology, schedule.machine)):
-        if other != seat:
+        if other != local_rank:
             add(schedule, SEND, member(&schedule.topology, schedule.machine, other), source, nbytes)
 
 
@@ -34,5 +35,5 @@ cdef inline void pass_down(Schedule schedule, int level, int owner, Spot source,
     cdef Edge edge = edge_of(&schedule.topology, schedule.machine, level, owner, False)
     if edge.partner != NOBODY:
         add(schedule, SEND if edge.is_parent else RECEIVE,
-            member(&schedule.topology, edge.partner, schedule.seat),
+            member(&schedule.topology, edge.partner, schedule.local_rank),
             source if edge.is_parent else target, nbytes)

@@ -1,5 +1,5 @@
-# A pairwise exchange, with all messages posted at once. It is for the v-forms of Gather, Scatter and
-# Alltoall, and for blocks too long to aggregate. It needs no work space.
+# A pairwise exchange, with all messages posted at once. It is for the v-forms of Gather, Scatter
+# and Alltoall, and for blocks too long to aggregate. It needs no work space.
 
 from ..call.operation cimport (
     ALLTOALL, ALLTOALLV, GATHER, GATHERV, Call, received_bytes, received_offset, sent_bytes,

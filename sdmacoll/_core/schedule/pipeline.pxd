@@ -1,7 +1,7 @@
 # How long data is cut into pieces.
 #
-# A wave is a piece for each rail, and it reaches one stage further in each round. The ranks with local
-# rank i are the leaders on rail i.
+# A step is a piece for each rail, and it reaches one stage further in each round. The ranks with
+# local rank i are the leaders on rail i.
 
 from ..._base.lines cimport CACHE_LINE
 from ..._base.native cimport u64
@@ -9,9 +9,9 @@ from ..._base.native cimport u64
 
 cdef enum:
     SHORTEST_PIECE = 256 << 10
-    SHORTEST_WAVE = 2 << 20  # each costs a round trip
+    SHORTEST_STEP = 2 << 20  # each costs a round trip
     LONGEST_PIECE = 4 << 20
-    WAVES = 8  # enough to keep the stages busy
+    STEPS = 8  # enough to keep the stages busy
 
 
 cdef inline u64 how_many(u64 nbytes, u64 each) noexcept nogil:
@@ -19,6 +19,6 @@ cdef inline u64 how_many(u64 nbytes, u64 each) noexcept nogil:
 
 
 cdef inline u64 piece_for(u64 nbytes, int rails) noexcept nogil:
-    cdef u64 wave = max(nbytes // WAVES, <u64>SHORTEST_WAVE)
-    cdef u64 even = how_many(wave, rails * CACHE_LINE) * CACHE_LINE
+    cdef u64 step = max(nbytes // STEPS, <u64>SHORTEST_STEP)
+    cdef u64 even = how_many(step, rails * CACHE_LINE) * CACHE_LINE
     return min(max(even, <u64>SHORTEST_PIECE), <u64>LONGEST_PIECE)

@@ -18,32 +18,32 @@ cdef inline void begin_pipelined_broadcast(Schedule schedule) noexcept nogil:
     if call.size <= 2:  # nothing is passed on
         schedule.piece = max(call.largest, <u64>1)
     schedule.pieces = how_many(call.largest, schedule.piece)
-    schedule.waves = how_many(schedule.pieces, schedule.rails)
+    schedule.steps = how_many(schedule.pieces, schedule.rails)
     # A tree's root sends each piece once for each level, which a long pipeline cannot hide.
     schedule.is_chain = (
-        call.operation == BCAST and schedule.waves >= <u64>schedule.topology.machines)
+        call.operation == BCAST and schedule.steps >= <u64>schedule.topology.machines)
     schedule.depth = (
         schedule.topology.machines - 1 if schedule.is_chain else schedule.topology.levels)
     schedule.stages = schedule.depth + 2
-    schedule.rounds = schedule.waves + schedule.stages - 1
+    schedule.rounds = schedule.steps + schedule.stages - 1
 
 
-cdef inline void spread(Schedule schedule, u64 wave, int stage) noexcept nogil:
+cdef inline void broadcast_step(Schedule schedule, u64 step, int stage) noexcept nogil:
     """Bcast deals its pieces to the rails, and Allgather its blocks."""
     cdef const Call* call = schedule.call
     cdef int rail, rank
     if call.operation == BCAST:
         for rail in range(schedule.rails):
-            if wave * schedule.rails + rail < schedule.pieces:
-                spread_piece(schedule, call.root, wave * schedule.rails + rail, rail, stage)
+            if step * schedule.rails + rail < schedule.pieces:
+                broadcast_piece(schedule, call.root, step * schedule.rails + rail, rail, stage)
         return
     for rank in range(call.size):
-        if wave * schedule.piece < block_bytes(call, rank):
-            spread_piece(schedule, rank, wave,
-                         schedule.topology.seat_of[rank] % schedule.topology.rails, stage)
+        if step * schedule.piece < block_bytes(call, rank):
+            broadcast_piece(schedule, rank, step,
+                         schedule.topology.local_rank_of[rank] % schedule.topology.rails, stage)
 
 
-cdef inline void spread_piece(Schedule schedule, int origin, u64 piece, int rail,
+cdef inline void broadcast_piece(Schedule schedule, int origin, u64 piece, int rail,
                               int stage) noexcept nogil:
     cdef const Topology* topology = &schedule.topology
     cdef u64 done = piece * schedule.piece
@@ -54,11 +54,11 @@ cdef inline void spread_piece(Schedule schedule, int origin, u64 piece, int rail
     cdef int hops = (schedule.machine + count - owner) % count
     if stage == 0:
         if hops == 0:
-            hand_round(schedule, topology.seat_of[origin], source, target, nbytes)
+            hand_round(schedule, topology.local_rank_of[origin], source, target, nbytes)
     elif stage > schedule.depth:
         if hops:
             hand_round(schedule, rail, source, target, nbytes)
-    elif rail != schedule.seat:
+    elif rail != schedule.local_rank:
         pass
     elif not schedule.is_chain:
         pass_down(schedule, schedule.depth - stage, owner, source, target, nbytes)
@@ -69,9 +69,9 @@ cdef inline void spread_piece(Schedule schedule, int origin, u64 piece, int rail
             target, nbytes)
 
 
-cdef inline void place_own_block(Schedule schedule, u64 wave) noexcept nogil:
+cdef inline void place_own_block(Schedule schedule, u64 step) noexcept nogil:
     cdef const Call* call = schedule.call
-    cdef u64 done = wave * schedule.piece, own = block_bytes(call, call.rank)
+    cdef u64 done = step * schedule.piece, own = block_bytes(call, call.rank)
     if not call.in_place and done < own:
         add_copy(schedule, Spot(INPUT, done), Spot(OUTPUT, block_offset(call, call.rank) + done),
                  min(schedule.piece, own - done))

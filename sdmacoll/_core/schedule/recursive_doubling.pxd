@@ -3,7 +3,8 @@
 # See Thakur, Rabenseifner and Gropp, "Optimization of Collective Communication Operations in MPICH"
 # (2005). Its work space is the whole result.
 
-from .aggregation cimport move_branch, move_bundles, move_own_bundle, place_blocks, speaks, unpack
+from .aggregation cimport (
+    leads, move_aggregates, move_branch, move_own_aggregate, place_blocks, unpack)
 from .moves cimport hand_round
 from .schedule cimport RECEIVE, SEND, WORK, Act, Schedule, Spot
 from .topology cimport NOBODY, Edge, Topology, edge_of, span_of
@@ -15,18 +16,18 @@ cdef inline void begin_recursive_doubling(Schedule schedule) noexcept nogil:
 
 
 cdef inline void allgather(Schedule schedule, int stage) noexcept nogil:
-    """The speakers double what they have at each level. Without bytes, it is a barrier."""
+    """The leaders double what they have at each level. Without bytes, it is a barrier."""
     cdef const Topology* topology = &schedule.topology
     cdef int machine = schedule.machine, levels = topology.levels
     cdef Edge edge
     cdef Act act
     if stage == 0:
-        move_own_bundle(schedule, True)
+        move_own_aggregate(schedule, True)
     elif stage == levels + 2:
         hand_round(schedule, 0, Spot(WORK, 0), Spot(WORK, 0), schedule.call.total)
     elif stage == levels + 3:
         unpack(schedule)
-    elif not speaks(schedule):
+    elif not leads(schedule):
         pass
     elif stage <= levels:
         edge = edge_of(topology, machine, stage - 1, 0, True)
@@ -36,6 +37,6 @@ cdef inline void allgather(Schedule schedule, int stage) noexcept nogil:
             move_branch(schedule, SEND, edge.partner, machine, stage - 1)
     elif machine < 2 * topology.pairs:
         act = RECEIVE if machine & 1 else SEND
-        move_bundles(schedule, act, machine ^ 1, 0, machine | 1)
+        move_aggregates(schedule, act, machine ^ 1, 0, machine | 1)
         if schedule.call.total:
-            move_bundles(schedule, act, machine ^ 1, (machine | 1) + 1, topology.machines)
+            move_aggregates(schedule, act, machine ^ 1, (machine | 1) + 1, topology.machines)

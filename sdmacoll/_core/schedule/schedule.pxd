@@ -21,7 +21,7 @@ cpdef enum Act:
     SEND
     RECEIVE
     COPY     # from the operand before it
-    FOLD     # the operands before it; `nbytes` counts elements
+    LOCAL_REDUCE     # the operands before it; `nbytes` counts elements
     OPERAND
 
 
@@ -60,17 +60,17 @@ cdef enum Algorithm:  # each has its file
 @cython.final
 cdef class Schedule:
     cdef Topology topology
-    cdef vector[int] machine_of, seat_of, members, starts
-    cdef vector[u64] places  # of the members' blocks in a bundle
+    cdef vector[int] machine_of, local_rank_of, members, starts
+    cdef vector[u64] places  # of the members' blocks in an aggregate
 
     cdef const Call* call
     cdef Algorithm algorithm
     cdef readonly u64 rounds
     cdef readonly bint hears_all  # no rank finishes it unless all have made the same call
     cdef readonly u64 kept_bytes
-    cdef int machine, seat, stages, depth, rails
+    cdef int machine, local_rank, stages, depth, rails
     cdef bint exchanges, is_chain
-    cdef u64 piece, pieces, waves, stride
+    cdef u64 piece, pieces, steps, stride
     cdef u64 width, partial_width, slot
     cdef vector[Move] moves
 

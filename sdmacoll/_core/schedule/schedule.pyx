@@ -7,14 +7,14 @@ planned one at a time, so that none of this grows with the size of the call.
 
 cimport cython
 
-from ..call.operation cimport ALLTOALL, ALLTOALLV, BCAST, GATHER, is_personal, is_reduction
-from .aggregation cimport is_worth_bundling
+from ..call.operation cimport ALLTOALL, ALLTOALLV, BCAST, GATHER, is_personalized, is_reduction
+from .aggregation cimport is_worth_aggregating
 from .binomial_tree cimport begin_binomial_tree, gather, scatter
 from .node_aware_alltoall cimport is_worth_transposing, transpose
 from .pairwise_exchange cimport exchange_pairwise
-from .pipelined_broadcast cimport begin_pipelined_broadcast, place_own_block, spread
+from .pipelined_broadcast cimport begin_pipelined_broadcast, broadcast_step, place_own_block
 from .recursive_doubling cimport allgather, begin_recursive_doubling
-from .tree_reduction cimport begin_tree_reduction, combine, return_kept
+from .tree_reduction cimport begin_tree_reduction, reduce_step, return_kept
 
 
 @cython.final
@@ -22,39 +22,40 @@ cdef class Schedule:
     def __init__(self, machine_of):
         """`machine_of` numbers each rank's machine, in the order of their lowest ranks."""
         cdef int count = max(machine_of) + 1, nodes = 1 << (<object>count).bit_length() - 1
-        crews = [[] for _ in range(count)]
+        groups = [[] for _ in range(count)]
         for rank, machine in enumerate(machine_of):
-            self.seat_of.push_back(len(crews[machine]))
-            crews[machine].append(rank)
+            self.local_rank_of.push_back(len(groups[machine]))
+            groups[machine].append(rank)
         self.starts.push_back(0)
-        for crew in crews:
-            for rank in crew:
+        for group in groups:
+            for rank in group:
                 self.members.push_back(rank)
             self.starts.push_back(self.members.size())
         self.machine_of = machine_of
         self.places.resize(len(machine_of) + 1)
         self.topology = Topology(
-            size=len(machine_of), machines=count, rails=min(map(len, crews)),
-            widest=max(map(len, crews)), pairs=count - nodes,
+            size=len(machine_of), machines=count, rails=min(map(len, groups)),
+            widest=max(map(len, groups)), pairs=count - nodes,
             levels=(<object>count - 1).bit_length(), machine_of=self.machine_of.data(),
-            seat_of=self.seat_of.data(), members=self.members.data(), starts=self.starts.data())
+            local_rank_of=self.local_rank_of.data(), members=self.members.data(),
+            starts=self.starts.data())
 
     cdef void begin(self, const Call* call) noexcept nogil:
         """Every choice here follows from what all ranks must agree on."""
         self.call, self.kept_bytes = call, 0
-        self.machine, self.seat = self.machine_of[call.rank], self.seat_of[call.rank]
+        self.machine, self.local_rank = self.machine_of[call.rank], self.local_rank_of[call.rank]
         if is_reduction(call.operation):
             self.algorithm = TREE_REDUCTION
             begin_tree_reduction(self)
         elif call.operation == ALLTOALL and is_worth_transposing(self):
             self.algorithm, self.hears_all, self.rounds = NODE_AWARE_ALLTOALL, True, 3
-        elif is_personal(call.operation):
-            if call.operation == ALLTOALL or not is_worth_bundling(call):
+        elif is_personalized(call.operation):
+            if call.operation == ALLTOALL or not is_worth_aggregating(call):
                 self.begin_pairwise(call)
             else:
                 self.algorithm = BINOMIAL_TREE
                 begin_binomial_tree(self)
-        elif call.operation != BCAST and is_worth_bundling(call):
+        elif call.operation != BCAST and is_worth_aggregating(call):
             self.algorithm = RECURSIVE_DOUBLING
             begin_recursive_doubling(self)
         else:
@@ -85,12 +86,12 @@ cdef class Schedule:
         cdef int stage
         cdef bint reduces = self.algorithm == TREE_REDUCTION
         for stage in range(min(<u64>self.stages - 1, round), -1, -1):
-            if round - stage >= self.waves:
+            if round - stage >= self.steps:
                 break
             if reduces:
-                combine(self, round - stage, stage)
+                reduce_step(self, round - stage, stage)
             else:
-                spread(self, round - stage, stage)
+                broadcast_step(self, round - stage, stage)
         # Not while its piece crosses the network, which may need this CPU to move.
         if not reduces and round >= self.stages - 1:
             place_own_block(self, round + 1 - self.stages)

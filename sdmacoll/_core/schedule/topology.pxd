@@ -17,7 +17,7 @@ cdef struct Topology:
     int pairs   # M - P
     int levels
     const int* machine_of  # machines are numbered in the order of their lowest ranks
-    const int* seat_of     # a rank's place among those of its machine
+    const int* local_rank_of     # a rank's place among those of its machine
     const int* members     # all ranks, machine by machine
     const int* starts      # of each machine in `members`, and the end
 
@@ -32,8 +32,8 @@ cdef inline int population(const Topology* topology, int machine) noexcept nogil
     return topology.starts[machine + 1] - topology.starts[machine]
 
 
-cdef inline int member(const Topology* topology, int machine, int seat) noexcept nogil:
-    return topology.members[topology.starts[machine] + seat]
+cdef inline int member(const Topology* topology, int machine, int local_rank) noexcept nogil:
+    return topology.members[topology.starts[machine] + local_rank]
 
 
 cdef inline int node_of(const Topology* topology, int machine) noexcept nogil:
@@ -54,9 +54,9 @@ cdef inline Edge edge_of(const Topology* topology, int machine, int level, int o
     """With `exchanges`, both partners are parents above the pairs, so every node is a root."""
     cdef int span = span_of(topology, level), node = node_of(topology, machine)
     cdef int apart = 0 if exchanges else node ^ node_of(topology, owner)
-    cdef bint speaks = machine_at(topology, node, owner) == machine
+    cdef bint leads = machine_at(topology, node, owner) == machine
     if span == 0:
-        return Edge(machine ^ 1 if node < topology.pairs else NOBODY, speaks)
-    if not speaks or apart & (span - 1):
+        return Edge(machine ^ 1 if node < topology.pairs else NOBODY, leads)
+    if not leads or apart & (span - 1):
         return Edge(NOBODY, False)
     return Edge(machine_at(topology, node ^ span, owner), not apart & span)

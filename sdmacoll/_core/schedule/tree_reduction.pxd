@@ -1,9 +1,10 @@
 # A pipelined reduction up a binomial tree, for reductions of any size.
 #
-# A piece's leader on each machine collects it from the others there, and folds it in rank order. These
-# partial values go up the tree to the piece's owner, and the result to the ranks that want it. Owners
-# take turns, so a long Allreduce moves what a reduce-scatter and an allgather would. Up to 32 KiB,
-# partners exchange their values instead, which is recursive doubling. It fits WORK_BYTES.
+# A piece's leader on each machine collects it from the others there, and reduces it in rank order.
+# These partial values go up the tree to the piece's owner, and the result to the ranks that want
+# it. Owners take turns, so a long Allreduce moves what a reduce-scatter and an allgather would. Up
+# to 32 KiB, partners exchange their values instead, which is recursive doubling. It fits
+# WORK_BYTES.
 
 from ..._base.lines cimport CACHE_LINE
 from ..._base.native cimport u64
@@ -12,8 +13,8 @@ from ..call.operation cimport ALLREDUCE, REDUCE, REDUCE_SCATTER, Call, block_off
 from .moves cimport add, add_copy, hand_round, pass_down
 from .pipeline cimport how_many, piece_for
 from .schedule cimport (
-    FOLD, INPUT, KEPT, OPERAND, OUTPUT, RECEIVE, SEND, WORK, WORK_BYTES, Move, Piece, Schedule,
-    Spot)
+    INPUT, KEPT, LOCAL_REDUCE, OPERAND, OUTPUT, RECEIVE, SEND, WORK, WORK_BYTES, Move, Piece,
+    Schedule, Spot)
 from .topology cimport NOBODY, Edge, Topology, edge_of, member, population, span_of
 
 
@@ -32,7 +33,7 @@ cdef inline void begin_tree_reduction(Schedule schedule) noexcept nogil:
         call.total <= LONGEST_EXCHANGED or (to_all and schedule.topology.machines == 2))
     schedule.depth = schedule.topology.pairs > 0 if schedule.exchanges else levels if to_all else 0
     schedule.stages = levels + schedule.depth + 2
-    # There is a slot for each wave under way, for each level, and for each rank of a machine.
+    # There is a slot for each step under way, for each level, and for each rank of a machine.
     schedule.piece = min(
         piece_for(call.total, schedule.rails),
         WORK_BYTES // (schedule.stages + levels + schedule.topology.widest) // CACHE_LINE
@@ -45,17 +46,17 @@ cdef inline void begin_tree_reduction(Schedule schedule) noexcept nogil:
     if call.operation == REDUCE_SCATTER:
         schedule.stride = how_many(schedule.pieces, schedule.topology.machines)
         schedule.kept_bytes = result_bytes(call, call.rank) if call.in_place else 0
-    schedule.waves = how_many(
+    schedule.steps = how_many(
         how_many(schedule.pieces, schedule.stride) * schedule.stride, schedule.rails)
-    schedule.rounds = schedule.waves + schedule.stages
+    schedule.rounds = schedule.steps + schedule.stages
 
 
 cdef inline Spot level_slot(Schedule schedule, int level) noexcept nogil:
     return Spot(WORK, (schedule.stages + level) * schedule.slot)
 
 
-cdef inline Spot seat_slot(Schedule schedule, int seat) noexcept nogil:
-    return level_slot(schedule, schedule.topology.levels + seat)
+cdef inline Spot local_rank_slot(Schedule schedule, int local_rank) noexcept nogil:
+    return level_slot(schedule, schedule.topology.levels + local_rank)
 
 
 cdef inline u64 result_start(const Call* call, int rank) noexcept nogil:
@@ -73,20 +74,20 @@ cdef inline int rank_holding(const Call* call, u64 position) noexcept nogil:
     return low
 
 
-cdef inline void combine(Schedule schedule, u64 wave, int stage) noexcept nogil:
+cdef inline void reduce_step(Schedule schedule, u64 step, int stage) noexcept nogil:
     cdef const Call* call = schedule.call
     cdef u64 columns = (schedule.pieces - 1) // schedule.stride + 1, turn, index
     cdef Piece piece
     for piece.rail in range(schedule.rails):
-        turn = wave * schedule.rails + piece.rail
+        turn = step * schedule.rails + piece.rail
         index = turn % columns * schedule.stride + turn // columns
         if turn // columns >= schedule.stride or index >= schedule.pieces:
             continue
         piece.start = index * schedule.piece
         piece.nbytes = min(schedule.piece, call.total - piece.start)
-        piece.sum = piece.result = Spot(WORK, wave % schedule.stages * schedule.slot)
+        piece.sum = piece.result = Spot(WORK, step % schedule.stages * schedule.slot)
         if call.operation == ALLREDUCE:
-            piece.owner = (wave + piece.rail) % schedule.topology.machines
+            piece.owner = (step + piece.rail) % schedule.topology.machines
             piece.result = Spot(OUTPUT, piece.start)
         else:
             piece.owner = schedule.topology.machine_of[rank_holding(call, piece.start)]
@@ -98,11 +99,11 @@ cdef inline void advance(Schedule schedule, const Piece* piece, int stage) noexc
     if stage == 0:
         collect(schedule, piece)
         return
-    if piece.rail == schedule.seat:
+    if piece.rail == schedule.local_rank:
         if stage == 1:
-            fold_machine(schedule, piece)
+            reduce_machine(schedule, piece)
         elif stage <= levels + 1:
-            fold_level(schedule, piece, stage - 2)
+            reduce_level(schedule, piece, stage - 2)
         if stage <= levels:
             pass_up(schedule, piece, stage - 1)
         elif stage < schedule.stages - 1:
@@ -118,15 +119,15 @@ cdef inline void advance(Schedule schedule, const Piece* piece, int stage) noexc
 
 cdef inline void collect(Schedule schedule, const Piece* piece) noexcept nogil:
     cdef const Topology* topology = &schedule.topology
-    cdef int seat
-    if piece.rail != schedule.seat:
+    cdef int local_rank
+    if piece.rail != schedule.local_rank:
         add(schedule, SEND, member(topology, schedule.machine, piece.rail),
             Spot(INPUT, piece.start), piece.nbytes)
         return
-    for seat in range(population(topology, schedule.machine)):
-        if seat != schedule.seat:
-            add(schedule, RECEIVE, member(topology, schedule.machine, seat),
-                seat_slot(schedule, seat), piece.nbytes)
+    for local_rank in range(population(topology, schedule.machine)):
+        if local_rank != schedule.local_rank:
+            add(schedule, RECEIVE, member(topology, schedule.machine, local_rank),
+                local_rank_slot(schedule, local_rank), piece.nbytes)
 
 
 cdef inline bint input_is_partial(Schedule schedule) noexcept nogil:
@@ -141,21 +142,22 @@ cdef inline Spot value_at(Schedule schedule, const Piece* piece, int level) noex
     return Spot(INPUT, piece.start) if level == first and input_is_partial(schedule) else piece.sum
 
 
-cdef inline void add_fold(Schedule schedule, const Piece* piece, bint from_partials,
+cdef inline void add_reduce(Schedule schedule, const Piece* piece, bint from_partials,
                           bint is_last) noexcept nogil:
-    cdef Move* move = add(schedule, FOLD, NOBODY, piece.result if is_last else piece.sum,
+    cdef Move* move = add(schedule, LOCAL_REDUCE, NOBODY, piece.result if is_last else piece.sum,
                           piece.nbytes // schedule.width)
     move.from_partials, move.to_partials = from_partials, not is_last
 
 
-cdef inline void fold_machine(Schedule schedule, const Piece* piece) noexcept nogil:
-    cdef int seat
+cdef inline void reduce_machine(Schedule schedule, const Piece* piece) noexcept nogil:
+    cdef int local_rank
     if input_is_partial(schedule):
         return
-    for seat in range(population(&schedule.topology, schedule.machine)):
+    for local_rank in range(population(&schedule.topology, schedule.machine)):
         add(schedule, OPERAND, NOBODY,
-            Spot(INPUT, piece.start) if seat == schedule.seat else seat_slot(schedule, seat), 0)
-    add_fold(schedule, piece, False, schedule.topology.levels == 0)
+            Spot(INPUT, piece.start) if local_rank == schedule.local_rank
+            else local_rank_slot(schedule, local_rank), 0)
+    add_reduce(schedule, piece, False, schedule.topology.levels == 0)
 
 
 cdef inline void pass_up(Schedule schedule, const Piece* piece, int level) noexcept nogil:
@@ -171,7 +173,7 @@ cdef inline void pass_up(Schedule schedule, const Piece* piece, int level) noexc
         add(schedule, SEND, peer, value_at(schedule, piece, level), nbytes)
 
 
-cdef inline void fold_level(Schedule schedule, const Piece* piece, int level) noexcept nogil:
+cdef inline void reduce_level(Schedule schedule, const Piece* piece, int level) noexcept nogil:
     cdef const Topology* topology = &schedule.topology
     cdef Edge edge = edge_of(topology, schedule.machine, level, piece.owner, schedule.exchanges)
     if edge.partner == NOBODY or not edge.is_parent:
@@ -179,7 +181,7 @@ cdef inline void fold_level(Schedule schedule, const Piece* piece, int level) no
     cdef Spot ours = value_at(schedule, piece, level), theirs = level_slot(schedule, level)
     add(schedule, OPERAND, NOBODY, ours if schedule.machine < edge.partner else theirs, 0)
     add(schedule, OPERAND, NOBODY, theirs if schedule.machine < edge.partner else ours, 0)
-    add_fold(schedule, piece, True, level == topology.levels - 1)
+    add_reduce(schedule, piece, True, level == topology.levels - 1)
 
 
 cdef inline void deliver(Schedule schedule, const Piece* piece) noexcept nogil:

@@ -23,7 +23,7 @@ cdef struct Record:
 
 
 @cython.final
-cdef class Trials:
+cdef class Autotuner:
     cdef unordered_map[u64, Record] records
     cdef Record* route  # these two if the current call is being timed
     cdef Record* stores

@@ -8,5 +8,5 @@ class Question(IntEnum):
 
 def choices(costs: Iterable[tuple[float, float]]) -> list[bool]: ...
 
-class Trials:
+class Autotuner:
     def settled(self) -> set[Question]: ...

@@ -47,7 +47,7 @@ def choices(costs):
 
 
 @cython.final
-cdef class Trials:
+cdef class Autotuner:
     """Those of one communicator or window on this rank."""
 
     def settled(self):

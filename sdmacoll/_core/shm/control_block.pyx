@@ -11,16 +11,16 @@ from ..runtime.team cimport Team
 
 
 cdef inline u64 slot_size(u64 inline_bytes, int size) noexcept:
-    return (2 + (size * sizeof(Terms) - 1) // LINE_PAIR) * LINE_PAIR + inline_bytes
+    return (2 + (size * sizeof(Extents) - 1) // LINE_PAIR) * LINE_PAIR + inline_bytes
 
 
-cdef u64 board_bytes(u64 inline_bytes, int size) noexcept:
-    """The board takes the start of the team's payload."""
+cdef u64 control_bytes(u64 inline_bytes, int size) noexcept:
+    """The control block takes the start of the team's payload."""
     return HEADER_SLOTS * slot_size(inline_bytes, size)
 
 
 @cython.final
-cdef class Board(CallLog):
+cdef class ControlBlock(CallLog):
     def __init__(self, Team team):
         CallLog.__init__(self, team)
         self.rank = team.rank

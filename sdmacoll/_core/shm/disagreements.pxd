@@ -1,7 +1,7 @@
 from ..._base.native cimport Plan
 from ..call.arguments cimport Arguments
-from .control_block cimport Board
+from .control_block cimport ControlBlock
 
 
-cdef object disagreement(Board board, list processes, Arguments arguments, const Plan* opening,
-                         int peer)
+cdef object disagreement(ControlBlock control, list processes, Arguments arguments,
+                         const Plan* handshake, int peer)

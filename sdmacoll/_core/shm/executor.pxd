@@ -4,27 +4,27 @@ from libcpp.vector cimport vector
 from ..._base.native cimport Plan, Step, u32, u64
 from ..._transport.contract cimport Abilities
 from ..call.arguments cimport Arguments
-from ..collective.fifo cimport CollectiveLane, Outcome
-from .autotuning cimport Trials
-from .control_block cimport Board, Header, Places
-from .planner cimport Terms
+from ..collective.fifo cimport CollectiveQueue, Outcome
+from .autotuning cimport Autotuner
+from .control_block cimport ControlBlock, Header, Places
+from .planner cimport Extents
 
 
 @cython.final
-cdef class CollectiveExecutor(CollectiveLane):
-    cdef Board board
+cdef class ShmExecutor(CollectiveQueue):
+    cdef ControlBlock control
     cdef Abilities can  # for the current call
     cdef u32 unchecked
-    cdef readonly Trials trials
+    cdef readonly Autotuner autotuner
 
     # The current call.
-    cdef Plan opening  # a kPost, then kAwaits
-    cdef vector[Step] opening_steps
+    cdef Plan handshake  # a kPost, then kAwaits
+    cdef vector[Step] handshake_steps
     cdef u32 awaited
     cdef u32 typed  # TYPED, if we or an awaited rank offer that
     cdef bint is_starting  # its body is planned, but waits for peers' signal handlers
     cdef bint writes_to_peers  # to a receive buffer that it has mapped
-    cdef vector[u32] offers  # of a personal call: ours, and those of the awaited ranks
+    cdef vector[u32] offers  # of a personalized call: ours, and those of the awaited ranks
 
     cdef inline Places places_of(self, Arguments arguments, bint wanted) noexcept nogil
     cdef inline Places granted(self, Arguments arguments, Places places) noexcept nogil
@@ -32,7 +32,7 @@ cdef class CollectiveExecutor(CollectiveLane):
     cdef inline void try_stores(self) noexcept nogil
     cdef inline void open_gathering(self, Arguments arguments) noexcept nogil
     cdef void open_reduction(self, Arguments arguments) noexcept nogil
-    cdef void open_personal(self, Arguments arguments) noexcept nogil
+    cdef void open_personalized(self, Arguments arguments) noexcept nogil
     cdef inline Outcome await_headers(self) noexcept nogil
     cdef inline bint meets_handler(self) noexcept nogil
     cdef inline void copy_inline_blocks(self) noexcept nogil
@@ -41,8 +41,8 @@ cdef class CollectiveExecutor(CollectiveLane):
     cdef bint counts_agree(self) noexcept nogil
     cdef bint blocks_fit(self) noexcept nogil
     cdef inline bint sizes_fit(self, int peer, u64 sends, u64 expects) noexcept nogil
-    cdef Outcome begin_personal(self) noexcept nogil
-    cdef inline Terms terms_of(self, int peer, Header* header) noexcept nogil
+    cdef Outcome begin_personalized(self) noexcept nogil
+    cdef inline Extents extents_of(self, int peer, Header* header) noexcept nogil
     cdef Outcome bind_blocks(self) noexcept nogil
     cdef Outcome run_body(self) noexcept nogil
     cdef bint bind_region(self, int peer, int region, u64 offset=*) noexcept nogil

@@ -2,9 +2,9 @@ from ..._memory.parts import Parts
 from ..._memory.processes import Machine
 from ..._memory.segment import Segment
 from ..._transport.contract import Transport
-from ..collective.fifo import CollectiveLane
+from ..collective.fifo import CollectiveQueue
 
-class CollectiveExecutor(CollectiveLane):
+class ShmExecutor(CollectiveQueue):
     @staticmethod
     def part_bytes(transport: Transport, size: int) -> int: ...
     def __init__(

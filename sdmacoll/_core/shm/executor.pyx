@@ -1,4 +1,4 @@
-"""Carries out collective calls on one machine: the opening, the choice of route and the body."""
+"""Carries out collective calls on one machine: the handshake, the choice of route and the body."""
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
@@ -18,10 +18,10 @@ from ..call.operation cimport (
     received_bytes, received_offset, result_bytes, sent_bytes, sent_offset)
 from ..collective.call_log cimport SharedLog, entry_of
 from ..collective.fifo cimport (
-    BODY, DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, OPENING, TAKEN_BACK, UNMAPPABLE,
+    BODY, DISAGREED, DONE, FAULT, HANDSHAKE, IDLE, LONG_COPY, ON_THE_GPU, TAKEN_BACK, UNMAPPABLE,
     WAITING)
 from ..gpu.program cimport Program, offer_of
-from ..runtime cimport progress_queue as lanes
+from ..runtime cimport progress_queue as queues
 from ..runtime.executor cimport GIL_FREE_BYTES, advance_plan, rewind
 from ..runtime.fences cimport full_fence
 from ..runtime.progress_queue cimport release
@@ -30,41 +30,43 @@ from ..runtime.timer cimport restart
 from ..runtime.wait cimport wait
 from .autotuning cimport DIRECT_STORES, STAGE_IT, STAGING_STORES
 from .control_block cimport (
-    board_bytes, header_of, inline_block, next_header, post, publish, terms_after)
+    control_bytes, extents_after, header_of, inline_block, next_header, post, publish)
 from .disagreements cimport disagreement
 from .personalized_plans cimport (
-    equal_blocks_out, implied_terms, outgoing_bytes, personal_offer, personal_route,
-    plan_eager_personal, plan_personal, plan_personal_opening, route_from, route_to, write_terms)
+    equal_blocks_out, implied_extents, outgoing_bytes, personalized_offer, personalized_route,
+    plan_eager_personalized, plan_personalized, plan_personalized_handshake, route_from, route_to,
+    write_extents)
 from .planner cimport (
     INLINE, RECV_MAPPED, SEND_MAPPED, TYPED, choose_route, make_offer, most_steps, plan_body,
-    plan_opening, staging_bytes)
+    plan_handshake, staging_bytes)
 from .reduction_plans cimport (
-    REACHABLE, plan_reduction, plan_reduction_opening, reduction_offer, reduction_route)
+    REACHABLE, plan_reduction, plan_reduction_handshake, reduction_offer, reduction_route)
 
 
 @cython.final
-cdef class CollectiveExecutor(CollectiveLane):
+cdef class ShmExecutor(CollectiveQueue):
     @staticmethod
     def part_bytes(Transport transport, int size):
         cdef Abilities* can = &transport.abilities
-        cdef u64 payload = board_bytes(can.inline_bytes, size) + staging_bytes(can, size)
+        cdef u64 payload = control_bytes(can.inline_bytes, size) + staging_bytes(can, size)
         return part_bytes(size, kSignals, payload, sizeof(SharedLog))
 
     def __init__(self, machine, Transport transport, segment):
         self.can = transport.abilities
-        if machine.crowded and self.can.inline_bytes:  # a second wait costs more than a second copy
+        # A second wait costs them more than a second copy.
+        if machine.oversubscribed and self.can.inline_bytes:
             self.can.direct_bytes = self.can.inline_bytes + 1
         self.team = Team("communicator", machine, transport, segment, kSignals,
                          notice_bytes=sizeof(SharedLog))
-        self.log = self.board = Board(self.team)
-        self.trials = Trials()
+        self.log = self.control = ControlBlock(self.team)
+        self.autotuner = Autotuner()
         self.reserve(most_steps(self.team.size))
-        self.opening_steps.resize(self.team.size)
+        self.handshake_steps.resize(self.team.size)
         self.offers.resize(self.team.size)
-        self.opening.steps = self.opening_steps.data()
+        self.handshake.steps = self.handshake_steps.data()
         for peer in range(self.team.size):
             self.team.links[peer].base[kStage] = (
-                self.team.payload_of(peer) + board_bytes(self.can.inline_bytes, self.team.size))
+                self.team.payload_of(peer) + control_bytes(self.can.inline_bytes, self.team.size))
 
     cdef int run(self, Arguments arguments) except -1:
         self.open(arguments)
@@ -91,15 +93,15 @@ cdef class CollectiveExecutor(CollectiveLane):
         self.call, self.arguments = call, <void*>arguments
         self.typed = TYPED if is_typed(own.base[kSend] | own.base[kRecv]) else 0
         self.can.any_memory = self.team.transport.abilities.any_memory and not self.typed
-        self.trials.route = self.trials.stores = NULL
+        self.autotuner.route = self.autotuner.stores = NULL
         self.writes_to_peers = False
-        if goes_to_all(call.operation) or call.residence != ON_HOST:
+        if goes_to_all(call.operation) or call.memory_type != ON_HOST:
             self.open_gathering(arguments)
         elif is_reduction(call.operation):
             self.open_reduction(arguments)
         else:
-            self.open_personal(arguments)
-        self.phase, self.awaited, self.common = OPENING, 1, self.offer
+            self.open_personalized(arguments)
+        self.phase, self.awaited, self.common = HANDSHAKE, 1, self.offer
 
     cdef inline Places places_of(self, Arguments arguments, bint wanted) noexcept nogil:
         """Where the buffers are in our heap, or 0."""
@@ -120,23 +122,23 @@ cdef class CollectiveExecutor(CollectiveLane):
     cdef inline void try_staging(self) noexcept nogil:
         if (self.call.rank == self.call.root and self.can.any_memory and self.offer == 0
                 and self.call.largest > self.can.inline_bytes
-                and self.trials.takes_second_route(self.call)):
+                and self.autotuner.takes_second_route(self.call)):
             self.offer = STAGE_IT
 
     cdef inline void try_stores(self) noexcept nogil:
         if not self.team.spins:  # the times of a rank that shares its CPU say little
             return
         if self.route != STAGED and self.writes_to_peers:
-            self.trials.choose_stores(DIRECT_STORES, self.call.operation, &self.plan)
+            self.autotuner.choose_stores(DIRECT_STORES, self.call.operation, &self.plan)
         elif self.route == STAGED and has_root(self.call.operation):  # so bytes go one way
-            self.trials.choose_stores(STAGING_STORES, self.call.operation, &self.plan)
+            self.autotuner.choose_stores(STAGING_STORES, self.call.operation, &self.plan)
 
-    # Each opening plans the eager body while the headers are on their way.
+    # Each handshake plans the eager body while the headers are on their way.
 
     cdef inline void open_gathering(self, Arguments arguments) noexcept nogil:
         cdef const Call* call = self.call
         cdef Places places = self.places_of(arguments, call.largest >= self.can.direct_bytes)
-        if call.residence == ON_HOST:
+        if call.memory_type == ON_HOST:
             self.offer = make_offer(call, &self.can, places.send != 0, places.recv != 0)
             self.offer |= self.typed
             places = self.granted(arguments, places)
@@ -144,13 +146,14 @@ cdef class CollectiveExecutor(CollectiveLane):
                 self.try_staging()
         else:  # the header only says which call it is
             self.offer, places = offer_of(self.program), Places(0, 0)
-        self.unchecked = plan_opening(&self.opening, call, self.offer, self.unchecked)
+        self.unchecked = plan_handshake(&self.handshake, call, self.offer, self.unchecked)
         if has_own_counts(call.operation):  # on the GPU, where only the counts are of use
-            header = next_header(self.board, call)
-            publish(self.board, header, call, self.offer, write_terms(call, 0, terms_after(header)))
+            header = next_header(self.control, call)
+            publish(self.control, header, call, self.offer,
+                    write_extents(call, 0, extents_after(header)))
             return
-        post(self.board, call, self.offer, places, <char*>arguments.send.address,
-             self.opening.steps[0].bytes)
+        post(self.control, call, self.offer, places, <char*>arguments.send.address,
+             self.handshake.steps[0].bytes)
         if self.offer & INLINE:
             plan_body(&self.plan, call, &self.can, EAGER)
 
@@ -162,31 +165,32 @@ cdef class CollectiveExecutor(CollectiveLane):
             places = Places(arguments.send.address, arguments.recv.address)
             # One rank chooses for all.
             if (self.offer & REACHABLE and call.rank == call.root
-                    and not self.trials.takes_second_route(call)):
+                    and not self.autotuner.takes_second_route(call)):
                 self.offer &= ~REACHABLE
-        self.unchecked = plan_reduction_opening(&self.opening, call, self.offer, self.unchecked)
-        post(self.board, call, self.offer, places, <char*>arguments.send.address,
-             self.opening.steps[0].bytes)
+        self.unchecked = plan_reduction_handshake(&self.handshake, call, self.offer, self.unchecked)
+        post(self.control, call, self.offer, places, <char*>arguments.send.address,
+             self.handshake.steps[0].bytes)
         if self.offer & INLINE:
             plan_reduction(&self.plan, call, &self.can, EAGER)
 
-    cdef void open_personal(self, Arguments arguments) noexcept nogil:
+    cdef void open_personalized(self, Arguments arguments) noexcept nogil:
         cdef const Call* call = self.call
         cdef u64 outgoing = outgoing_bytes(call), nbytes
         cdef Places places = self.places_of(
             arguments, call.largest >= self.can.direct_bytes or outgoing > self.can.inline_bytes)
-        self.offer = personal_offer(call, &self.can, outgoing, places.send != 0, places.recv != 0)
+        self.offer = personalized_offer(call, &self.can, outgoing, places.send != 0,
+                                        places.recv != 0)
         self.offer |= self.typed
         self.try_staging()
-        self.unchecked = plan_personal_opening(
-            &self.opening, call, self.offer, outgoing, self.unchecked)
-        cdef Header* header = next_header(self.board, call)
+        self.unchecked = plan_personalized_handshake(
+            &self.handshake, call, self.offer, outgoing, self.unchecked)
+        cdef Header* header = next_header(self.control, call)
         cdef char* blocks = inline_block(header, outgoing)
-        cdef u32 balance = min(call.largest, <u64>UINT32_MAX)
+        cdef u32 checksum = min(call.largest, <u64>UINT32_MAX)
         cdef int peer
         if has_own_counts(call.operation):
-            balance = write_terms(call, self.offer, terms_after(header))
-            blocks = <char*>(terms_after(header) + call.size)
+            checksum = write_extents(call, self.offer, extents_after(header))
+            blocks = <char*>(extents_after(header) + call.size)
         if not self.offer & INLINE:
             header.attachment.places = self.granted(arguments, places)
         else:
@@ -195,14 +199,14 @@ cdef class CollectiveExecutor(CollectiveLane):
                     copy_bytes(
                         blocks, <char*>arguments.send.address + sent_offset(call, peer), nbytes)
                     blocks += nbytes
-        publish(self.board, header, call, self.offer, balance)
+        publish(self.control, header, call, self.offer, checksum)
         self.offers[call.rank] = self.offer
         if call.largest <= self.can.inline_bytes:
-            plan_eager_personal(&self.plan, call)
+            plan_eager_personalized(&self.plan, call)
 
     cdef Outcome step(self, u64 most) noexcept nogil:
         cdef Outcome outcome
-        if self.phase == OPENING:
+        if self.phase == HANDSHAKE:
             outcome = self.await_headers()
             if outcome != DONE:
                 return outcome
@@ -210,10 +214,10 @@ cdef class CollectiveExecutor(CollectiveLane):
                 return DISAGREED
             if self.call.operation == SCATTER and not self.blocks_fit():
                 return DISAGREED
-            if self.call.residence != ON_HOST:
+            if self.call.memory_type != ON_HOST:
                 return self.begin_program(most)
-            if self.opening.count > 1:  # or else it has not awaited the root
-                self.can.any_memory &= not header_of(self.board, self.call.root).offer & STAGE_IT
+            if self.handshake.count > 1:  # or else it has not awaited the root
+                self.can.any_memory &= not header_of(self.control, self.call.root).offer & STAGE_IT
             if goes_to_all(self.call.operation):
                 self.can.any_memory &= not self.typed
                 self.route = choose_route(self.call, &self.can, self.common)
@@ -224,7 +228,7 @@ cdef class CollectiveExecutor(CollectiveLane):
             elif is_reduction(self.call.operation):
                 outcome = self.begin_reduction()
             else:
-                outcome = self.begin_personal()
+                outcome = self.begin_personalized()
             if outcome != DONE or self.phase == IDLE:
                 return outcome
             self.is_starting = True
@@ -237,24 +241,24 @@ cdef class CollectiveExecutor(CollectiveLane):
             if self.check_grants() != DONE:
                 return TAKEN_BACK
             self.try_stores()
-            self.trials.start()
+            self.autotuner.start()
         if self.plan.footprint >= most:
             return LONG_COPY
         return self.run_body()
 
     cdef inline Outcome await_headers(self) noexcept nogil:
-        """The rest of the opening. It leaves in `common` what all the headers offer."""
+        """The rest of the handshake. It leaves in `common` what all the headers offer."""
         cdef const Call* call = self.call
         cdef Header* header
         cdef int peer
-        while self.awaited < self.opening.count:
-            peer = self.opening.steps[self.awaited].peer
-            header = header_of(self.board, peer)
-            if load_system(&header.sequence) < self.board.sequence:
-                self.need = Condition(&header.sequence, self.board.sequence)
+        while self.awaited < self.handshake.count:
+            peer = self.handshake.steps[self.awaited].peer
+            header = header_of(self.control, peer)
+            if load_system(&header.sequence) < self.control.sequence:
+                self.need = Condition(&header.sequence, self.control.sequence)
                 self.bell = &self.team.presences[peer].bell
                 return WAITING
-            if header.digest != self.board.digest or (
+            if header.digest != self.control.digest or (
                     (header.signature != call.signature
                      or call.signature != (<Arguments>self.arguments).wanted)
                     and not (<Arguments>self.arguments).accepts(peer, header.signature)):
@@ -273,7 +277,7 @@ cdef class CollectiveExecutor(CollectiveLane):
         """Our header grants our buffers to whoever has seen all the headers. So handlers run only
         while one is missing, and a peer that comes meanwhile waits for them."""
         cdef Presence* presence = self.team.presences[self.team.rank]
-        if self.phase != OPENING:
+        if self.phase != HANDSHAKE:
             return 0
         store_system(&presence.handlers_begun, presence.handlers_begun + 1)
         full_fence()  # either we see the last header, or its readers see this
@@ -293,7 +297,7 @@ cdef class CollectiveExecutor(CollectiveLane):
         cdef Presence* presence
         cdef const Step* step
         full_fence()  # the other half of run_handlers'
-        for step in self.opening.steps[1:self.opening.count]:
+        for step in self.handshake.steps[1:self.handshake.count]:
             presence = self.team.presences[step.peer]
             self.need = Condition(&presence.handlers_ended, load_system(&presence.handlers_begun))
             if not holds(self.need):
@@ -322,7 +326,8 @@ cdef class CollectiveExecutor(CollectiveLane):
         for peer in range(call.size):
             if peer == call.rank:
                 continue
-            if reads and block_bytes(call, peer) and not header_of(self.board, peer).offer & INLINE:
+            if reads and block_bytes(call, peer) and not header_of(self.control,
+                                                                   peer).offer & INLINE:
                 if not self.bind_region(peer, kSend):
                     return UNMAPPABLE
             if writes and block_bytes(call, call.rank):
@@ -363,27 +368,28 @@ cdef class CollectiveExecutor(CollectiveLane):
 
     cdef bint counts_agree(self) noexcept nogil:
         cdef const Call* call = self.call
-        cdef u32 balance = header_of(self.board, call.rank).balance
+        cdef u32 checksum = header_of(self.control, call.rank).checksum
         cdef const Step* step
         cdef Header* header
-        cdef Terms terms
-        for step in self.opening.steps[1:self.opening.count]:
-            header, self.culprit = header_of(self.board, step.peer), step.peer
-            terms = terms_after(header)[call.rank]
-            balance += header.balance
-            if not self.sizes_fit(step.peer, terms.sent_bytes, terms.received_bytes):
+        cdef Extents extents
+        for step in self.handshake.steps[1:self.handshake.count]:
+            header, self.culprit = header_of(self.control, step.peer), step.peer
+            extents = extents_after(header)[call.rank]
+            checksum += header.checksum
+            if not self.sizes_fit(step.peer, extents.sent_bytes, extents.received_bytes):
                 return False
-        return balance == 0 or <int>self.opening.count != call.size or allows_room(call)
+        return checksum == 0 or <int>self.handshake.count != call.size or allows_room(call)
 
     cdef bint blocks_fit(self) noexcept nogil:
         """Of a Scatter on the host, whose digest leaves out their size."""
         cdef const Call* call = self.call
         cdef const Step* step
         cdef u64 theirs
-        for step in self.opening.steps[1:self.opening.count if allows_room(call) else 1]:
-            theirs, self.culprit = header_of(self.board, step.peer).balance, step.peer
+        for step in self.handshake.steps[1:self.handshake.count if allows_room(call) else 1]:
+            theirs, self.culprit = header_of(self.control, step.peer).checksum, step.peer
             if theirs == UINT32_MAX:
-                theirs = entry_of(self.board, step.peer, self.board.sequence).fingerprint.own_bytes
+                theirs = entry_of(self.control, step.peer,
+                                  self.control.sequence).fingerprint.own_bytes
             if not self.sizes_fit(step.peer, theirs * (step.peer == call.root), theirs):
                 return False
         return True
@@ -395,37 +401,37 @@ cdef class CollectiveExecutor(CollectiveLane):
             return sends == received_bytes(call, peer) and expects == sent_bytes(call, peer)
         if sends < received_bytes(call, peer):
             (<Arguments>self.arguments).shorten(peer, sends)
-            plan_eager_personal(&self.plan, call)
+            plan_eager_personalized(&self.plan, call)
         return sends == received_bytes(call, peer) and expects >= sent_bytes(call, peer)
 
-    cdef Outcome begin_personal(self) noexcept nogil:
+    cdef Outcome begin_personalized(self) noexcept nogil:
         cdef const Call* call = self.call
-        cdef bint has_terms = has_own_counts(call.operation)
+        cdef bint has_extents = has_own_counts(call.operation)
         cdef const Step* step
         cdef Header* header
-        cdef Terms terms
+        cdef Extents extents
         cdef char* blocks
-        for step in self.opening.steps[1:self.opening.count]:
-            header = header_of(self.board, step.peer)
+        for step in self.handshake.steps[1:self.handshake.count]:
+            header = header_of(self.control, step.peer)
             self.offers[step.peer] = header.offer
             if header.offer & INLINE:
-                terms = self.terms_of(step.peer, header)
-                blocks = (<char*>(terms_after(header) + call.size) if has_terms
+                extents = self.extents_of(step.peer, header)
+                blocks = (<char*>(extents_after(header) + call.size) if has_extents
                           else inline_block(header, equal_blocks_out(call)))
-                self.team.links[step.peer].base[kSend] = <u64>blocks + terms.sent_offset
-        self.route = personal_route(call, &self.can, self.offers.data())
+                self.team.links[step.peer].base[kSend] = <u64>blocks + extents.sent_offset
+        self.route = personalized_route(call, &self.can, self.offers.data())
         if self.route == EAGER:
             self.copy_inline_blocks()
             return self.complete()
         self.phase = BODY
-        plan_personal(&self.plan, call, &self.can, self.offers.data())
+        plan_personalized(&self.plan, call, &self.can, self.offers.data())
         rewind(self)
         return self.bind_blocks()
 
-    cdef inline Terms terms_of(self, int peer, Header* header) noexcept nogil:
+    cdef inline Extents extents_of(self, int peer, Header* header) noexcept nogil:
         if has_own_counts(self.call.operation):
-            return terms_after(header)[self.call.rank]
-        return implied_terms(self.call, peer, header.offer)
+            return extents_after(header)[self.call.rank]
+        return implied_extents(self.call, peer, header.offer)
 
     cdef Outcome bind_blocks(self) noexcept nogil:
         """Point each link at the very blocks that we read or write in that peer's buffers."""
@@ -442,12 +448,12 @@ cdef class CollectiveExecutor(CollectiveLane):
             if peer == call.rank:
                 continue
             if route_from(call, &self.can, offers, peer) == PULL and not self.bind_region(
-                    peer, kSend, self.terms_of(peer, header_of(self.board, peer)).sent_offset):
+                    peer, kSend, self.extents_of(peer, header_of(self.control, peer)).sent_offset):
                 return UNMAPPABLE
             if route_to(call, &self.can, offers, peer) == PUSH:
                 if not self.bind_region(
                         peer, kRecv,
-                        self.terms_of(peer, header_of(self.board, peer)).received_offset):
+                        self.extents_of(peer, header_of(self.control, peer)).received_offset):
                     return UNMAPPABLE
                 if self.can.queued:
                     self.team.transport.register(
@@ -462,13 +468,13 @@ cdef class CollectiveExecutor(CollectiveLane):
             return TAKEN_BACK
         if self.can.queued:
             self.team.transport.unregister()
-        self.trials.stop(
+        self.autotuner.stop(
             &self.plan, self.route == (SPLIT if is_reduction(self.call.operation) else STAGED))
         return self.complete()
 
     cdef bint bind_region(self, int peer, int region, u64 offset=0) noexcept nogil:
         """To the buffer that the peer's header grants."""
-        cdef Header* header = header_of(self.board, peer)
+        cdef Header* header = header_of(self.control, peer)
         cdef Link* link = &self.team.links[peer]
         cdef u64 place = (
             header.attachment.places.send if region == kSend else header.attachment.places.recv)
@@ -486,21 +492,22 @@ cdef class CollectiveExecutor(CollectiveLane):
 
     cdef object mismatch_error(self, int peer):
         return disagreement(
-            self.board, self.team.processes, <Arguments>self.arguments, &self.opening, peer)
+            self.control, self.team.processes, <Arguments>self.arguments, &self.handshake, peer)
 
     cdef list lacking(self):
         cdef vector[int] ranks
         cdef const Step* step
-        lanes.hold(self)
+        queues.hold(self)
         if self.is_starting:
             ranks.push_back(self.culprit)
         elif self.phase == BODY:
             self.find_lacking(ranks)
         elif self.phase == ON_THE_GPU and not self.team.stopped and self.program != NULL:
             (<Program>self.program).find_lacking(ranks)
-        elif self.phase == OPENING:
-            for step in self.opening.steps[:self.opening.count]:
-                if load_system(&header_of(self.board, step.peer).sequence) < self.board.sequence:
+        elif self.phase == HANDSHAKE:
+            for step in self.handshake.steps[:self.handshake.count]:
+                if (load_system(&header_of(self.control, step.peer).sequence)
+                        < self.control.sequence):
                     ranks.push_back(step.peer)
         release(self)
         return sorted(set(<list>ranks))

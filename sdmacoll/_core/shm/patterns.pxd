@@ -43,17 +43,18 @@ cdef inline void quiet_all(Plan* plan, const Call* call, const Abilities* can) n
         add(plan, kQuiet, neighbour(call, distance), kNoSignal).first = plan.rounds - 1
 
 
-cdef inline u64 lane_chunk(const Abilities* can, int size) noexcept nogil:
-    """The size of a slot, when the staging is cut into a lane of slots for each rank."""
+cdef inline u64 partition_chunk(const Abilities* can, int size) noexcept nogil:
+    """The size of a slot, when the staging is cut into a partition of slots for each rank."""
     return staging_bytes(can, size) // (can.depth * size) // 128 * 128
 
 
-cdef inline void fill_lane(Plan* plan, const Call* call, const Abilities* can, int peer,
+cdef inline void fill_partition(Plan* plan, const Call* call, const Abilities* can, int peer,
                            u64 offset, u64 nbytes) noexcept nogil:
-    """Stage bytes for one peer: in its lane here if it can read that, or else in ours there."""
-    cdef u64 lane = plan.chunk * plan.depth * (peer if can.pull else call.rank)
+    """Stage bytes for one peer: in its partition here if it can read that, or else in ours
+    there."""
+    cdef u64 partition = plan.chunk * plan.depth * (peer if can.pull else call.rank)
     cdef Step* step = add_copy(
-        plan, kPut, call.rank if can.pull else peer, kSend, offset, kStage, lane, nbytes)
+        plan, kPut, call.rank if can.pull else peer, kSend, offset, kStage, partition, nbytes)
     repeat_copy(plan, step, 0)
     if can.pull:
         repeat(plan, add(plan, kSignal, peer, kData), 0, step.pieces)
@@ -78,15 +79,16 @@ cdef inline void swap_blocks(Plan* plan, const Call* call, const Abilities* can,
     So a rank writes only lines that it has just read. Fetching a line back merely to overwrite it
     would cost as much as the transfer itself.
     """
-    cdef u64 lane = plan.chunk * plan.depth, half = first_half(nbytes), rest = nbytes - half
+    cdef u64 partition = plan.chunk * plan.depth, half = first_half(nbytes), rest = nbytes - half
     cdef u32 pieces = pieces_of(plan, half)
-    fill_lane(plan, call, can, peer, send_offset, half)
+    fill_partition(plan, call, can, peer, send_offset, half)
     repeat(plan, add(plan, kWait, peer, kData), 1, pieces)
     repeat_copy(
-        plan, add_copy(plan, kGet, peer, kStage, call.rank * lane, kRecv, recv_offset, half), 1)
+        plan, add_copy(plan, kGet, peer, kStage, call.rank * partition, kRecv, recv_offset, half),
+        1)
     repeat_copy(plan, add_copy(
-        plan, kPut, peer, kSend, send_offset + half, kStage, call.rank * lane, rest), 1)
+        plan, kPut, peer, kSend, send_offset + half, kStage, call.rank * partition, rest), 1)
     repeat(plan, add(plan, kSignal, peer, kCredit), 1, pieces)
     repeat(plan, add(plan, kWait, peer, kCredit), 2, pieces)
     repeat_copy(plan, add_copy(
-        plan, kPut, call.rank, kStage, peer * lane, kRecv, recv_offset + half, rest), 2)
+        plan, kPut, call.rank, kStage, peer * partition, kRecv, recv_offset + half, rest), 2)

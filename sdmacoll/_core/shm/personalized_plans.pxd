@@ -3,7 +3,7 @@ from ..._transport.contract cimport Abilities
 from ..call.operation cimport (
     ALLTOALL, ALLTOALLV, EAGER, GATHER, GATHERV, PULL, PUSH, SCATTER, SCATTERV, STAGED, Call, Route,
     received_bytes, sent_bytes)
-from .planner cimport INLINE, RECV_MAPPED, SEND_MAPPED, TYPED, Terms
+from .planner cimport INLINE, RECV_MAPPED, SEND_MAPPED, TYPED, Extents
 
 
 cdef inline bint gathers(const Call* call) noexcept nogil:
@@ -28,18 +28,18 @@ cdef inline u64 outgoing_bytes(const Call* call) noexcept nogil:
     return outgoing
 
 
-cdef inline Terms implied_terms(const Call* call, int peer, u32 offer) noexcept nogil:
+cdef inline Extents implied_extents(const Call* call, int peer, u32 offer) noexcept nogil:
     """A peer's offsets for us, where blocks are equal. Inline blocks leave out the sender's own."""
     cdef u64 offset = call.rank * call.largest
-    cdef Terms terms = Terms(0, offset, 0, 0 if call.operation == SCATTER else offset)
+    cdef Extents extents = Extents(0, offset, 0, 0 if call.operation == SCATTER else offset)
     if call.operation == GATHER:
-        terms.sent_offset = 0
+        extents.sent_offset = 0
     elif offer & INLINE and call.rank > peer:
-        terms.sent_offset -= call.largest
-    return terms
+        extents.sent_offset -= call.largest
+    return extents
 
 
-cdef inline u32 personal_offer(const Call* call, const Abilities* can, u64 outgoing,
+cdef inline u32 personalized_offer(const Call* call, const Abilities* can, u64 outgoing,
                                bint send_mapped, bint recv_mapped) noexcept nogil:
     cdef bint inline_fits = outgoing <= can.inline_bytes and (can.inline_bytes or not call.largest)
     if call.operation == ALLTOALL or call.operation == ALLTOALLV:
@@ -79,7 +79,7 @@ cdef inline Route route_from(const Call* call, const Abilities* can, const u32* 
     return block_route(call, can, received_bytes(call, peer), offers[peer], offers[call.rank])
 
 
-cdef inline Route personal_route(
+cdef inline Route personalized_route(
         const Call* call, const Abilities* can, const u32* offers) noexcept nogil:
     """The most roundabout of this rank's routes."""
     cdef int peer, route = EAGER if call.largest <= can.inline_bytes else PUSH
@@ -90,9 +90,9 @@ cdef inline Route personal_route(
     return <Route>route
 
 
-cdef u32 write_terms(const Call* call, u32 offer, Terms* table) noexcept nogil
-cdef u32 plan_personal_opening(
+cdef u32 write_extents(const Call* call, u32 offer, Extents* table) noexcept nogil
+cdef u32 plan_personalized_handshake(
     Plan* plan, const Call* call, u32 offer, u64 outgoing, u32 unchecked) noexcept nogil
-cdef void plan_eager_personal(Plan* plan, const Call* call) noexcept nogil
-cdef void plan_personal(
+cdef void plan_eager_personalized(Plan* plan, const Call* call) noexcept nogil
+cdef void plan_personalized(
     Plan* plan, const Call* call, const Abilities* can, const u32* offers) noexcept nogil

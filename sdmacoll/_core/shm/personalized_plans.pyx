@@ -10,30 +10,31 @@ from ..call.fingerprint cimport mix
 from ..call.operation cimport received_offset, sent_offset
 from ..runtime.steps cimport add, add_copy, begin, pieces_of, refills, repeat, repeat_copy
 from .patterns cimport (
-    can_swap, fill_lane, lane_chunk, neighbour, plan_headers, quiet_all, swap_blocks)
+    can_swap, fill_partition, neighbour, partition_chunk, plan_headers, quiet_all, swap_blocks)
 
 
 cdef inline u32 digest_block(int sender, int receiver, u64 nbytes) noexcept nogil:
     return <u32>mix(mix(<u64>sender << 32 | <u32>receiver, 0), nbytes) if nbytes else 0
 
 
-cdef u32 write_terms(const Call* call, u32 offer, Terms* table) noexcept nogil:
-    """Returns this rank's balance. All ranks' add up to 0 if their counts agree, which lets a rank
+cdef u32 write_extents(const Call* call, u32 offer, Extents* table) noexcept nogil:
+    """Returns this rank's checksum. All ranks' add up to 0 if their counts agree, which lets a rank
     see a disagreement between two others."""
     cdef u64 packed = 0, sent, received
-    cdef u32 balance = 0
+    cdef u32 checksum = 0
     cdef int peer
     for peer in range(call.size):
         if peer != call.rank:
             sent, received = sent_bytes(call, peer), received_bytes(call, peer)
-            table[peer] = Terms(sent, packed if offer & INLINE else sent_offset(call, peer),
+            table[peer] = Extents(sent, packed if offer & INLINE else sent_offset(call, peer),
                                 received, received_offset(call, peer))
             packed += sent
-            balance += digest_block(call.rank, peer, sent) - digest_block(peer, call.rank, received)
-    return balance
+            checksum += digest_block(call.rank, peer, sent) - digest_block(peer, call.rank,
+                                                                           received)
+    return checksum
 
 
-cdef u32 plan_personal_opening(
+cdef u32 plan_personalized_handshake(
         Plan* plan, const Call* call, u32 offer, u64 outgoing, u32 unchecked) noexcept nogil:
     cdef bint needs_root = scatters(call) and call.rank != call.root
     cdef bint only_posts = offer & INLINE and (gathers(call) or scatters(call))
@@ -55,7 +56,7 @@ cdef inline bint places_own_block(const Call* call) noexcept nogil:
     return not call.in_place and sent_bytes(call, call.rank) > 0
 
 
-cdef void plan_eager_personal(Plan* plan, const Call* call) noexcept nogil:
+cdef void plan_eager_personalized(Plan* plan, const Call* call) noexcept nogil:
     cdef int distance
     begin(plan, 0)
     for distance in range(1, call.size):
@@ -65,7 +66,7 @@ cdef void plan_eager_personal(Plan* plan, const Call* call) noexcept nogil:
         put_block(plan, call, call.rank)
 
 
-cdef void plan_personal(
+cdef void plan_personalized(
         Plan* plan, const Call* call, const Abilities* can, const u32* offers) noexcept nogil:
     cdef u64 sent = 0, received = 0
     cdef int distance, peer
@@ -74,8 +75,8 @@ cdef void plan_personal(
         sent += sent_bytes(call, peer)
         received += received_bytes(call, peer)
     begin(plan, max(call.total, sent, received))
-    if personal_route(call, can, offers) == STAGED:
-        plan.chunk, plan.depth = lane_chunk(can, call.size), can.depth
+    if personalized_route(call, can, offers) == STAGED:
+        plan.chunk, plan.depth = partition_chunk(can, call.size), can.depth
 
     for distance in range(1, call.size):
         peer = neighbour(call, distance)
@@ -130,13 +131,13 @@ cdef void stage_block(Plan* plan, const Call* call, const Abilities* can, int pe
     cdef u32 credits = refills(plan, sent_bytes(call, peer))
     if credits:
         repeat(plan, add(plan, kWait, peer, kCredit), plan.depth, credits)
-    fill_lane(plan, call, can, peer, sent_offset(call, peer), sent_bytes(call, peer))
+    fill_partition(plan, call, can, peer, sent_offset(call, peer), sent_bytes(call, peer))
 
 
 cdef void take_staged_blocks(
         Plan* plan, const Call* call, const Abilities* can, const u32* offers) noexcept nogil:
     """A round behind the senders, so that they fill one slot while we empty another."""
-    cdef u64 nbytes, lane = plan.chunk * plan.depth
+    cdef u64 nbytes, partition = plan.chunk * plan.depth
     cdef u32 credits, most = 0
     cdef int distance, peer
     cdef Step* step
@@ -146,7 +147,7 @@ cdef void take_staged_blocks(
             nbytes = received_bytes(call, peer)
             repeat(plan, add(plan, kWait, peer, kData), 1, pieces_of(plan, nbytes))
             step = get_block(plan, call, peer)
-            step.source, step.source_offset = kStage, (call.rank if can.pull else peer) * lane
+            step.source, step.source_offset = kStage, (call.rank if can.pull else peer) * partition
             if not can.pull:
                 step.kind, step.peer = kPut, call.rank
             repeat_copy(plan, step, 1)

@@ -21,7 +21,7 @@ cdef enum:
 
 
 # What a rank of a v-form says of its two blocks with one peer. A table of them follows its header.
-cdef struct Terms:
+cdef struct Extents:
     u64 sent_bytes
     u64 sent_offset  # among the inline blocks, if it offers those
     u64 received_bytes
@@ -64,5 +64,5 @@ cdef inline Route choose_route(
     return PULL if can_pull else STAGED
 
 
-cdef u32 plan_opening(Plan* plan, const Call* call, u32 offer, u32 unchecked) noexcept nogil
+cdef u32 plan_handshake(Plan* plan, const Call* call, u32 offer, u32 unchecked) noexcept nogil
 cdef void plan_body(Plan* plan, const Call* call, const Abilities* can, Route route) noexcept nogil

@@ -1,6 +1,6 @@
 """Turns a call into plans. These are for Barrier, Bcast and Allgather(v).
 
-A call has an opening, in which ranks exchange headers, and a body, which moves the blocks by the
+A call has a handshake, in which ranks exchange headers, and a body, which moves the blocks by the
 route that the headers allow. Planning takes a few nanoseconds for each peer, which is no more
 than a cache of plans would, so every call is planned afresh.
 """
@@ -11,7 +11,7 @@ from ..._base.native cimport (
 from ..call.operation cimport block_offset
 from ..runtime.steps cimport add, add_copy, begin, pieces_of, repeat, repeat_copy
 from .patterns cimport (
-    can_swap, first_half, lane_chunk, neighbour, plan_headers, quiet_all, swap_blocks)
+    can_swap, first_half, neighbour, partition_chunk, plan_headers, quiet_all, swap_blocks)
 
 
 cdef enum:
@@ -19,7 +19,7 @@ cdef enum:
     PULL_CHUNK = 256 << 10
 
 
-cdef u32 plan_opening(Plan* plan, const Call* call, u32 offer, u32 unchecked) noexcept nogil:
+cdef u32 plan_handshake(Plan* plan, const Call* call, u32 offer, u32 unchecked) noexcept nogil:
     return plan_headers(plan, call, block_bytes(call, call.rank) if offer & INLINE else 0,
                         call.operation == BCAST and offer & INLINE, call.rank != call.root,
                         unchecked)
@@ -134,7 +134,7 @@ cdef void plan_swap(Plan* plan, const Call* call, const Abilities* can) noexcept
     cdef int peer = 1 - call.rank
     cdef u64 nbytes = block_bytes(call, peer), half = first_half(nbytes)
     cdef u64 own = block_offset(call, call.rank)
-    plan.chunk, plan.depth = lane_chunk(can, 2), can.depth
+    plan.chunk, plan.depth = partition_chunk(can, 2), can.depth
     swap_blocks(plan, call, can, peer, 0, block_offset(call, peer), nbytes)
     if places_own_block(call):  # each piece while it is in cache
         repeat_copy(plan, add_copy(plan, kPut, call.rank, kSend, 0, kRecv, own, half), 0)

@@ -5,14 +5,14 @@ from libcpp.vector cimport vector
 from ..._base.native cimport Plan, Step, u32, u64
 from ..._transport.contract cimport Abilities
 from ..call.operation cimport (
-    EAGER, Call, Operation, Route, has_own_counts, is_personal, is_reduction)
+    EAGER, Call, Operation, Route, has_own_counts, is_personalized, is_reduction)
 from .personalized_plans cimport (
-    implied_terms, outgoing_bytes, personal_offer, personal_route, plan_eager_personal,
-    plan_personal, plan_personal_opening, write_terms)
+    implied_extents, outgoing_bytes, personalized_offer, personalized_route,
+    plan_eager_personalized, plan_personalized, plan_personalized_handshake, write_extents)
 from .planner cimport (
-    Terms, choose_route, make_offer, most_steps, plan_body, plan_opening, staging_bytes)
+    Extents, choose_route, make_offer, most_steps, plan_body, plan_handshake, staging_bytes)
 from .reduction_plans cimport (
-    plan_reduction, plan_reduction_opening, reduction_offer, reduction_route)
+    plan_reduction, plan_reduction_handshake, reduction_offer, reduction_route)
 
 
 cdef class Preview:
@@ -44,33 +44,34 @@ cdef class Preview:
 
     def offer(self, bint send_mapped, bint recv_mapped):
         cdef const Call* call = &self.call
-        if is_personal(call.operation):
-            return personal_offer(call, &self.can, outgoing_bytes(call), send_mapped, recv_mapped)
+        if is_personalized(call.operation):
+            return personalized_offer(call, &self.can, outgoing_bytes(call), send_mapped,
+                                      recv_mapped)
         if is_reduction(call.operation):
             return reduction_offer(call, &self.can, send_mapped, recv_mapped)
         return make_offer(call, &self.can, send_mapped, recv_mapped)
 
-    def opening(self, u32 offer, u32 unchecked):
+    def handshake(self, u32 offer, u32 unchecked):
         cdef const Call* call = &self.call
-        if is_personal(call.operation):
-            unchecked = plan_personal_opening(
+        if is_personalized(call.operation):
+            unchecked = plan_personalized_handshake(
                 &self.plan, call, offer, outgoing_bytes(call), unchecked)
         elif is_reduction(call.operation):
-            unchecked = plan_reduction_opening(&self.plan, call, offer, unchecked)
+            unchecked = plan_reduction_handshake(&self.plan, call, offer, unchecked)
         else:
-            unchecked = plan_opening(&self.plan, call, offer, unchecked)
+            unchecked = plan_handshake(&self.plan, call, offer, unchecked)
         return self.export(), unchecked
 
-    def terms(self, Preview peer, u32 offer):
-        """What a personal call learns from the header in which `peer` made that offer."""
+    def extents(self, Preview peer, u32 offer):
+        """What a personalized call learns from the header in which `peer` made that offer."""
         if not has_own_counts(self.call.operation):
-            return implied_terms(&self.call, peer.call.rank, offer)
-        cdef vector[Terms] table = vector[Terms](self.call.size)
-        write_terms(&peer.call, offer, table.data())
+            return implied_extents(&self.call, peer.call.rank, offer)
+        cdef vector[Extents] table = vector[Extents](self.call.size)
+        write_extents(&peer.call, offer, table.data())
         return table[self.call.rank]
 
     def body(self, dict seen):
-        """`seen` has the offer of each rank whose header the opening awaited, and our own."""
+        """`seen` has the offer of each rank whose header the handshake awaited, and our own."""
         cdef const Call* call = &self.call
         cdef vector[u32] offers = [seen.get(rank, 0) for rank in range(call.size)]
         cdef u32 common = offers[call.rank], offer
@@ -80,13 +81,13 @@ cdef class Preview:
         if is_reduction(call.operation):
             route = reduction_route(common)
             plan_reduction(&self.plan, call, &self.can, route)
-        elif not is_personal(call.operation):
+        elif not is_personalized(call.operation):
             route = choose_route(call, &self.can, common)
             plan_body(&self.plan, call, &self.can, route)
-        elif (route := personal_route(call, &self.can, offers.data())) == EAGER:
-            plan_eager_personal(&self.plan, call)
+        elif (route := personalized_route(call, &self.can, offers.data())) == EAGER:
+            plan_eager_personalized(&self.plan, call)
         else:
-            plan_personal(&self.plan, call, &self.can, offers.data())
+            plan_personalized(&self.plan, call, &self.can, offers.data())
         return self.export(), route
 
     cdef dict export(self):

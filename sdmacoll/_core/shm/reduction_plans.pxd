@@ -35,7 +35,7 @@ cdef inline Route reduction_route(u32 common) noexcept nogil:
     return PULL if common & SEND_MAPPED else SPLIT if common & REACHABLE else STAGED
 
 
-cdef u32 plan_reduction_opening(
+cdef u32 plan_reduction_handshake(
     Plan* plan, const Call* call, u32 offer, u32 unchecked) noexcept nogil
 cdef void plan_reduction(
     Plan* plan, const Call* call, const Abilities* can, Route route) noexcept nogil

@@ -1,8 +1,9 @@
 """Plans for Reduce, Allreduce and Reduce_scatter on one machine.
 
-Every route folds each element once, from all ranks' inputs in rank order. So the bits of a result
+Every route reduces each element once, from all ranks' inputs in rank order. So the bits of a result
 depend on neither the route nor the size. A small input travels with its header, and whoever needs
-the result folds it. A larger one is cut into slices, and each is folded by the rank that owns it.
+the result reduces it. A larger one is cut into slices, and each is reduced by the rank that owns
+it.
 """
 
 from ..._base.lines cimport CACHE_LINE
@@ -10,11 +11,11 @@ from ..._base.native cimport (
     Step, kCredit, kData, kGet, kNoSignal, kPut, kQuiet, kRecv, kReduce, kSend, kSignal, kStage,
     kStore, kWait, u64, u8)
 from ..runtime.steps cimport add, add_copy, begin, pieces_of, refills, repeat, repeat_copy
-from .patterns cimport fill_lane, lane_chunk, neighbour, plan_headers, quiet_all
+from .patterns cimport fill_partition, neighbour, partition_chunk, plan_headers, quiet_all
 
 
 cdef enum:
-    FEW_RANKS = 3  # up to here, a root folds all sooner than it could deal out slices and collect
+    FEW_RANKS = 3  # up to here, a root reduces all sooner than it could deal out slices and collect
 
 
 cdef struct Slice:
@@ -48,7 +49,7 @@ cdef inline Step* store(Plan* plan, int rank, u8 region, u64 offset, u64 nbytes)
     return add_copy(plan, kStore, rank, 0, 0, region, offset, nbytes)
 
 
-cdef u32 plan_reduction_opening(
+cdef u32 plan_reduction_handshake(
         Plan* plan, const Call* call, u32 offer, u32 unchecked) noexcept nogil:
     cdef bint to_root = call.operation == REDUCE, is_root = call.rank == call.root
     cdef bint posts = offer & INLINE and not (to_root and is_root)
@@ -99,13 +100,13 @@ cdef inline void await_owners(Plan* plan, const Call* call, Route route) noexcep
 
 
 cdef void plan_split(Plan* plan, const Call* call, const Abilities* can) noexcept nogil:
-    """Get a piece of our slice from each peer, fold, and put the result. The staging is only our
+    """Get a piece of our slice from each peer, reduce, and put the result. The staging is only our
     own scratch space here, so it stays in our cache and no rank waits until the end."""
     cdef Slice own = slice_of(call, SPLIT, call.rank)
     cdef bint keeps = gets_slice(call, call.rank, call.rank)
     cdef u8 region = kRecv if keeps else kStage
     cdef int rank, distance
-    plan.chunk = lane_chunk(can, call.size) * can.depth
+    plan.chunk = partition_chunk(can, call.size) * can.depth
     cdef u64 place = result_offset(call, own) if keeps else call.rank * plan.chunk
     if own.nbytes:
         for distance in range(1, call.size):
@@ -126,7 +127,7 @@ cdef void plan_split(Plan* plan, const Call* call, const Abilities* can) noexcep
 
 
 cdef void plan_staged(Plan* plan, const Call* call, const Abilities* can) noexcept nogil:
-    """A pipeline of three stages: pass a piece of each slice to its owner, fold a piece of ours,
+    """A pipeline of three stages: pass a piece of each slice to its owner, reduce a piece of ours,
     and collect a piece of each owner's result.
 
     A result is also the credit for its operands' slots. An operand, in turn, shows that its sender
@@ -135,31 +136,33 @@ cdef void plan_staged(Plan* plan, const Call* call, const Abilities* can) noexce
     cdef Slice part
     cdef int distance, peer
     plan.depth = can.depth
-    plan.chunk = lane_chunk(can, call.size) // (1 if can.pull else 2)  # results need lanes too
+    plan.chunk = partition_chunk(can, call.size) // (1 if can.pull else 2)  # results need some too
     for distance in range(1, call.size):
         peer = neighbour(call, distance)
         part = slice_of(call, STAGED, peer)
         if part.nbytes:
-            fill_lane(plan, call, can, peer, part.offset, part.nbytes)
+            fill_partition(plan, call, can, peer, part.offset, part.nbytes)
     part = slice_of(call, STAGED, call.rank)
     if part.nbytes:
-        fold_slice(plan, call, can, part)
+        reduce_slice(plan, call, can, part)
         hand_out_slice(plan, call, can, part)
     collect_slices(plan, call, can)
     quiet_all(plan, call, can)
 
 
-cdef void fold_slice(Plan* plan, const Call* call, const Abilities* can, Slice own) noexcept nogil:
+cdef void reduce_slice(Plan* plan, const Call* call, const Abilities* can,
+                       Slice own) noexcept nogil:
     """Into our receive buffer, and for each peer over its operand, whose lines we have just read.
-    Where peers' staging is out of reach, theirs goes into our own lane, which no operand needs."""
-    cdef u64 lane = plan.chunk * plan.depth, own_lane = call.rank * lane
+    Where peers' staging is out of reach, theirs goes into our own partition, which no operand
+    needs."""
+    cdef u64 partition = plan.chunk * plan.depth, own_partition = call.rank * partition
     cdef u32 pieces = pieces_of(plan, own.nbytes)
     cdef bint aside = shifts_in_place(call) and own.offset < plan.chunk
     cdef int rank, distance
     cdef Step* step
     if aside:  # a piece would overlap its own result
         repeat_copy(plan, add_copy(
-            plan, kPut, call.rank, kSend, own.offset, kStage, own_lane, own.nbytes), 0)
+            plan, kPut, call.rank, kSend, own.offset, kStage, own_partition, own.nbytes), 0)
     for rank in range(call.size if can.queued and shifts_in_place(call) else 0):
         repeat(plan, add(plan, kQuiet, rank, kNoSignal), 1, pieces)
     for distance in range(1, call.size):
@@ -168,16 +171,16 @@ cdef void fold_slice(Plan* plan, const Call* call, const Abilities* can, Slice o
         if rank == call.rank and not aside:
             step = operand(plan, rank, kSend, own.offset, own.nbytes)
         elif can.pull:
-            step = operand(plan, rank, kStage, own_lane, own.nbytes)
+            step = operand(plan, rank, kStage, own_partition, own.nbytes)
         else:
-            step = operand(plan, call.rank, kStage, rank * lane, own.nbytes)
+            step = operand(plan, call.rank, kStage, rank * partition, own.nbytes)
         repeat(plan, step, 1, pieces)
     if gets_slice(call, call.rank, call.rank):
         repeat(plan, store(plan, call.rank, kRecv, result_offset(call, own), own.nbytes), 1, pieces)
     for distance in range(1, call.size):
         rank = neighbour(call, distance)
         if gets_slice(call, rank, call.rank):
-            step = store(plan, rank if can.pull else call.rank, kStage, own_lane, own.nbytes)
+            step = store(plan, rank if can.pull else call.rank, kStage, own_partition, own.nbytes)
             repeat(plan, step, 1, pieces)
             if not can.pull:
                 break
@@ -185,7 +188,7 @@ cdef void fold_slice(Plan* plan, const Call* call, const Abilities* can, Slice o
 
 cdef void hand_out_slice(
         Plan* plan, const Call* call, const Abilities* can, Slice own) noexcept nogil:
-    cdef u64 lane = plan.chunk * plan.depth
+    cdef u64 partition = plan.chunk * plan.depth
     cdef int distance, peer
     cdef Step* step
     for distance in range(1, call.size):
@@ -196,14 +199,14 @@ cdef void hand_out_slice(
         elif can.pull:
             repeat(plan, add(plan, kSignal, peer, kCredit), 1, pieces_of(plan, own.nbytes))
         else:
-            step = add_copy(plan, kPut, peer, kStage, call.rank * lane, kStage,
-                            (call.size + call.rank) * lane, own.nbytes)
+            step = add_copy(plan, kPut, peer, kStage, call.rank * partition, kStage,
+                            (call.size + call.rank) * partition, own.nbytes)
             step.signal = kCredit
             repeat_copy(plan, step, 1)
 
 
 cdef void collect_slices(Plan* plan, const Call* call, const Abilities* can) noexcept nogil:
-    cdef u64 lane = plan.chunk * plan.depth
+    cdef u64 partition = plan.chunk * plan.depth
     cdef u32 lag = min(plan.depth - 1, <u32>2), most = 0
     cdef int distance, peer
     cdef Slice part
@@ -214,7 +217,8 @@ cdef void collect_slices(Plan* plan, const Call* call, const Abilities* can) noe
         if part.nbytes and gets_slice(call, call.rank, peer):
             repeat(plan, add(plan, kWait, peer, kCredit), lag, pieces_of(plan, part.nbytes))
             step = add_copy(plan, kPut, call.rank, kStage,
-                            (peer if can.pull else call.size + peer) * lane, kRecv, part.offset,
+                            (peer if can.pull else call.size + peer) * partition, kRecv,
+                            part.offset,
                             part.nbytes)
             repeat_copy(plan, step, lag)
             most = max(most, refills(plan, part.nbytes))

@@ -47,8 +47,12 @@ def choose_network(boot: Bootstrap, demands_ucx: bool) -> Choice:
     return Choice(mpi.network(), mpi.meet_peers(boot), reason)
 
 
-def connect(boot: Bootstrap, near: Transport, choice: Choice, is_far: list[bool]) -> NetTransport:
-    return NetTransport(choice.network, near, choice.peers, is_far, fresh_ids(boot), choice.reason)
+def connect(
+    boot: Bootstrap, on_node: Transport, choice: Choice, is_off_node: list[bool]
+) -> NetTransport:
+    return NetTransport(
+        choice.network, on_node, choice.peers, is_off_node, fresh_ids(boot), choice.reason
+    )
 
 
 def reaches_gpu_memory(transport: NetTransport, vendor: str) -> bool:

@@ -8,7 +8,7 @@ from ..._base.native cimport Bell, Condition, u64
 from ..._ucx.abi cimport Calls
 
 
-cdef extern from "zone.h" namespace "sdmacoll" nogil:
+cdef extern from "net_region.h" namespace "sdmacoll" nogil:
     const u64 kInWindow, kNoCounter
 
     cdef cppclass Peer:
@@ -29,7 +29,7 @@ cdef extern from "zone.h" namespace "sdmacoll" nogil:
         u64 address
         u64 bytes
 
-    cdef struct Cargo:
+    cdef struct Iov:
         u64 source
         u64 place
         u64 bytes
@@ -50,23 +50,23 @@ cdef extern from "zone.h" namespace "sdmacoll" nogil:
         void (*retake_gil)(void* state) noexcept nogil
         bint (*yield_mpi)() noexcept nogil
 
-    cdef cppclass Wire:
-        Wire(Net* net, LockHooks hooks) except +
+    cdef cppclass NetWorker:
+        NetWorker(Net* net, LockHooks hooks) except +
         int start(bool with_thread) except +
         void stop() noexcept
         void note_exit() noexcept
         Peer* meet(u64 name, const Peer& peer) except +
         Condition move_slice(Bulk* bulk, u64 address, u64 nbytes) noexcept
         void close_bulk(Bulk* bulk) noexcept
-        bool attend() noexcept
-        void stop_attending() noexcept
+        bool progress_inline() noexcept
+        void stop_polling() noexcept
         u64 connections() noexcept
         void call_on_release(void (*callback)() noexcept nogil) noexcept
 
-    cdef cppclass Zone:
-        Zone(Wire* wire, u64 id, int rank, vector[Peer*] peers, Layout layout) except +
+    cdef cppclass NetRegion:
+        NetRegion(NetWorker* worker, u64 id, int rank, vector[Peer*] peers, Layout layout) except +
         void learn_window(int rank, u64 address, string key) except +
-        void put_signal(int rank, const Cargo* pieces, int count, u64 counter) noexcept
+        void put_signal(int rank, const Iov* pieces, int count, u64 counter) noexcept
         void transfer(int rank, bool is_put, u64 local, u64 place, u64 nbytes) noexcept
         Condition quiet(int rank) noexcept
         Condition atomic(

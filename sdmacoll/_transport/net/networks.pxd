@@ -1,9 +1,9 @@
 from ..._base.native cimport u64
-from .native cimport LockHooks, MpiNet, Net, Wire
+from .native cimport LockHooks, MpiNet, Net, NetWorker
 
 
 cdef class Network:
-    cdef Wire* wire
+    cdef NetWorker* worker
     cdef readonly str name
     cdef readonly bint has_rma
 

@@ -38,7 +38,7 @@ ctypedef int (*SetAttr)(size_t comm, int key, void* value) noexcept
 # In the order of MpiCalls.
 MPI_FUNCTIONS = "Isend Issend Irecv Improbe Get_count Imrecv Test Cancel Test_cancelled Iallreduce"
 
-cdef vector[Wire*] running
+cdef vector[NetWorker*] running
 cdef MpiNet* over_mpi = NULL
 on_release = NULL
 
@@ -54,8 +54,8 @@ cdef void retake_gil(void* state) noexcept nogil:
 
 cdef void note_exit() noexcept nogil:
     # Just before mpi4py's MPI_Finalize, in which peers still get answers.
-    for wire in running:
-        wire.note_exit()
+    for worker in running:
+        worker.note_exit()
 
 
 cdef void stop() noexcept nogil:
@@ -87,8 +87,8 @@ def finish_at_finalize():
 
 
 def _stop_releasing():
-    for wire in running:
-        wire.call_on_release(NULL)
+    for worker in running:
+        worker.call_on_release(NULL)
 
 
 def _forget_parent():
@@ -103,17 +103,17 @@ lifecycle.after_fork(_forget_parent)
 
 cdef class Network:
     cdef int start(self, Net* net, bint with_thread, LockHooks hooks) except -1:
-        self.wire = new Wire(net, hooks)
-        check(self.wire.start(with_thread), "start its progress thread")
+        self.worker = new NetWorker(net, hooks)
+        check(self.worker.start(with_thread), "start its progress thread")
         Py_INCREF(self)
-        self.wire.call_on_release(on_release)
-        running.push_back(self.wire)
+        self.worker.call_on_release(on_release)
+        running.push_back(self.worker)
         Py_AtExit(note_exit)
         atexit(stop)
         return 0
 
     def connections(self):
-        return self.wire.connections()
+        return self.worker.connections()
 
 
 cdef class UcxNetwork(Network):
@@ -130,7 +130,7 @@ cdef class UcxNetwork(Network):
         cdef Peer peer = Peer()
         peer.own_name = self.own_name
         peer.addresses[0], peer.addresses[1] = watched_address, rma_address
-        return <size_t>self.wire.meet(name, peer)
+        return <size_t>self.worker.meet(name, peer)
 
     def describe(self):
         return f"UCX {'.'.join(map(str, abi.version()))}"
@@ -160,7 +160,7 @@ cdef class MpiNetwork(Network):
         """Returns a handle for that rank of a communicator that has been added."""
         cdef Peer peer = Peer()
         peer.own_name, peer.communicator, peer.rank = own_name, communicator, rank
-        return <size_t>self.wire.meet(name, peer)
+        return <size_t>self.worker.meet(name, peer)
 
     def describe(self):
         return "MPI's own messages"

@@ -3,7 +3,7 @@ from libcpp.vector cimport vector
 
 from ..._base.native cimport Bell, Condition, Cursor, Plan, Step, u64
 from ..contract cimport Progress, Transport
-from .native cimport Bulk, Peer, Span, Standing, Zone
+from .native cimport Bulk, NetRegion, Peer, Span, Standing
 from .networks cimport Network
 
 
@@ -11,13 +11,13 @@ from .networks cimport Network
 cdef class NetTransport(Transport):
     cdef readonly Network network
     cdef str reason
-    cdef readonly Transport near
+    cdef readonly Transport on_node
     cdef vector[Peer*] peers
-    cdef vector[char] is_far
+    cdef vector[char] is_off_node
     cdef object ids
     cdef u64 id
     cdef double longest_silence
-    cdef Zone* zone
+    cdef NetRegion* region
     cdef Span mailboxes, window
     cdef object registration
     cdef readonly list kept  # whatever UCX may touch until all ranks have left
@@ -35,6 +35,6 @@ cdef class NetTransport(Transport):
     cdef Condition move_slice(self, Bulk* bulk, u64 address, u64 nbytes) noexcept nogil
     cdef void close_bulk(self, Bulk* bulk) noexcept nogil
     cdef void withdraw_bulks(self) noexcept nogil
-    cdef Progress run_near(self, const Plan* plan, const Step* step) noexcept nogil
+    cdef Progress run_on_node(self, const Plan* plan, const Step* step) noexcept nogil
     cdef int issue(self, const Plan* plan, const Cursor* cursor) noexcept nogil
     cdef int reap(self) except -1

@@ -4,15 +4,15 @@ from ..contract import Transport
 from .networks import Network
 
 class NetTransport(Transport):
-    near: Transport
+    on_node: Transport
     network: Network
     kept: list[object]
     def __init__(
         self,
         network: Network,
-        near: Transport,
+        on_node: Transport,
         peers: list[int],
-        is_far: list[bool],
+        is_off_node: list[bool],
         ids: Iterator[int],
         reason: str,
     ) -> None: ...

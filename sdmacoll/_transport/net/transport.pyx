@@ -1,7 +1,8 @@
-"""Runs plans whose peers may be on other machines. Steps with near peers go to their own transport.
+"""Runs plans whose peers may be on other machines. Steps with on-node peers go to their own
+transport.
 
-A far rank's addresses are places, as zone.h has them. These plans have one round, and no quiet
-step with a far rank: `quiet` is for that.
+An off-node rank's addresses are places, as net_region.h has them. These plans have one round, and
+no quiet step with an off-node rank: `quiet` is for that.
 """
 
 cimport cython
@@ -15,7 +16,7 @@ from ..._base.native cimport (
 from ..._ucx.context cimport Memory
 from ..contract cimport BLOCKED, FAULTED, FINISHED, Part
 from . cimport networks
-from .native cimport Cargo, Layout, kBroken, kInWindow, kNoCounter, kSilent
+from .native cimport Iov, Layout, kBroken, kInWindow, kNoCounter, kSilent
 
 from ..._base import lifecycle, settings
 
@@ -48,7 +49,7 @@ lifecycle.after_fork(leaving.clear)
 cpdef release_memory():
     """Free what belonged to teams that all ranks have left."""
     for transport in leaving[:]:
-        if (<NetTransport>transport).zone.is_released() and transport in leaving:
+        if (<NetTransport>transport).region.is_released() and transport in leaving:
             leaving.remove(transport)
             (<NetTransport>transport).reap()
     return len(leaving)
@@ -56,28 +57,28 @@ cpdef release_memory():
 
 @cython.final
 cdef class NetTransport(Transport):
-    def __init__(self, Network network, Transport near, peers, is_far, ids, str reason):
+    def __init__(self, Network network, Transport on_node, peers, is_off_node, ids, str reason):
         """All ranks' `ids` give the same numbers, which no other team has. `reason` is why the
         network was chosen."""
         self.reason = reason
-        self.name, self.rank, self.size = network.name, near.rank, near.size
-        self.network, self.near, self.is_far, self.ids = network, near, is_far, ids
+        self.name, self.rank, self.size = network.name, on_node.rank, on_node.size
+        self.network, self.on_node, self.is_off_node, self.ids = network, on_node, is_off_node, ids
         for peer in peers:
             self.peers.push_back(<Peer*><size_t>peer)
         self.id, self.kept, self.longest_silence = next(ids), [], settings.SILENCE.get()
-        self.abilities, self.maps = near.abilities, near.maps
+        self.abilities, self.maps = on_node.abilities, on_node.maps
         self.abilities.queued = True
 
     def __dealloc__(self):
-        del self.zone
+        del self.region
         if self.mailboxes.address:
             munmap(<void*>self.mailboxes.address, self.mailboxes.bytes)
 
     def subset(self, int rank, members):
         return NetTransport(
-            self.network, self.near.subset(rank, members),
+            self.network, self.on_node.subset(rank, members),
             [<size_t>self.peers[member] for member in members],
-            [self.is_far[member] for member in members], self.ids, self.reason)
+            [self.is_off_node[member] for member in members], self.ids, self.reason)
 
     def renumber(self, ids):
         """Give these ids to the transports that are made from it."""
@@ -85,9 +86,10 @@ cdef class NetTransport(Transport):
 
     def describe(self):
         between = self.network.describe()
-        if sum(self.is_far) == self.size - 1:
+        if sum(self.is_off_node) == self.size - 1:
             return f"{between} to every other rank, as {self.reason}"
-        return f"{between} between machines, as {self.reason}; within one, {self.near.describe()}"
+        within = self.on_node.describe()
+        return f"{between} between machines, as {self.reason}; within one, {within}"
 
     cdef u64 open(self, u64 box_bytes, u64 mirror_offset, Span status, Span window,
                   Bell* bell) except 0:
@@ -98,8 +100,8 @@ cdef class NetTransport(Transport):
         if start == MAP_FAILED:
             raise MemoryError(f"cannot map {nbytes} bytes; raise `ulimit -v` if it is set")
         self.mailboxes, self.window, self.engine_bell = Span(<u64>start, nbytes), window, bell
-        self.zone = new Zone(
-            self.network.wire, self.id, self.rank, self.peers,
+        self.region = new NetRegion(
+            self.network.worker, self.id, self.rank, self.peers,
             Layout(self.mailboxes, box_bytes, mirror_offset, status, window, bell))
         Py_INCREF(self)  # not even the interpreter's end may free it before `reap`
         return <u64>start
@@ -112,15 +114,15 @@ cdef class NetTransport(Transport):
         return self.window.address, self.registration.pack()
 
     def learn_window(self, int peer, u64 address, bytes key):
-        if self.is_far[peer]:
-            self.zone.learn_window(peer, address, key)
+        if self.is_off_node[peer]:
+            self.region.learn_window(peer, address, key)
 
     cdef int attach(self, Link* links, const Part* parts) except -1:
         Transport.attach(self, links, parts)
-        return self.near.attach(links, parts)
+        return self.on_node.attach(links, parts)
 
     cdef void detach(self) noexcept nogil:
-        self.zone.leave()
+        self.region.leave()
         with gil:
             leaving.append(self)
             release_memory()
@@ -133,14 +135,14 @@ cdef class NetTransport(Transport):
         Py_DECREF(self)
         return 0
 
-    cdef bint attend(self) noexcept nogil:
-        return self.network.wire.attend()
+    cdef bint progress_inline(self) noexcept nogil:
+        return self.network.worker.progress_inline()
 
-    cdef void stop_attending(self) noexcept nogil:
-        self.network.wire.stop_attending()
+    cdef void stop_polling(self) noexcept nogil:
+        self.network.worker.stop_polling()
 
     cdef str fault(self):
-        return self.near.fault()
+        return self.on_node.fault()
 
     cdef Progress advance(self, const Plan* plan, Cursor* cursor) noexcept nogil:
         cdef const Step* step
@@ -149,27 +151,27 @@ cdef class NetTransport(Transport):
             if step.kind == kWait:
                 if not try_wait(step[0], self.links[step.peer], cursor[0]):
                     return BLOCKED
-            elif not self.is_far[step.peer]:
-                if self.run_near(plan, step) == FAULTED:
+            elif not self.is_off_node[step.peer]:
+                if self.run_on_node(plan, step) == FAULTED:
                     return FAULTED
             else:
                 cursor.index += self.issue(plan, cursor) - 1
             cursor.index += 1
         return FINISHED
 
-    cdef Progress run_near(self, const Plan* plan, const Step* step) noexcept nogil:
+    cdef Progress run_on_node(self, const Plan* plan, const Step* step) noexcept nogil:
         cdef Plan single = plan[0]
         cdef Cursor cursor
         single.steps, single.count = <Step*>step, 1
         cursor.round = cursor.index = cursor.partial = 0
-        cdef Progress progress = self.near.advance(&single, &cursor)
-        self.peer_is_gone = self.near.peer_is_gone
+        cdef Progress progress = self.on_node.advance(&single, &cursor)
+        self.peer_is_gone = self.on_node.peer_is_gone
         return progress
 
     cdef int issue(self, const Plan* plan, const Cursor* cursor) noexcept nogil:
         """Start a step, with the next if that completes a put-signal. Returns how many it took."""
         cdef const Step* step = &plan.steps[cursor.index]
-        cdef Cargo pieces[2]
+        cdef Iov pieces[2]
         cdef Transfer transfer
         cdef int count = 0, taken = 0
         while True:
@@ -177,30 +179,30 @@ cdef class NetTransport(Transport):
             if step.kind != kSignal:
                 transfer = transfer_of(plan[0], step[0], 0, self.links, self.rank)
                 if step.kind == kGet:
-                    self.zone.transfer(
+                    self.region.transfer(
                         step.peer, False, transfer.target, transfer.source, transfer.bytes)
                 elif transfer.target & kInWindow and transfer.bytes > SHORT_PUT:
-                    self.zone.transfer(
+                    self.region.transfer(
                         step.peer, True, transfer.source, transfer.target, transfer.bytes)
                 else:
-                    pieces[count] = Cargo(transfer.source, transfer.target, transfer.bytes)
+                    pieces[count] = Iov(transfer.source, transfer.target, transfer.bytes)
                     count += 1
             if (taken == 2 or step.signal != kNoSignal or cursor.index + 1 == plan.count
                     or step[1].kind != kPut or step[1].peer != step.peer):
                 break
             step += 1
         if step.signal != kNoSignal:
-            self.zone.put_signal(
+            self.region.put_signal(
                 step.peer, pieces, count, <u64>(self.links[step.peer].outbox + step.signal))
         elif count:
-            self.zone.put_signal(step.peer, pieces, count, kNoCounter)
+            self.region.put_signal(step.peer, pieces, count, kNoCounter)
         return taken
 
     cdef Standing inquire(self, int peer) noexcept nogil:
-        return self.zone.inquire(peer, self.longest_silence)
+        return self.region.inquire(peer, self.longest_silence)
 
     cdef bint has_answered(self, int peer) noexcept:
-        return self.zone.has_answered(peer)
+        return self.region.has_answered(peer)
 
     cdef str loss(self, int peer, Standing standing):
         """What became of a rank that gave no reason."""
@@ -209,27 +211,27 @@ cdef class NetTransport(Transport):
                     f"stopped; {settings.SILENCE.name} sets that limit")
         if standing == kBroken:
             return ("was killed, crashed or cannot be reached "
-                    f"({self.network.explain(self.zone.failure(peer))})")
+                    f"({self.network.explain(self.region.failure(peer))})")
         return "exited"
 
     cdef Condition quiet(self, int peer) noexcept nogil:
-        return self.zone.quiet(peer)
+        return self.region.quiet(peer)
 
     cdef Condition atomic(self, int peer, int operation, u64 offset, u64 width, u64 operand,
                           u64 reply) noexcept nogil:
-        return self.zone.atomic(peer, operation, offset, width, operand, reply)
+        return self.region.atomic(peer, operation, offset, width, operand, reply)
 
     cdef u64 atomic_reply(self, int peer) noexcept nogil:
-        return self.zone.atomic_reply(peer)
+        return self.region.atomic_reply(peer)
 
     cdef Bulk* open_bulk(self, int peer, bint is_send, u64 tag, u64 scratch_bytes) noexcept nogil:
-        return self.zone.open_bulk(peer, is_send, tag, scratch_bytes)
+        return self.region.open_bulk(peer, is_send, tag, scratch_bytes)
 
     cdef Condition move_slice(self, Bulk* bulk, u64 address, u64 nbytes) noexcept nogil:
-        return self.network.wire.move_slice(bulk, address, nbytes)
+        return self.network.worker.move_slice(bulk, address, nbytes)
 
     cdef void close_bulk(self, Bulk* bulk) noexcept nogil:
-        self.network.wire.close_bulk(bulk)
+        self.network.worker.close_bulk(bulk)
 
     cdef void withdraw_bulks(self) noexcept nogil:
-        self.zone.withdraw_bulks()
+        self.region.withdraw_bulks()

@@ -17,8 +17,8 @@ _DEFAULTS = {
     "KEEPALIVE_INTERVAL": "500ms",
     # With cma, a put to a dead process aborts this one. sysv's segments are open to our group.
     "TLS": "^cma,sysv",
-    "TCP_CONN_NB": "y",  # or connecting over a cut link blocks, with the wire's lock held
-    "TCP_RX_SEG_SIZE": "264K",  # so that the longest parcel takes one system call
+    "TCP_CONN_NB": "y",  # or connecting over a cut link blocks, with the net worker's lock held
+    "TCP_RX_SEG_SIZE": "264K",  # so that the longest active message takes one system call
 }
 # A network card's atomics are not atomic with those of the target machine's CPUs.
 _REQUIRED = {"ATOMIC_MODE": "cpu"}

@@ -6,7 +6,7 @@ from libcpp.vector cimport vector
 
 from ..._base.native cimport Bell, Cursor, Link, Plan, Queue, kReduce, u64
 from ..contract cimport BLOCKED, FAULTED, FINISHED, Part, Progress, Transport
-from ..reducing cimport fold
+from ..reducing cimport local_reduce
 
 
 cdef extern from "sdmacoll/interpreter.h" namespace "sdmacoll" nogil:
@@ -116,7 +116,7 @@ cdef class SdmaTransport(Transport):
         cdef bint finished = interpret(plan[0], self.links, self.rank, cursor[0])
         engine.wake()
         while not finished and plan.steps[cursor.index].kind == kReduce:
-            cursor.index += fold(
+            cursor.index += local_reduce(
                 plan, plan.steps + cursor.index, cursor.round, self.links, self.rank)
             finished = interpret(plan[0], self.links, self.rank, cursor[0])
             engine.wake()

@@ -1,4 +1,4 @@
-from ..._base.reduction cimport Fold, Reduction
+from ..._base.reduction cimport LocalReduce, Reduction
 
 
-cdef void reduce(Reduction reduction, const Fold* fold) noexcept nogil
+cdef void reduce(Reduction reduction, const LocalReduce* work) noexcept nogil

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 def kernels() -> list[str]: ...
 def select_kernel(name: str) -> None: ...
-def fold_arrays(
+def reduce_arrays(
     reduction: tuple[int, int],
     sources: Iterable[NDArray[Any]],
     targets: Iterable[NDArray[Any]],

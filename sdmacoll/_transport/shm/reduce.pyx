@@ -12,13 +12,13 @@ cnp.import_array()
 
 
 cdef extern from "reduce.h" namespace "sdmacoll" nogil:
-    void native_reduce "sdmacoll::reduce"(Reduction reduction, const Fold& fold) noexcept
+    void native_reduce "sdmacoll::reduce"(Reduction reduction, const LocalReduce& work) noexcept
     const char* reduce_kernel_name(int index) noexcept
     void select_reduce_kernel(int index) noexcept
 
 
 cdef extern from "pairs.h" namespace "sdmacoll" nogil:
-    void reduce_pairs(Reduction reduction, const Fold& fold) noexcept
+    void reduce_pairs(Reduction reduction, const LocalReduce& work) noexcept
 
 cdef extern from "<alloca.h>" nogil:
     void* alloca(size_t nbytes) noexcept
@@ -27,48 +27,48 @@ cdef enum:
     PACKED_ELEMENTS = 1024  # at a time
 
 
-cdef void reduce(Reduction reduction, const Fold* fold) noexcept nogil:
+cdef void reduce(Reduction reduction, const LocalReduce* work) noexcept nogil:
     cdef u64 addresses = 0
     cdef int index
-    for index in range(fold.source_count):
-        addresses |= <u64>fold.sources[index]
-    for index in range(fold.target_count):
-        addresses |= <u64>fold.targets[index]
+    for index in range(work.source_count):
+        addresses |= <u64>work.sources[index]
+    for index in range(work.target_count):
+        addresses |= <u64>work.targets[index]
     if is_typed(addresses):
-        reduce_typed(reduction, fold)
+        reduce_typed(reduction, work)
     elif reduction.op < kMinLoc:
-        native_reduce(reduction, fold[0])
+        native_reduce(reduction, work[0])
     else:
-        reduce_pairs(reduction, fold[0])
+        reduce_pairs(reduction, work[0])
 
 
-cdef void reduce_typed(Reduction reduction, const Fold* whole) noexcept nogil:
+cdef void reduce_typed(Reduction reduction, const LocalReduce* whole) noexcept nogil:
     """Scattered sources and targets pass through the stack, a piece at a time."""
     cdef int sources = whole.source_count, count = sources + whole.target_count, index
     cdef u64 taken = partial_bytes(reduction) if whole.from_partials else element_bytes(reduction)
     cdef u64 given = partial_bytes(reduction) if whole.to_partials else element_bytes(reduction)
     cdef char** starts = <char**>alloca(2 * count * sizeof(char*))
     cdef char** pieces = starts + count
-    cdef Fold fold = whole[0]
+    cdef LocalReduce work = whole[0]
     cdef u64 done = 0
-    fold.sources, fold.targets, fold.streamed = <const char**>pieces, pieces + sources, 0
+    work.sources, work.targets, work.streamed = <const char**>pieces, pieces + sources, 0
     for index in range(count):
         starts[index] = <char*>whole.sources[index] if index < sources else (
             whole.targets[index - sources])
         if is_typed(<u64>starts[index]):
             pieces[index] = <char*>alloca(PACKED_ELEMENTS * max(taken, given))
     while done < whole.elements:
-        fold.elements = min(whole.elements - done, <u64>PACKED_ELEMENTS)
+        work.elements = min(whole.elements - done, <u64>PACKED_ELEMENTS)
         for index in range(count):
             if not is_typed(<u64>starts[index]):
                 pieces[index] = starts[index] + done * (taken if index < sources else given)
             elif index < sources:
-                copy_typed(pieces[index], starts[index] + done * taken, fold.elements * taken)
-        reduce(reduction, &fold)
+                copy_typed(pieces[index], starts[index] + done * taken, work.elements * taken)
+        reduce(reduction, &work)
         for index in range(sources, count):
             if is_typed(<u64>starts[index]):
-                copy_typed(starts[index] + done * given, pieces[index], fold.elements * given)
-        done += fold.elements
+                copy_typed(starts[index] + done * given, pieces[index], work.elements * given)
+        done += work.elements
 
 
 def kernels():
@@ -86,14 +86,14 @@ def select_kernel(name):
 cdef char* start_of(cnp.ndarray array, size_t nbytes) except? NULL:
     if not cnp.PyArray_ISONESEGMENT(array) or <size_t>cnp.PyArray_NBYTES(array) != nbytes:
         raise ValueError(
-            f"a fold needs {nbytes} contiguous bytes, not {array.nbytes} with strides "
+            f"a reduction needs {nbytes} contiguous bytes, not {array.nbytes} with strides "
             f"{(<object>array).strides}")
     return <char*>cnp.PyArray_DATA(array)
 
 
-def fold_arrays(reduction, sources, targets, *, int ranks=0, bint from_partials=False,
+def reduce_arrays(reduction, sources, targets, *, int ranks=0, bint from_partials=False,
                 bint to_partials=False, int streamed=0):
-    """Folds the bytes of `sources`, from left to right, into each of `targets`.
+    """Reduces the bytes of `sources`, from left to right, into each of `targets`.
 
     `reduction` is a pair of op and type. `ranks`, for AVG, defaults to the number of sources.
     """
@@ -111,12 +111,12 @@ def fold_arrays(reduction, sources, targets, *, int ranks=0, bint from_partials=
         starts.push_back(start_of(array, elements * taken))
     for array in targets:
         if not array.flags.writeable:
-            raise ValueError("the target of a fold is read-only")
+            raise ValueError("the target of a reduction is read-only")
         starts.push_back(start_of(array, elements * given))
-    cdef Fold fold
-    fold.sources, fold.source_count = <const char**>starts.data(), len(sources)
-    fold.targets, fold.target_count = starts.data() + fold.source_count, len(targets)
-    fold.elements, fold.streamed, fold.ranks = elements, streamed, ranks or len(sources)
-    fold.from_partials, fold.to_partials = from_partials, to_partials
+    cdef LocalReduce work
+    work.sources, work.source_count = <const char**>starts.data(), len(sources)
+    work.targets, work.target_count = starts.data() + work.source_count, len(targets)
+    work.elements, work.streamed, work.ranks = elements, streamed, ranks or len(sources)
+    work.from_partials, work.to_partials = from_partials, to_partials
     with nogil:
-        reduce(how, &fold)
+        reduce(how, &work)

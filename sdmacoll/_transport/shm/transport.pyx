@@ -11,7 +11,7 @@ from ..._base.native cimport (
     Cursor, Link, Plan, Step, Transfer, kGet, kNoSignal, kPut, kReduce, kWait, load_system,
     ring_bell, runs_in, store_system, transfer_of, try_wait, u64)
 from ..contract cimport BLOCKED, FAULTED, FINISHED, Progress, Transport
-from ..reducing cimport fold
+from ..reducing cimport local_reduce
 from .copy cimport copy_bytes, fan_out, streams
 
 from .copy import kernels
@@ -65,7 +65,7 @@ def try_cross_memory(int pid, u64 address, u64 expected):
 cdef class ShmTransport(Transport):
     cdef vector[int] pids
     cdef str no_cross_memory  # the reason, or None if it works
-    cdef u64 error_code  # stored after the peer; a thread outside the lane may read them
+    cdef u64 error_code  # stored after the peer; a thread outside the queue may read them
     cdef int error_peer
 
     def __init__(self, int rank, pids, str no_cross_memory):
@@ -117,7 +117,7 @@ cdef class ShmTransport(Transport):
                     if done == 0:
                         return FAULTED
                 elif step.kind == kReduce:
-                    done = fold(plan, step, cursor.round, self.links, self.rank)
+                    done = local_reduce(plan, step, cursor.round, self.links, self.rank)
                 else:
                     self.signal(step)
                 cursor.index += done

@@ -1,7 +1,7 @@
 from ...._base.native cimport u32, u64, u8
 
 
-cdef enum Kind:
+cdef enum SlotKind:
     NOTHING
     BOOLEAN
     INTEGER

@@ -18,7 +18,7 @@ from ...shm.personalized_plans cimport gathers
 import numpy as np
 from mpi4py import MPI
 
-from ...._transport.shm.reduce import fold_arrays
+from ...._transport.shm.reduce import reduce_arrays
 from ...call.reductions import op_name, pair_datatype, type_name
 
 cnp.import_array()
@@ -53,10 +53,10 @@ cdef object start_reduction(mpi, Arguments arguments):
     if call.reduction.op == kAvg or call.reduction.type in (kFloat16, kBfloat16):
         widening = partial_bytes(call.reduction) // element_bytes(call.reduction)
         source[0], result = np.empty(len(send) * widening, np.uint8), recv
-        fold_arrays(reduction, [send], source[:1], to_partials=True)
+        reduce_arrays(reduction, [send], source[:1], to_partials=True)
         partials = np.empty(result_bytes(call, call.rank) * widening, np.uint8)
         mpi.copies.insert(0, partial(
-            fold_arrays, reduction, [partials], [result[:len(partials) // widening]],
+            reduce_arrays, reduction, [partials], [result[:len(partials) // widening]],
             ranks=call.size, from_partials=True))
         recv = partials
     elif call.in_place and len(send):

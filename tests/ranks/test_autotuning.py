@@ -33,10 +33,10 @@ def compare_with_mpi(comm, name, turn, allocate=np.zeros):
 
 
 def has_settled(comm, question, trials=None):
-    """On some rank. Crowded ones make no such trial."""
-    lanes = comm._connected().lanes
-    settled = (trials or lanes.collectives.trials).settled()
-    return bool(comm.allreduce(question in settled)) != lanes.machine.crowded
+    """On some rank. Oversubscribed ones make no such trial."""
+    queues = comm._connected().queues
+    settled = (trials or queues.collectives.trials).settled()
+    return bool(comm.allreduce(question in settled)) != queues.machine.oversubscribed
 
 
 @pytest.mark.parametrize("name", DIRECT)
@@ -69,4 +69,4 @@ def test_both_kinds_of_store_into_a_window(comm):
             win.wait_signal(left, turn + 1)
             assert np.array_equal(win.local, [0, *values(COUNT, left, turn)])
             comm.Barrier()
-        assert has_settled(comm, Question.DIRECT_STORES, win._trials())
+        assert has_settled(comm, Question.DIRECT_STORES, win._autotuner())

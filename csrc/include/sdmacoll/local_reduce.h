@@ -5,12 +5,12 @@
 
 namespace sdmacoll {
 
-constexpr u32 kFoldBlock = 256;  // threads
+constexpr u32 kReduceBlock = 256;  // threads
 
 // No address need be aligned. The target may be exactly one of the sources, if their values are of
 // one size; no other overlap is allowed.
-struct GpuFold {
-  u64 sources;  // source i is at sources + i * stride, and they are folded from left to right
+struct GpuReduce {
+  u64 sources;  // source i is at sources + i * stride, and they are reduced from left to right
   u64 stride;
   u64 own;  // but source `own_index`, if there is one, is here
   u64 target;
@@ -106,24 +106,24 @@ struct FinishPiece {
 };
 
 // One thread's share.
-SDMACOLL_FN void fold_share(const GpuFold& fold) {
+SDMACOLL_FN void reduce_share(const GpuReduce& work) {
   PieceShape shape{};
-  dispatch(fold.reduction, fold.from_partials, fold.to_partials, shape);
-  const u64 end = fold.elements * shape.values_in_element;
-  const u64 step = u64{fold.blocks} * kFoldBlock * shape.lanes;
-  const u64 first = (u64{block_index()} * kFoldBlock + thread_index()) * shape.lanes;
+  dispatch(work.reduction, work.from_partials, work.to_partials, shape);
+  const u64 end = work.elements * shape.values_in_element;
+  const u64 step = u64{work.blocks} * kReduceBlock * shape.lanes;
+  const u64 first = (u64{block_index()} * kReduceBlock + thread_index()) * shape.lanes;
   for (u64 at = first; at < end; at += step) {
     const u32 lanes = end - at < shape.lanes ? end - at : shape.lanes;
     JoinPiece join{};
-    for (u32 index = 0; index < fold.source_count; ++index) {
-      const u64 source = index == fold.own_index ? fold.own : fold.sources + index * fold.stride;
+    for (u32 index = 0; index < work.source_count; ++index) {
+      const u64 source = index == work.own_index ? work.own : work.sources + index * work.stride;
       join.next = load_piece(source + at * shape.source_bytes, lanes * shape.source_bytes);
       join.is_first = index == 0;
-      dispatch(fold.reduction, fold.from_partials, false, join);
+      dispatch(work.reduction, work.from_partials, false, join);
     }
-    FinishPiece finish{join.so_far, divisor_of(fold.reduction, fold.to_partials, fold.ranks)};
-    dispatch(fold.reduction, true, fold.to_partials, finish);
-    store_piece(fold.target + at * shape.target_bytes, lanes * shape.target_bytes, finish.piece);
+    FinishPiece finish{join.so_far, divisor_of(work.reduction, work.to_partials, work.ranks)};
+    dispatch(work.reduction, true, work.to_partials, finish);
+    store_piece(work.target + at * shape.target_bytes, lanes * shape.target_bytes, finish.piece);
   }
 }
 

@@ -68,7 +68,7 @@ def combined(op, a, b):
 
 
 @np.errstate(all="ignore")
-def expected_fold(op, dtype, rows, ranks=None, to_partials=False):
+def expected_reduction(op, dtype, rows, ranks=None, to_partials=False):
     rows = np.asarray(rows).astype(bool if op[0] == "L" else partial_dtype(dtype))
     result = functools.reduce(functools.partial(combined, op), rows).copy()
     if dtype.kind in "fVc":

@@ -3,8 +3,9 @@
 A message ends only once both its ranks have posted it, and may use its buffer until its round ends.
 Two ranks' messages meet in the order in which they were posted, so one run stands for all.
 
-Every byte carries its origin: a value, and a position in that. A value is a rank's input, or a fold
-of values, which is numbered by its tree. So a result shows the order in which it was added up.
+Every byte carries its origin: a value, and a position in that. A value is a rank's input, or a
+reduction of values, which is numbered by its tree. So a result shows the order in which it was
+added up.
 """
 
 from bisect import bisect_left, bisect_right
@@ -23,9 +24,9 @@ from sdmacoll._core.call.reductions import reduction_of
 
 from .checker import Flaw, without_collector
 from .order import combined
-from .planned_calls import FOLDED, Reduction
+from .planned_calls import REDUCED, Reduction
 
-SEND, RECEIVE, COPY, FOLD, OPERAND = map(int, Act)
+SEND, RECEIVE, COPY, LOCAL_REDUCE, OPERAND = map(int, Act)
 INPUT, OUTPUT, WORK, KEPT = map(int, Area)
 WORK_BYTES = 16 << 20
 GIVEN, PARTIAL, FINAL = "given", "partial", "final"  # the forms of a value
@@ -106,13 +107,13 @@ class Traffic:
     messages: list  # (sender, receiver, bytes, the receiver's area)
 
 
-class RelayChecker:
+class ScheduleChecker:
     """`sabotage(rank, rounds)` may edit each rank's rounds before they run."""
 
     def __init__(self, machine_of, sabotage=None):
         self.machine_of, self.schedule = machine_of, Schedule(machine_of)
         self.sabotage = sabotage or (lambda rank, rounds: None)
-        self.trees = {}  # the number of each fold of two values; ranks' inputs come first
+        self.trees = {}  # the number of each reduction of two values; ranks' inputs come first
         self.documented = combined(range(len(machine_of)), machine_of, self.tree_of)
 
     def tree_of(self, trees):
@@ -151,8 +152,8 @@ class RelayChecker:
             for move in me.rounds[me.round - 1] if me.round <= len(me.rounds) else ():
                 if move[0] == OPERAND:
                     operands.append(move[2:4])
-                elif move[0] in (COPY, FOLD):
-                    (self.copy if move[0] == COPY else self.fold)(me, operands, *move[2:])
+                elif move[0] in (COPY, LOCAL_REDUCE):
+                    (self.copy if move[0] == COPY else self.local_reduce)(me, operands, *move[2:])
                     operands = []
                 else:
                     self.post(me, *move[:5])
@@ -196,7 +197,7 @@ class RelayChecker:
             raise Flaw(f"race: rank {me.rank} copies onto the source")
         target.write(start, end, source.read(first, last))
 
-    def fold(self, me, operands, area, offset, elements, from_partials, to_partials):
+    def local_reduce(self, me, operands, area, offset, elements, from_partials, to_partials):
         if not elements:
             return
         read, written = (
@@ -210,11 +211,11 @@ class RelayChecker:
             source, first, last = me.take(*operand, elements * read, False)
             overlaps = source is target and first < end and start < last
             if overlaps and (first != start or last < end):
-                raise Flaw(f"race: rank {me.rank} folds into bytes that overlap an operand")
+                raise Flaw(f"race: rank {me.rank} reduces into bytes that overlap an operand")
             (_, _, (form, tree), position), *others = source.read(first, last)
             positions.add(position)
             if others or form not in forms or position % read or len(positions) > 1:
-                raise Flaw(f"misplaced: rank {me.rank} folds unlike values in round {me.round}")
+                raise Flaw(f"misplaced: rank {me.rank} reduces unlike values in round {me.round}")
             trees.append(tree)
         value = PARTIAL if to_partials else FINAL, self.tree_of(trees)
         target.write(start, end, [(0, end - start, value, position // read * written)])
@@ -232,7 +233,7 @@ class RelayChecker:
         wanted.parts = me.given[:] if output is me.areas[INPUT] else []
         for source, (place, count, first) in call.expected(me.rank).items():
             if count:
-                value = (FINAL, self.documented) if source == FOLDED else (GIVEN, source)
+                value = (FINAL, self.documented) if source == REDUCED else (GIVEN, source)
                 wanted.write(place, place + count, [(0, count, value, first)])
         for start, end, value, zero in wanted.parts:
             if (found := output.read(start, end)) != [(0, end - start, value, zero + start)]:

@@ -1,16 +1,17 @@
 // The memory of one team that ranks on other machines reach, and the operations on theirs.
 //
-// A short put-signal is one parcel, which the target's progress applies. As a UCX put it would need
-// a flush before its signal, and so three trips instead of one. Longer transfers are UCX puts and
-// gets, and a parcel that follows them waits until they have landed. On InfiniBand and RoCE a flush
-// shows only that the target's network card has them, and a parcel takes another queue pair. So
-// after the flush we read the last byte back, which the card answers behind the earlier writes.
-// Over a network without RMA, those and atomics are parcels too.
+// A short put-signal is one active message, which the target's progress applies. As a UCX put it
+// would need a flush before its signal, and so three trips instead of one. Longer transfers are UCX
+// puts and gets, and an active message that follows them waits until they have landed. On
+// InfiniBand and RoCE a flush shows only that the target's network card has them, and an active
+// message takes another queue pair. So after the flush we read the last byte back, which the card
+// answers behind the earlier writes. Over a network without RMA, those and atomics are active
+// messages too.
 #pragma once
 
 #include <deque>
 
-#include "wire.h"
+#include "net_worker.h"
 
 namespace sdmacoll {
 
@@ -22,7 +23,7 @@ struct Span {
   u64 address, bytes;
 };
 
-struct Cargo {
+struct Iov {
   u64 source, place, bytes;
 };
 
@@ -37,27 +38,29 @@ struct Layout {
   Bell* bell;  // rung whenever anything arrives or completes
 };
 
-class Zone {
+class NetRegion {
  public:
-  // These take the wire's lock.
-  Zone(Wire* wire, u64 id, int rank, const std::vector<Peer*>& peers, const Layout& layout);
+  // These take the net worker's lock.
+  NetRegion(NetWorker* worker, u64 id, int rank, const std::vector<Peer*>& peers,
+            const Layout& layout);
   void learn_window(int rank, u64 address, const std::string& key);
 
   // Copies the pieces now. They land together, and then the counter moves.
-  void put_signal(int rank, const Cargo* pieces, int count, u64 counter);
+  void put_signal(int rank, const Iov* pieces, int count, u64 counter);
   // With the rank's window. `local` is in use until a quiet.
   void transfer(int rank, bool is_put, u64 local, u64 place, u64 bytes);
   // Each of these returns what holds once the operation is complete. It never does if that failed.
   Condition quiet(int rank);
   Condition atomic(int rank, int operation, u64 place, u64 width, u64 operand, u64 reply);
-  Condition push(int rank, u64 source, u64 address, u64 bytes, const void* key);  // to a loan
+  Condition push(int rank, u64 source, u64 address, u64 bytes,
+                 const void* key);  // to a registration
   u64 atomic_reply(int rank);
 
   Bulk* open_bulk(int rank, bool is_send, u64 tag, size_t scratch_bytes);
   // A bulk send cannot be cancelled. Before its buffer may change, its receiver gets our status.
   void withdraw_bulks();
-  bool lend(u64 address, u64 bytes, Loan* loan);
-  void take_back(Loan* loan);
+  bool register_memory(u64 address, u64 bytes, Registration* registration);
+  void take_back(Registration* registration);
 
   // Asks for a fresh mirror of the rank's status, now and then, and says what is known so far.
   Standing inquire(int rank, double longest_silence);
@@ -66,11 +69,11 @@ class Zone {
 
   // RMA checks no bounds, so the memory must outlive all ranks' use. They count their departures
   // up a tree, and its root sends the release down.
-  void leave() { wire_.note_leaving(this); }  // these two take no lock
+  void leave() { worker_.note_leaving(this); }  // these two take no lock
   bool is_released() const { return is_retired_; }
 
   // These need it held.
-  void receive(const Parcel& parcel, const char* body);
+  void receive(const ActiveMessage& am, const char* body);
   bool work(bool& moved);  // returns whether any is left
   void begin_leaving();
   void retire_if_released();
@@ -99,7 +102,7 @@ class Zone {
     enum { kPut, kGet, kAtomic, kSend, kFinish } kind;
     u64 local, remote, bytes;  // a kAtomic's `local` is its operation, and a kFinish's its ticket
     void* key;                 // which a kFinish destroys
-    Bytes parcel;
+    Bytes am;
 
     bool advance(u64 moved) {  // returns whether any bytes are left
       local += moved;
@@ -129,8 +132,8 @@ class Zone {
     std::string packed_key;
     void* key;
     Stream ordered;
-    Stream pushes;  // apart, so that no parcel waits for them
-    u64 last_parcel, last_quiet;
+    Stream pushes;  // apart, so that no active message waits for them
+    u64 last_am, last_quiet;
     u64 operand, reply;
     double asked_at, inquired_at, silence;
     bool is_asking, has_exited, is_listed;
@@ -143,26 +146,27 @@ class Zone {
   void enqueue(Contact& to, Stream& stream, Operation operation);
   bool pump(Contact& to, Stream& stream);
   bool start(Contact& to, Stream& stream, Operation& operation);
-  bool start_parcel(Contact& to, Stream& stream, Operation& operation);
-  void serve(const Parcel& parcel, const char* body);
+  bool start_am(Contact& to, Stream& stream, Operation& operation);
+  void serve(const ActiveMessage& am, const char* body);
   void complete(Contact& to, Stream& stream, u64 ticket);
   char* locate(u64 place, u64 bytes) const;
-  void write(const Parcel& parcel, const char* body);
-  void answer(const Parcel& parcel);
-  void mirror(const Parcel& parcel, const char* body);
+  void write(const ActiveMessage& am, const char* body);
+  void answer(const ActiveMessage& am);
+  void mirror(const ActiveMessage& am, const char* body);
   std::vector<int> children() const;
 
-  Wire& wire_;
+  NetWorker& worker_;
   const u64 id_;
   const int rank_;
   const std::vector<Peer*> peers_;
   const Layout layout_;
   std::unordered_map<int, Contact> contacts_;
   std::vector<Contact*> working_;
-  std::vector<Parcel> questions_;  // answered outside UCX's callback, as that may need an endpoint
+  std::vector<ActiveMessage>
+      questions_;  // answered outside UCX's callback, as that may need an endpoint
   size_t children_gone_ = 0;
   bool is_leaving_ = false, is_released_ = false;
-  std::atomic<bool> is_retired_{false};  // the wire no longer knows it
+  std::atomic<bool> is_retired_{false};  // the net worker no longer knows it
 };
 
 }  // namespace sdmacoll

@@ -6,30 +6,43 @@ from collections import Counter, defaultdict
 import pytest
 from support.checker import Flaw
 from support.planned_calls import (
-    Personal,
+    Personalized,
     Reduction,
     allgather,
     allgatherv,
     allreduce,
     bcast,
     call_of,
-    personal,
+    personalized,
     reduce,
     reduction,
 )
-from support.relay_checker import COPY, FOLD, OPERAND, RECEIVE, SEND, WORK, RelayChecker
+from support.schedule_checker import (
+    COPY,
+    LOCAL_REDUCE,
+    OPERAND,
+    RECEIVE,
+    SEND,
+    WORK,
+    ScheduleChecker,
+)
 
 from sdmacoll._core.call.operation import Operation
 
 SHORT = 4 << 10  # bytes that are one piece, for any job here
 LONG = (1 << 20) + 8  # several pieces
-HUGE = (75 << 20) + 8  # more waves than there are slots, or machines in a chain
+HUGE = (75 << 20) + 8  # more steps than there are slots, or machines in a chain
 
 
-def placement(crews, interleaved=False):
+def placement(groups, interleaved=False):
     """Each rank's machine, given each machine's number of ranks."""
-    seats = [(machine, seat) for machine, count in enumerate(crews) for seat in range(count)]
-    return [machine for machine, _ in sorted(seats, key=lambda at: at[::-1] if interleaved else at)]
+    local_ranks = [
+        (machine, local_rank) for machine, count in enumerate(groups) for local_rank in range(count)
+    ]
+    return [
+        machine
+        for machine, _ in sorted(local_ranks, key=lambda at: at[::-1] if interleaved else at)
+    ]
 
 
 def check(checker, call, dtype="float32"):
@@ -37,13 +50,13 @@ def check(checker, call, dtype="float32"):
     traffic, machine_of = checker.run(call, dtype), checker.machine_of
     size, machines = len(machine_of), max(machine_of) + 1
     levels = (machines - 1).bit_length()
-    if isinstance(call, Personal):
+    if isinstance(call, Personalized):
         to_all = call.operation.name.startswith("ALL")
         if call.operation.name[-1] != "V" and max(map(max, call.send_counts)) <= 1 << 10:
-            far = [(a, b) for a, b, *_ in traffic.messages if machine_of[a] != machine_of[b]]
+            off_node = [(a, b) for a, b, *_ in traffic.messages if machine_of[a] != machine_of[b]]
             assert traffic.rounds <= (3 if to_all else levels + 2)
-            assert len(far) == (machines - 1) * (machines if to_all else 1)
-            assert to_all or max(Counter(sum(far, ())).values(), default=0) <= levels
+            assert len(off_node) == (machines - 1) * (machines if to_all else 1)
+            assert to_all or max(Counter(sum(off_node, ())).values(), default=0) <= levels
             return
         assert traffic.rounds == 1
         assert len(traffic.messages) == (size - 1) * (size if to_all else 1)
@@ -51,14 +64,14 @@ def check(checker, call, dtype="float32"):
         assert to_all or all(call.root in message[:2] for message in traffic.messages)
         return
 
-    far, entering = defaultdict(set), Counter()
+    off_node, entering = defaultdict(set), Counter()
     for sender, receiver, nbytes, area in traffic.messages:
         if machine_of[sender] != machine_of[receiver]:
             entering[machine_of[receiver]] += nbytes
             if call.operation != Operation.REDUCE_SCATTER or area == WORK:  # not its delivery
-                far[sender].add(receiver)
-                far[receiver].add(sender)
-    assert max(map(len, far.values()), default=0) <= 2 * levels
+                off_node[sender].add(receiver)
+                off_node[receiver].add(sender)
+    assert max(map(len, off_node.values()), default=0) <= 2 * levels
     if (call.total if isinstance(call, Reduction) else max(call.counts)) <= SHORT:
         assert traffic.rounds <= 2 * levels + 4
     if not isinstance(call, Reduction):
@@ -94,8 +107,8 @@ def calls_of_every_kind(size, generator):
     for name in ("GATHER", "SCATTER", "ALLTOALL"):
         # An all-to-all in place sends from a private copy.
         options = {"in_place": name != "ALLTOALL" and coin}
-        calls += [personal(Operation[name], size, n, root(), **options) for n in (0, 24, 8193)]
-        calls.append(personal(Operation[name + "V"], size, some, root(), **options))
+        calls += [personalized(Operation[name], size, n, root(), **options) for n in (0, 24, 8193)]
+        calls.append(personalized(Operation[name + "V"], size, some, root(), **options))
     for total in (0, 8, 32 << 10, (32 << 10) + 8, LONG, HUGE):
         calls += [allreduce(size, total, in_place=coin), reduce(size, total, root(), in_place=coin)]
     for counts in ([0], [8], [0, 8, 24], [0, 8, 9000, 300_000], [HUGE // size // 8 * 8]):
@@ -114,7 +127,10 @@ def test_every_call_on_every_count_of_machines(machines):
         placement(uneven, not machines % 2),
         *([placement([count + 2 for count in uneven], True)] if machines <= 5 else []),
     ]:
-        checker, calls = RelayChecker(machine_of), calls_of_every_kind(len(machine_of), generator)
+        checker, calls = (
+            ScheduleChecker(machine_of),
+            calls_of_every_kind(len(machine_of), generator),
+        )
         for call in calls if len(machine_of) <= 16 else generator.sample(calls, 12):
             check(checker, call, generator.choice(["float16", "float32", "float64"]))
 
@@ -126,7 +142,7 @@ def test_every_call_on_every_count_of_machines(machines):
     ids=["128 of 8", "1000 of 1", "54 uneven"],
 )
 def test_a_thousand_ranks(machine_of):
-    size, checker = len(machine_of), RelayChecker(machine_of)
+    size, checker = len(machine_of), ScheduleChecker(machine_of)
 
     def few(count):  # since with a block from each rank there would be a million copies
         return [count * (rank % 200 == 3) for rank in range(size)]
@@ -137,8 +153,8 @@ def test_a_thousand_ranks(machine_of):
         bcast(size, LONG, 77),
         call_of(Operation.ALLGATHERV, few(24)),
         call_of(Operation.ALLGATHERV, few(9000)),
-        personal(Operation.GATHER, size, 8, 501),
-        personal(Operation.SCATTER, size, 8, 77),
+        personalized(Operation.GATHER, size, 8, 501),
+        personalized(Operation.SCATTER, size, 8, 77),
         allreduce(size, SHORT),
         allreduce(size, 300_000, in_place=True),
         reduce(size, SHORT, 501),
@@ -178,7 +194,7 @@ def sending_first(rank, rounds):
 
 
 def swapping_operands(rank, rounds):
-    for moves, at in moves_of(rounds, FOLD) if rank == 0 else ():
+    for moves, at in moves_of(rounds, LOCAL_REDUCE) if rank == 0 else ():
         moves[at - 2 : at] = moves[at - 1], moves[at - 2]
 
 
@@ -191,7 +207,7 @@ def leaving_at_once(rank, rounds):
 
 
 SIZE = 5
-BARRIER, SWAP = call_of(Operation.BARRIER, [0] * SIZE), personal(Operation.ALLTOALL, SIZE, 2000)
+BARRIER, SWAP = call_of(Operation.BARRIER, [0] * SIZE), personalized(Operation.ALLTOALL, SIZE, 2000)
 
 
 @pytest.mark.parametrize(
@@ -208,12 +224,12 @@ BARRIER, SWAP = call_of(Operation.BARRIER, [0] * SIZE), personal(Operation.ALLTO
         (allgather(SIZE, 8), adding("offset", -8, OPERAND), "misplaced"),
         (allreduce(SIZE, LONG), adding("offset", 16 << 20, RECEIVE, 0), "out of bounds"),
         (allreduce(SIZE, 8), swapping_operands, "wrong order"),
-        (allreduce(SIZE, 8), adding("to_partials", -1, FOLD, 0), "misplaced"),
+        (allreduce(SIZE, 8), adding("to_partials", -1, LOCAL_REDUCE, 0), "misplaced"),
         (BARRIER, leaving_at_once, "early"),
     ],
 )
 def test_the_checker_finds_a_planted_bug(call, sabotage, verdict):
     machine_of = placement([2, 1, 2])
-    RelayChecker(machine_of).run(call, "float16")
+    ScheduleChecker(machine_of).run(call, "float16")
     with pytest.raises(Flaw, match=verdict):
-        RelayChecker(machine_of, sabotage).run(call, "float16")
+        ScheduleChecker(machine_of, sabotage).run(call, "float16")

@@ -1,4 +1,4 @@
-#include "zone.h"
+#include "net_region.h"
 
 #include <algorithm>
 #include <cstring>
@@ -10,8 +10,8 @@ namespace sdmacoll {
 
 namespace {
 
-// Few slices are in flight, so that parcels to the same process get a turn.
-constexpr u64 kSlice = 8 << 20, kParcelSlice = 256 << 10;
+// Few slices are in flight, so that active messages to the same process get a turn.
+constexpr u64 kSlice = 8 << 20, kAmSlice = 256 << 10;
 constexpr size_t kMostInFlight = 4;
 constexpr double kAskEvery = 20e-3, kAskGap = 1e-3, kPatience = 0.25;
 
@@ -22,76 +22,79 @@ T* at(u64 address) {
 
 }  // namespace
 
-Zone::Zone(Wire* wire, u64 id, int rank, const std::vector<Peer*>& peers, const Layout& layout)
-    : wire_(*wire), id_(id), rank_(rank), peers_(peers), layout_(layout) {
-  const Guard guard(wire_);
-  wire_.add(this, id);
-  wire_.rma_users += layout.window.bytes != 0;
+NetRegion::NetRegion(NetWorker* worker, u64 id, int rank, const std::vector<Peer*>& peers,
+                     const Layout& layout)
+    : worker_(*worker), id_(id), rank_(rank), peers_(peers), layout_(layout) {
+  const Guard guard(worker_);
+  worker_.add(this, id);
+  worker_.rma_users += layout.window.bytes != 0;
 }
 
-Zone::Contact& Zone::contact(int rank) {
+NetRegion::Contact& NetRegion::contact(int rank) {
   Contact& found = contacts_[rank];
   found.peer = peers_[rank];
-  if (!wire_.rma) found.window = kInWindow;
+  if (!worker_.rma) found.window = kInWindow;
   return found;
 }
 
-void Zone::learn_window(int rank, u64 address, const std::string& key) {
-  const Guard guard(wire_);
+void NetRegion::learn_window(int rank, u64 address, const std::string& key) {
+  const Guard guard(worker_);
   contact(rank).window = address;
   contact(rank).packed_key = key;
 }
 
-void* Zone::window_key(Contact& to) {
-  if (!to.key && wire_.rma) to.key = wire_.rma->unpack_key(*to.peer, to.packed_key.data());
+void* NetRegion::window_key(Contact& to) {
+  if (!to.key && worker_.rma) to.key = worker_.rma->unpack_key(*to.peer, to.packed_key.data());
   return to.key;
 }
 
-Bytes Zone::pack(Kind kind, u64 word) const { return wire_.pack({0, 0, id_, kind, rank_, word}); }
+Bytes NetRegion::pack(Kind kind, u64 word) const {
+  return worker_.pack({0, 0, id_, kind, rank_, word});
+}
 
-void Zone::put_signal(int rank, const Cargo* pieces, int count, u64 counter) {
-  Parcel parcel{0, 0, id_, kWrite, rank_, counter};
+void NetRegion::put_signal(int rank, const Iov* pieces, int count, u64 counter) {
+  ActiveMessage am{0, 0, id_, kWrite, rank_, counter};
   const void* sources[2] = {};
   for (int i = 0; i < count; ++i) {
     sources[i] = at<void>(pieces[i].source);
-    parcel.places[i] = pieces[i].place;
-    parcel.bytes[i] = static_cast<u32>(pieces[i].bytes);
+    am.places[i] = pieces[i].place;
+    am.bytes[i] = static_cast<u32>(pieces[i].bytes);
   }
-  const Guard guard(wire_);
+  const Guard guard(worker_);
   Contact& to = contact(rank);
-  to.last_parcel = ++to.ordered.issued;
-  Bytes bytes = wire_.pack(parcel, sources[0], sources[1]);
-  if (to.ordered.is_settled()) return wire_.send(*to.peer, std::move(bytes));
+  to.last_am = ++to.ordered.issued;
+  Bytes bytes = worker_.pack(am, sources[0], sources[1]);
+  if (to.ordered.is_settled()) return worker_.send(*to.peer, std::move(bytes));
   enqueue(to, to.ordered, {Operation::kSend, 0, 0, 0, nullptr, std::move(bytes)});
 }
 
-void Zone::transfer(int rank, bool is_put, u64 local, u64 place, u64 bytes) {
-  const Guard guard(wire_);
+void NetRegion::transfer(int rank, bool is_put, u64 local, u64 place, u64 bytes) {
+  const Guard guard(worker_);
   Contact& to = contact(rank);
   ++to.ordered.issued;
-  if (is_put && !wire_.rma) to.last_parcel = to.ordered.issued;
+  if (is_put && !worker_.rma) to.last_am = to.ordered.issued;
   enqueue(to, to.ordered,
           {is_put ? Operation::kPut : Operation::kGet, local, to.window + (place & ~kInWindow),
            bytes, window_key(to)});
 }
 
-Condition Zone::quiet(int rank) {
-  const Guard guard(wire_);
+Condition NetRegion::quiet(int rank) {
+  const Guard guard(worker_);
   Contact& to = contact(rank);
   Stream& stream = to.ordered;
   if (to.last_quiet != stream.issued) {
     to.last_quiet = stream.issued;
-    // Only the target knows that it has applied a parcel.
+    // Only the target knows that it has applied an active message.
     enqueue(to, stream,
-            to.last_parcel > stream.completed
+            to.last_am > stream.completed
                 ? Operation{Operation::kSend, 0, 0, 0, nullptr, pack(kConfirm, stream.issued)}
                 : Operation{Operation::kFinish, stream.issued});
   }
   return {&stream.completed, stream.issued};
 }
 
-Condition Zone::atomic(int rank, int operation, u64 place, u64 width, u64 operand, u64 reply) {
-  const Guard guard(wire_);
+Condition NetRegion::atomic(int rank, int operation, u64 place, u64 width, u64 operand, u64 reply) {
+  const Guard guard(worker_);
   Contact& to = contact(rank);
   to.operand = operand;
   to.reply = reply;
@@ -102,50 +105,50 @@ Condition Zone::atomic(int rank, int operation, u64 place, u64 width, u64 operan
   return {&to.pushes.completed, to.pushes.issued};
 }
 
-u64 Zone::atomic_reply(int rank) {
-  const Guard guard(wire_);
+u64 NetRegion::atomic_reply(int rank) {
+  const Guard guard(worker_);
   return contact(rank).reply;
 }
 
-Condition Zone::push(int rank, u64 source, u64 address, u64 bytes, const void* packed) {
-  const Guard guard(wire_);
+Condition NetRegion::push(int rank, u64 source, u64 address, u64 bytes, const void* packed) {
+  const Guard guard(worker_);
   Contact& to = contact(rank);
-  void* const key = wire_.rma->unpack_key(*to.peer, packed);
+  void* const key = worker_.rma->unpack_key(*to.peer, packed);
   enqueue(to, to.pushes, {Operation::kPut, source, address, bytes, key});
   enqueue(to, to.pushes, {Operation::kFinish, ++to.pushes.issued, 0, 0, key});
   return {&to.pushes.completed, to.pushes.issued};
 }
 
-Bulk* Zone::open_bulk(int rank, bool is_send, u64 tag, size_t scratch_bytes) {
-  return wire_.open_bulk(*peers_[rank], layout_.bell, is_send, tag, scratch_bytes);
+Bulk* NetRegion::open_bulk(int rank, bool is_send, u64 tag, size_t scratch_bytes) {
+  return worker_.open_bulk(*peers_[rank], layout_.bell, is_send, tag, scratch_bytes);
 }
 
-bool Zone::lend(u64 address, u64 bytes, Loan* loan) {
-  wire_.rma_users += wire_.rma->lend(address, bytes, loan);
-  return loan->memory;
+bool NetRegion::register_memory(u64 address, u64 bytes, Registration* registration) {
+  worker_.rma_users += worker_.rma->register_memory(address, bytes, registration);
+  return registration->memory;
 }
 
-void Zone::take_back(Loan* loan) {
-  wire_.rma->take_back(loan);
-  --wire_.rma_users;
+void NetRegion::take_back(Registration* registration) {
+  worker_.rma->take_back(registration);
+  --worker_.rma_users;
 }
 
-void Zone::enqueue(Contact& to, Stream& stream, Operation operation) {
+void NetRegion::enqueue(Contact& to, Stream& stream, Operation operation) {
   stream.queue.push_back(std::move(operation));
   pump(to, stream);
   if (stream.is_idle()) return;
   if (!to.is_listed) working_.push_back(&to);
   to.is_listed = true;
-  wire_.note_work(this);
+  worker_.note_work(this);
 }
 
 // Returns whether anything moved.
-bool Zone::pump(Contact& to, Stream& stream) {
+bool NetRegion::pump(Contact& to, Stream& stream) {
   bool moved = false;
   while (true) {
     auto& outcomes = stream.outcomes;
     const auto end = std::remove_if(outcomes.begin(), outcomes.end(), [&](void*& outcome) {
-      return wire_.net.settle(*to.peer, outcome);
+      return worker_.net.settle(*to.peer, outcome);
     });
     moved |= end != outcomes.end();
     outcomes.erase(end, outcomes.end());
@@ -155,15 +158,15 @@ bool Zone::pump(Contact& to, Stream& stream) {
 }
 
 // Takes the first operation a step further, if it can.
-bool Zone::start(Contact& to, Stream& stream, Operation& operation) {
+bool NetRegion::start(Contact& to, Stream& stream, Operation& operation) {
   Peer& peer = *to.peer;
   const bool is_barrier =
       operation.kind == Operation::kSend || operation.kind == Operation::kFinish;
   Rma* const rma =
-      wire_.rma && !(is_barrier && stream.landing == kLanded) && wire_.rma->connect(peer)
-          ? wire_.rma
+      worker_.rma && !(is_barrier && stream.landing == kLanded) && worker_.rma->connect(peer)
+          ? worker_.rma
           : nullptr;
-  if (rma && !wire_.may_use_rma(peer)) return false;
+  if (rma && !worker_.may_use_rma(peer)) return false;
   if (is_barrier && stream.landing == kUnflushed) {
     stream.landing = kUnread;
     if (rma) stream.outcomes.push_back(rma->flush(peer));
@@ -181,12 +184,12 @@ bool Zone::start(Contact& to, Stream& stream, Operation& operation) {
   }
 
   if (operation.kind == Operation::kSend) {
-    wire_.send(peer, std::move(operation.parcel));
+    worker_.send(peer, std::move(operation.am));
   } else if (operation.kind == Operation::kFinish) {
-    if (operation.key) wire_.rma->destroy_key(operation.key);
+    if (operation.key) worker_.rma->destroy_key(operation.key);
     complete(to, stream, operation.local);
-  } else if (!wire_.rma) {
-    return start_parcel(to, stream, operation);
+  } else if (!worker_.rma) {
+    return start_am(to, stream, operation);
   } else if (rma && operation.kind == Operation::kAtomic) {
     stream.outcomes.push_back(rma->atomic(peer, static_cast<int>(operation.local), operation.bytes,
                                           &to.operand, &to.reply, operation.remote, operation.key));
@@ -208,153 +211,153 @@ bool Zone::start(Contact& to, Stream& stream, Operation& operation) {
 }
 
 // Likewise for a put, get or atomic where there is no RMA.
-bool Zone::start_parcel(Contact& to, Stream& stream, Operation& operation) {
+bool NetRegion::start_am(Contact& to, Stream& stream, Operation& operation) {
   if (to.peer->unsettled >= kMostInFlight) return false;
-  const u32 bytes = std::min(operation.bytes, kParcelSlice);
+  const u32 bytes = std::min(operation.bytes, kAmSlice);
   const Update update{operation.local, operation.bytes, to.operand, to.reply};
-  Parcel parcel{0, 0, id_, kRead, rank_, operation.local, {operation.remote, bytes}};
+  ActiveMessage am{0, 0, id_, kRead, rank_, operation.local, {operation.remote, bytes}};
   const void* body = nullptr;
   if (operation.kind == Operation::kPut) {
-    parcel = {0, 0, id_, kWrite, rank_, kNoCounter, {operation.remote}, {bytes}};
+    am = {0, 0, id_, kWrite, rank_, kNoCounter, {operation.remote}, {bytes}};
     body = at<void>(operation.local);
   } else if (operation.kind == Operation::kAtomic) {
-    parcel = {0, 0, id_, kUpdate, rank_, 0, {operation.remote}, {sizeof update}};
+    am = {0, 0, id_, kUpdate, rank_, 0, {operation.remote}, {sizeof update}};
     body = &update;
   }
   stream.replies += operation.kind != Operation::kPut;
-  wire_.send(*to.peer, wire_.pack(parcel, body));
+  worker_.send(*to.peer, worker_.pack(am, body));
   if (!operation.advance(bytes)) stream.queue.pop_front();
   return true;
 }
 
 // Both sides of those gets and atomics.
-void Zone::serve(const Parcel& parcel, const char* body) {
-  Contact& from = contact(parcel.rank);
-  if (parcel.kind == kReadReply) {
-    std::memcpy(at<void>(parcel.word), body, parcel.bytes[0]);
+void NetRegion::serve(const ActiveMessage& am, const char* body) {
+  Contact& from = contact(am.rank);
+  if (am.kind == kReadReply) {
+    std::memcpy(at<void>(am.word), body, am.bytes[0]);
     --from.ordered.replies;
-  } else if (parcel.kind == kUpdateReply) {
-    from.reply = parcel.word;
+  } else if (am.kind == kUpdateReply) {
+    from.reply = am.word;
     --from.pushes.replies;
-  } else if (parcel.kind == kRead) {
-    const Parcel reply{0, 0, id_, kReadReply, rank_, parcel.word, {}, {u32(parcel.places[1])}};
-    const char* const source = locate(parcel.places[0], parcel.places[1]);
-    if (source) wire_.send(*from.peer, wire_.pack(reply, source));
+  } else if (am.kind == kRead) {
+    const ActiveMessage reply{0, 0, id_, kReadReply, rank_, am.word, {}, {u32(am.places[1])}};
+    const char* const source = locate(am.places[0], am.places[1]);
+    if (source) worker_.send(*from.peer, worker_.pack(reply, source));
   } else {
     Update update;
     std::memcpy(&update, body, sizeof update);
     // A compare-and-swap has the expected value as its operand, and the new one in its reply.
     const bool swaps = update.operation == ucx::UCP_ATOMIC_OP_CSWAP;
-    if (char* const word = locate(parcel.places[0], update.width)) {
+    if (char* const word = locate(am.places[0], update.width)) {
       const u64 old = update_word(word, update.width, static_cast<int>(update.operation),
                                   swaps ? update.reply : update.operand, update.operand);
-      wire_.send(*from.peer, pack(kUpdateReply, old));
+      worker_.send(*from.peer, pack(kUpdateReply, old));
     }
   }
 }
 
-void Zone::complete(Contact& to, Stream& stream, u64 ticket) {
+void NetRegion::complete(Contact& to, Stream& stream, u64 ticket) {
   if (!to.peer->failure) store_system(&stream.completed, ticket);
   ring_bell(layout_.bell);
 }
 
-char* Zone::locate(u64 place, u64 bytes) const {
+char* NetRegion::locate(u64 place, u64 bytes) const {
   const Span& span = place & kInWindow ? layout_.window : layout_.mailboxes;
   const u64 offset = place & ~kInWindow;
   return offset <= span.bytes && bytes <= span.bytes - offset ? at<char>(span.address + offset)
                                                               : nullptr;
 }
 
-void Zone::receive(const Parcel& parcel, const char* body) {
-  if (static_cast<size_t>(parcel.rank) >= peers_.size()) return;
-  wire_.heard_liveness |= parcel.kind == kAsk || parcel.kind == kStatus || parcel.kind == kBusy;
-  if (parcel.kind == kWrite) {
-    write(parcel, body);
-  } else if (parcel.kind == kConfirmed) {
-    complete(contact(parcel.rank), contact(parcel.rank).ordered, parcel.word);
-  } else if (parcel.kind == kStatus || parcel.kind == kBusy) {
-    mirror(parcel, body);
-  } else if (parcel.kind >= kRead) {
-    if (!wire_.rma) serve(parcel, body);
+void NetRegion::receive(const ActiveMessage& am, const char* body) {
+  if (static_cast<size_t>(am.rank) >= peers_.size()) return;
+  worker_.heard_liveness |= am.kind == kAsk || am.kind == kStatus || am.kind == kBusy;
+  if (am.kind == kWrite) {
+    write(am, body);
+  } else if (am.kind == kConfirmed) {
+    complete(contact(am.rank), contact(am.rank).ordered, am.word);
+  } else if (am.kind == kStatus || am.kind == kBusy) {
+    mirror(am, body);
+  } else if (am.kind >= kRead) {
+    if (!worker_.rma) serve(am, body);
   } else {
-    questions_.push_back(parcel);
-    wire_.note_work(this);
+    questions_.push_back(am);
+    worker_.note_work(this);
   }
 }
 
-void Zone::write(const Parcel& parcel, const char* body) {
-  for (int i = 0; i < 2; body += parcel.bytes[i++]) {
-    char* const target = locate(parcel.places[i], parcel.bytes[i]);
+void NetRegion::write(const ActiveMessage& am, const char* body) {
+  for (int i = 0; i < 2; body += am.bytes[i++]) {
+    char* const target = locate(am.places[i], am.bytes[i]);
     if (!target) return;
-    std::memcpy(target, body, parcel.bytes[i]);
+    std::memcpy(target, body, am.bytes[i]);
   }
-  if (auto* counter = reinterpret_cast<u64*>(locate(parcel.word, sizeof(u64)))) {
+  if (auto* counter = reinterpret_cast<u64*>(locate(am.word, sizeof(u64)))) {
     store_system(counter, load_system(counter) + 1);  // the release publishes the pieces
     ring_bell(layout_.bell);
   }
 }
 
-void Zone::answer(const Parcel& parcel) {
-  Contact& to = contact(parcel.rank);
-  if (parcel.kind == kLeft) {
+void NetRegion::answer(const ActiveMessage& am) {
+  Contact& to = contact(am.rank);
+  if (am.kind == kLeft) {
     ++children_gone_;
-  } else if (parcel.kind == kRelease) {
-    for (const int child : children()) wire_.send(*peers_[child], pack(kRelease));
+  } else if (am.kind == kRelease) {
+    for (const int child : children()) worker_.send(*peers_[child], pack(kRelease));
     is_released_ = true;
-  } else if (parcel.kind == kConfirm) {
-    wire_.send(*to.peer, pack(kConfirmed, parcel.word));
+  } else if (am.kind == kConfirm) {
+    worker_.send(*to.peer, pack(kConfirmed, am.word));
   } else if (!to.ordered.is_idle()) {  // news of our leaving must not overtake our last signals
-    wire_.send(*to.peer, pack(kBusy));
+    worker_.send(*to.peer, pack(kBusy));
   } else {
-    wire_.send(*to.peer, pack_status());
+    worker_.send(*to.peer, pack_status());
   }
 }
 
-Bytes Zone::pack_status() const {
+Bytes NetRegion::pack_status() const {
   const auto size = static_cast<u32>(layout_.status.bytes);
-  Bytes bytes = wire_.pack({0, 0, id_, kStatus, rank_, wire_.exiting, {}, {size}});
-  u64* const words = reinterpret_cast<u64*>(&bytes.parcel() + 1);
+  Bytes bytes = worker_.pack({0, 0, id_, kStatus, rank_, worker_.exiting, {}, {size}});
+  u64* const words = reinterpret_cast<u64*>(&bytes.am() + 1);
   for (u32 i = 0; i < size / sizeof(u64); ++i) {
     words[i] = load_system(at<u64>(layout_.status.address) + i);  // a stamp, then what it guards
   }
   return bytes;
 }
 
-void Zone::withdraw_bulks() {
+void NetRegion::withdraw_bulks() {
   std::vector<int> receivers;
-  const WithoutGil released(wire_);
-  std::unique_lock guard(wire_.acquire(), std::adopt_lock);
+  const WithoutGil released(worker_);
+  std::unique_lock guard(worker_.acquire(), std::adopt_lock);
   for (auto& [rank, to] : contacts_) {
-    if (!wire_.is_sending_bulk(*to.peer, layout_.bell)) continue;
+    if (!worker_.is_sending_bulk(*to.peer, layout_.bell)) continue;
     receivers.push_back(rank);
-    to.last_parcel = ++to.ordered.issued;
+    to.last_am = ++to.ordered.issued;
     enqueue(to, to.ordered, {Operation::kSend, 0, 0, 0, nullptr, pack_status()});
   }
   guard.unlock();
   const double until = seconds_now() + kPatience;
   for (const int rank : receivers) {
     for (const Condition heard = quiet(rank); !holds(heard) && seconds_now() < until; back_off()) {
-      wire_.attend();
+      worker_.progress_inline();
     }
   }
 }
 
-void Zone::mirror(const Parcel& parcel, const char* body) {
-  Contact& from = contact(parcel.rank);
+void NetRegion::mirror(const ActiveMessage& am, const char* body) {
+  Contact& from = contact(am.rank);
   from.is_asking = false;
-  if (parcel.bytes[0] != layout_.status.bytes) return;
+  if (am.bytes[0] != layout_.status.bytes) return;
   u64* const words =
-      at<u64>(layout_.mailboxes.address + parcel.rank * layout_.box_bytes + layout_.mirror_offset);
-  for (size_t i = parcel.bytes[0] / sizeof(u64); i--;) {
+      at<u64>(layout_.mailboxes.address + am.rank * layout_.box_bytes + layout_.mirror_offset);
+  for (size_t i = am.bytes[0] / sizeof(u64); i--;) {
     u64 word;
     std::memcpy(&word, body + i * sizeof word, sizeof word);
     store_system(words + i, word);  // backwards, so that each stamp follows what it guards
   }
-  from.has_exited = parcel.word;
+  from.has_exited = am.word;
 }
 
-Standing Zone::inquire(int rank, double longest_silence) {
-  const Guard guard(wire_);
+Standing NetRegion::inquire(int rank, double longest_silence) {
+  const Guard guard(worker_);
   Contact& to = contact(rank);
   if (is_retired_) return kExited;
   const double now = seconds_now();
@@ -368,26 +371,26 @@ Standing Zone::inquire(int rank, double longest_silence) {
     to.is_asking = true;
     to.asked_at = now;
     to.silence = 0;
-    wire_.send(*to.peer, pack(kAsk));
+    worker_.send(*to.peer, pack(kAsk));
   }
   if (to.peer->failure) return kBroken;
   if (to.is_asking && to.silence > longest_silence) return kSilent;
   return to.has_exited ? kExited : kAnswering;
 }
 
-bool Zone::has_answered(int rank) {
-  const Guard guard(wire_);
+bool NetRegion::has_answered(int rank) {
+  const Guard guard(worker_);
   const Contact& to = contact(rank);
   return !to.is_asking || seconds_now() < to.asked_at + kPatience;
 }
 
-int Zone::failure(int rank) {
-  const Guard guard(wire_);
+int NetRegion::failure(int rank) {
+  const Guard guard(worker_);
   return peers_[rank]->failure;
 }
 
 // Of the binomial tree, in which a rank's parent is itself without its lowest bit.
-std::vector<int> Zone::children() const {
+std::vector<int> NetRegion::children() const {
   std::vector<int> ranks;
   for (size_t bit = 1; !(rank_ & bit) && rank_ + bit < peers_.size(); bit *= 2) {
     ranks.push_back(static_cast<int>(rank_ + bit));
@@ -395,30 +398,30 @@ std::vector<int> Zone::children() const {
   return ranks;
 }
 
-void Zone::begin_leaving() {
+void NetRegion::begin_leaving() {
   is_leaving_ = true;
   for (auto& [rank, to] : contacts_) {
     if (!to.ordered.is_settled()) {  // a queued put needs the flush too
       enqueue(to, to.ordered, {Operation::kFinish, to.ordered.completed});
     }
   }
-  wire_.note_work(this);
+  worker_.note_work(this);
 }
 
-void Zone::retire_if_released() {
+void NetRegion::retire_if_released() {
   if (!is_released_) return;
-  Wire& wire = wire_;
-  wire.remove(id_, layout_.bell);
-  wire.rma_users -= layout_.window.bytes != 0;
+  NetWorker& worker = worker_;
+  worker.remove(id_, layout_.bell);
+  worker.rma_users -= layout_.window.bytes != 0;
   for (auto& [rank, to] : contacts_) {
-    if (to.key) wire.rma->destroy_key(std::exchange(to.key, nullptr));
+    if (to.key) worker.rma->destroy_key(std::exchange(to.key, nullptr));
   }
   is_retired_ = true;  // its owner may delete it from here on
-  if (wire.on_release) wire.on_release();
+  if (worker.on_release) worker.on_release();
 }
 
-bool Zone::work(bool& moved) {
-  for (const Parcel& question : std::exchange(questions_, {})) answer(question);
+bool NetRegion::work(bool& moved) {
+  for (const ActiveMessage& question : std::exchange(questions_, {})) answer(question);
   for (size_t i = working_.size(); i--;) {
     Contact& to = *working_[i];
     if (pump(to, to.ordered) | pump(to, to.pushes)) moved = true;
@@ -428,7 +431,7 @@ bool Zone::work(bool& moved) {
   if (is_leaving_ && working_.empty() && children_gone_ == children().size()) {
     is_leaving_ = false;
     if (rank_) {
-      wire_.send(*peers_[rank_ & (rank_ - 1)], pack(kLeft));
+      worker_.send(*peers_[rank_ & (rank_ - 1)], pack(kLeft));
     } else {
       answer({0, 0, id_, kRelease, rank_});
     }

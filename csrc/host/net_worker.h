@@ -1,5 +1,6 @@
-// This process's end of a network: an ordered stream of parcels to each other process, bulk
-// transfers, and the thread that keeps them progressing. What parcels mean is in zone.h.
+// This process's end of a network: an ordered stream of active messages to each other process, bulk
+// transfers, and the thread that keeps them progressing. What active messages mean is in
+// net_region.h.
 #pragma once
 
 #include <atomic>
@@ -15,15 +16,15 @@
 
 namespace sdmacoll {
 
-class Zone;
+class NetRegion;
 
 // One short message is this, followed by the bytes of its pieces.
-struct Parcel {
+struct ActiveMessage {
   u64 sender;
   u64 number;  // no network promises an order
-  u64 zone;
+  u64 region;
   u32 kind;
-  int rank;  // the sender's, in the zone
+  int rank;  // the sender's, in the net region
   u64 word;
   u64 places[2];
   u32 bytes[2];
@@ -32,7 +33,7 @@ struct Parcel {
 struct Bytes {
   std::unique_ptr<char[]> data;
   size_t size, room;
-  Parcel& parcel() const { return *reinterpret_cast<Parcel*>(data.get()); }
+  ActiveMessage& am() const { return *reinterpret_cast<ActiveMessage*>(data.get()); }
 };
 
 // One side of a long message, which moves a slice at a time.
@@ -56,11 +57,11 @@ struct LockHooks {
   int (*yield_mpi)();  // likewise 0
 };
 
-// It lasts as long as the process. The lock guards all of it and of its zones, and whoever holds
-// the lock never waits for a peer.
-class Wire {
+// It lasts as long as the process. The lock guards all of it and of its net regions, and whoever
+// holds the lock never waits for a peer.
+class NetWorker {
  public:
-  explicit Wire(Net* net, LockHooks hooks = {}) : net(*net), rma(net->rma()), hooks(hooks) {}
+  explicit NetWorker(Net* net, LockHooks hooks = {}) : net(*net), rma(net->rma()), hooks(hooks) {}
 
   std::mutex& acquire();  // the lock. `Guard` does it for a thread that may have the GIL
 
@@ -68,10 +69,10 @@ class Wire {
   int start(bool with_thread);  // without it, only waiting threads make progress
   void stop();
   Peer* meet(u64 name, const Peer& peer);
-  // A waiting thread calls `attend` in its loop, which returns whether anything moved. Our thread
-  // then stands back, since waking it for each packet would cost more than the packet.
-  bool attend();
-  void stop_attending();
+  // A waiting thread calls `progress_inline` in its loop, which returns whether anything moved. Our
+  // thread then stands back, since waking it for each packet would cost more than the packet.
+  bool progress_inline();
+  void stop_polling();
   void note_exit() { exiting = true; }
   u64 connections();
   void call_on_release(void (*callback)());  // it runs on any thread, with the lock held
@@ -81,20 +82,20 @@ class Wire {
   Condition move_slice(Bulk* bulk, u64 address, u64 bytes);
   void close_bulk(Bulk* bulk);  // a slice that is under way goes on
 
-  void note_leaving(Zone* zone);  // never waits for the lock, as a finalizer may call it
+  void note_leaving(NetRegion* region);  // never waits for the lock, as a finalizer may call it
 
   // These need it held.
   void receive(const char* data, size_t length);
   // UCX's TCP transport crashes if a worker makes an endpoint to a peer whose put has half arrived.
   // So each side makes its own and then invites the other. Returns whether the peer has done so.
   bool may_use_rma(Peer& peer);
-  Bytes pack(const Parcel& parcel, const void* first = nullptr, const void* second = nullptr);
+  Bytes pack(const ActiveMessage& am, const void* first = nullptr, const void* second = nullptr);
   void send(Peer& peer, Bytes bytes);
   bool is_sending_bulk(const Peer& peer, const Bell* bell) const;
-  void add(Zone* zone, u64 id);
+  void add(NetRegion* region, u64 id);
   void remove(u64 id, const Bell* bell);
-  void note_work(Zone* zone);
-  void rouse();
+  void note_work(NetRegion* region);
+  void wake();
 
   Net& net;
   Rma* const rma;  // or null
@@ -103,7 +104,7 @@ class Wire {
   void (*on_release)() = nullptr;
   bool heard_liveness = false;  // which is no progress, or a waiter that asks would never sleep
   std::atomic<bool> exiting{false};
-  std::atomic<int> rma_users{0};  // windows and loans, which peers may be writing
+  std::atomic<int> rma_users{0};  // windows and registrations, which peers may be writing
 
  private:
   struct Sending {
@@ -120,10 +121,10 @@ class Wire {
   void run();
 
   std::unordered_map<u64, Peer> peers_;
-  std::unordered_map<u64, Zone*> zones_;
-  std::vector<Zone*> working_;
+  std::unordered_map<u64, NetRegion*> regions_;
+  std::vector<NetRegion*> working_;
   std::mutex leaving_lock_;
-  std::vector<Zone*> leaving_;
+  std::vector<NetRegion*> leaving_;
   std::atomic<bool> has_leaving_{false};
   std::vector<Peer*> inviters_;  // answered outside UCX's callback
   std::vector<Sending> sending_;
@@ -133,14 +134,14 @@ class Wire {
   u64 last_tag_ = 0;
   double slice_started_at_ = 0;
   std::thread thread_;
-  std::atomic<bool> attended_{false}, asleep_{false}, stopping_{false};
+  std::atomic<bool> polled_{false}, asleep_{false}, stopping_{false};
   Bell standby_{};
 };
 
 class WithoutGil {
  public:
-  explicit WithoutGil(const Wire& wire)
-      : hooks_(wire.hooks), state_(hooks_.release_gil ? hooks_.release_gil() : nullptr) {}
+  explicit WithoutGil(const NetWorker& worker)
+      : hooks_(worker.hooks), state_(hooks_.release_gil ? hooks_.release_gil() : nullptr) {}
   ~WithoutGil() noexcept(false) {  // Python ends a daemon thread here, by unwinding
     if (state_) hooks_.retake_gil(state_);
   }
@@ -152,7 +153,8 @@ class WithoutGil {
 
 class Guard : WithoutGil, std::lock_guard<std::mutex> {
  public:
-  explicit Guard(Wire& wire) : WithoutGil(wire), lock_guard(wire.acquire(), std::adopt_lock) {}
+  explicit Guard(NetWorker& worker)
+      : WithoutGil(worker), lock_guard(worker.acquire(), std::adopt_lock) {}
 };
 
 }  // namespace sdmacoll

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.mpi
 WORLD = MPI.COMM_WORLD
 NAMES = ["Gather", "Scatter", "Alltoall", "Gatherv", "Scatterv", "Alltoallv"]
 PEERS = max(WORLD.size - 1, 1)
-# The header's own line, offers, slots, and a lane of staging that is used again.
+# The header's own line, offers, slots, and a partition of staging that is used again.
 EDGES = [edge + step for edge in (40 // PEERS, 1024, 8192 // PEERS, 8192) for step in (0, 1)]
 SIZES = sized([0, 1, 1023, *EDGES, 20_000, 33_000, 2_200_000 // WORLD.size], [0, 3, 5000, 70_001])
 

@@ -1,18 +1,18 @@
-#include "wire.h"
+#include "net_worker.h"
 
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
 
+#include "net_region.h"
 #include "thread.h"
-#include "zone.h"
 
 namespace sdmacoll {
 
 namespace {
 
-constexpr u64 kInvitation = ~0ull;  // in place of a zone
+constexpr u64 kInvitation = ~0ull;  // in place of a net region
 constexpr double kStandbySeconds = 1e-3;
 // MPI does not say when a part of a slice has moved, so for this long one counts as moving.
 constexpr double kSliceSeconds = 20e-3;
@@ -24,20 +24,20 @@ double seconds_now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-int Wire::start(bool with_thread) {
+int NetWorker::start(bool with_thread) {
   const int code = net.start(this);
-  if (!code && with_thread) thread_ = std::thread(&Wire::run, this);
+  if (!code && with_thread) thread_ = std::thread(&NetWorker::run, this);
   return code;
 }
 
-void Wire::stop() {
+void NetWorker::stop() {
   stopping_ = true;
   net.wake();
   if (thread_.joinable()) thread_.join();
   lock.lock();  // for good: the network's libraries are about to be finalised
 }
 
-std::mutex& Wire::acquire() {
+std::mutex& NetWorker::acquire() {
   while (!lock.try_lock()) {
     if (hooks.yield_mpi && hooks.yield_mpi()) continue;
     lock.lock();
@@ -46,15 +46,15 @@ std::mutex& Wire::acquire() {
   return lock;
 }
 
-Peer* Wire::meet(u64 name, const Peer& peer) {
+Peer* NetWorker::meet(u64 name, const Peer& peer) {
   const Guard guard(*this);
   return &peers_.try_emplace(name, peer).first->second;
 }
 
-bool Wire::attend() {
-  if (!attended_.load(std::memory_order_relaxed)) {
-    attended_ = true;
-    rouse();
+bool NetWorker::progress_inline() {
+  if (!polled_.load(std::memory_order_relaxed)) {
+    polled_ = true;
+    wake();
   }
   const WithoutGil released(*this);
   const std::unique_lock guard(lock, std::try_to_lock);
@@ -63,24 +63,24 @@ bool Wire::attend() {
                    (!rma && !moving_.empty() && seconds_now() < slice_started_at_ + kSliceSeconds));
 }
 
-void Wire::stop_attending() {
-  if (!thread_.joinable()) attend();
-  attended_ = false;
+void NetWorker::stop_polling() {
+  if (!thread_.joinable()) progress_inline();
+  polled_ = false;
   ring_bell(&standby_);  // if that is missed, the thread is back within kStandbySeconds
 }
 
-u64 Wire::connections() {
+u64 NetWorker::connections() {
   const Guard guard(*this);
   return std::count_if(peers_.begin(), peers_.end(),
                        [](const auto& named) { return named.second.sent; });
 }
 
-void Wire::call_on_release(void (*callback)()) {
+void NetWorker::call_on_release(void (*callback)()) {
   const Guard guard(*this);
   on_release = callback;
 }
 
-Bulk* Wire::open_bulk(Peer& peer, Bell* bell, bool is_send, u64 tag, size_t scratch_bytes) {
+Bulk* NetWorker::open_bulk(Peer& peer, Bell* bell, bool is_send, u64 tag, size_t scratch_bytes) {
   char* const scratch = scratch_bytes ? static_cast<char*>(std::malloc(scratch_bytes)) : nullptr;
   if (scratch_bytes && !scratch) return nullptr;
   if (is_send) {
@@ -91,7 +91,7 @@ Bulk* Wire::open_bulk(Peer& peer, Bell* bell, bool is_send, u64 tag, size_t scra
   return new Bulk{0, tag, scratch, &peer, bell, is_send};
 }
 
-Condition Wire::move_slice(Bulk* bulk, u64 address, u64 bytes) {
+Condition NetWorker::move_slice(Bulk* bulk, u64 address, u64 bytes) {
   const Guard guard(*this);
   const Condition landed{&bulk->slices, bulk->slices + 1};
   void* const data = reinterpret_cast<void*>(address);
@@ -100,12 +100,12 @@ Condition Wire::move_slice(Bulk* bulk, u64 address, u64 bytes) {
   if (!settle(*bulk)) {
     moving_.push_back(bulk);
     slice_started_at_ = seconds_now();
-    rouse();
+    wake();
   }
   return landed;
 }
 
-bool Wire::settle(Bulk& bulk) {
+bool NetWorker::settle(Bulk& bulk) {
   bulk.is_active = !net.settle(*bulk.peer, bulk.request);
   if (bulk.is_active) return false;
   if (!bulk.peer->failure) store_system(&bulk.slices, bulk.slices + 1);
@@ -114,19 +114,19 @@ bool Wire::settle(Bulk& bulk) {
   return true;
 }
 
-void Wire::close_bulk(Bulk* bulk) {
+void NetWorker::close_bulk(Bulk* bulk) {
   const Guard guard(*this);
   bulk->is_closed = true;
   if (!bulk->is_active) destroy(bulk);
 }
 
-void Wire::destroy(Bulk* bulk) {
+void NetWorker::destroy(Bulk* bulk) {
   if (bulk->is_send) open_tags_.erase(bulk->tag);
   std::free(bulk->scratch);
   delete bulk;
 }
 
-bool Wire::may_use_rma(Peer& peer) {
+bool NetWorker::may_use_rma(Peer& peer) {
   if (!peer.is_invited && rma->connect(peer)) {
     peer.is_invited = true;
     send(peer, pack({0, 0, kInvitation}));
@@ -134,8 +134,8 @@ bool Wire::may_use_rma(Peer& peer) {
   return peer.has_invited;
 }
 
-Bytes Wire::pack(const Parcel& parcel, const void* first, const void* second) {
-  const size_t size = sizeof parcel + parcel.bytes[0] + parcel.bytes[1];
+Bytes NetWorker::pack(const ActiveMessage& am, const void* first, const void* second) {
+  const size_t size = sizeof am + am.bytes[0] + am.bytes[1];
   Bytes bytes{};
   if (!spare_.empty()) {
     bytes = std::move(spare_.back());
@@ -146,84 +146,84 @@ Bytes Wire::pack(const Parcel& parcel, const void* first, const void* second) {
     bytes.data.reset(new char[bytes.room]);
   }
   bytes.size = size;
-  bytes.parcel() = parcel;
-  char* const body = bytes.data.get() + sizeof parcel;
-  if (first) std::memcpy(body, first, parcel.bytes[0]);
-  if (second) std::memcpy(body + parcel.bytes[0], second, parcel.bytes[1]);
+  bytes.am() = am;
+  char* const body = bytes.data.get() + sizeof am;
+  if (first) std::memcpy(body, first, am.bytes[0]);
+  if (second) std::memcpy(body + am.bytes[0], second, am.bytes[1]);
   return bytes;
 }
 
-void Wire::send(Peer& peer, Bytes bytes) {
-  bytes.parcel().sender = peer.own_name;
-  bytes.parcel().number = peer.sent++;
+void NetWorker::send(Peer& peer, Bytes bytes) {
+  bytes.am().sender = peer.own_name;
+  bytes.am().number = peer.sent++;
   void* request = net.send(peer, bytes.data.get(), bytes.size);
   if (net.settle(peer, request)) return recycle(std::move(bytes));
   ++peer.unsettled;
   sending_.push_back({&peer, request, std::move(bytes)});
-  rouse();
+  wake();
 }
 
-void Wire::recycle(Bytes bytes) {
+void NetWorker::recycle(Bytes bytes) {
   if (spare_.size() < kSpareBuffers) spare_.push_back(std::move(bytes));
 }
 
-bool Wire::is_sending_bulk(const Peer& peer, const Bell* bell) const {
+bool NetWorker::is_sending_bulk(const Peer& peer, const Bell* bell) const {
   return std::any_of(moving_.begin(), moving_.end(), [&](const Bulk* bulk) {
     return bulk->is_send && bulk->peer == &peer && bulk->bell == bell;
   });
 }
 
-void Wire::add(Zone* zone, u64 id) { zones_[id] = zone; }
+void NetWorker::add(NetRegion* region, u64 id) { regions_[id] = region; }
 
-void Wire::remove(u64 id, const Bell* bell) {
+void NetWorker::remove(u64 id, const Bell* bell) {
   for (Bulk* bulk : moving_) bulk->bell = bulk->bell == bell ? nullptr : bulk->bell;
-  zones_.erase(id);
+  regions_.erase(id);
 }
 
-void Wire::note_work(Zone* zone) {
-  if (std::find(working_.begin(), working_.end(), zone) == working_.end()) {
-    working_.push_back(zone);
+void NetWorker::note_work(NetRegion* region) {
+  if (std::find(working_.begin(), working_.end(), region) == working_.end()) {
+    working_.push_back(region);
   }
-  rouse();
+  wake();
 }
 
-void Wire::note_leaving(Zone* zone) {
+void NetWorker::note_leaving(NetRegion* region) {
   {
     const std::lock_guard guard(leaving_lock_);
-    leaving_.push_back(zone);
+    leaving_.push_back(region);
     has_leaving_ = true;
   }
   net.wake();
 }
 
-void Wire::receive(const char* data, size_t length) {
-  Parcel parcel;
-  if (length < sizeof parcel) return;
-  std::memcpy(&parcel, data, sizeof parcel);
-  const auto found = peers_.find(parcel.sender);
-  if (found == peers_.end() || length != sizeof parcel + parcel.bytes[0] + parcel.bytes[1]) return;
+void NetWorker::receive(const char* data, size_t length) {
+  ActiveMessage am;
+  if (length < sizeof am) return;
+  std::memcpy(&am, data, sizeof am);
+  const auto found = peers_.find(am.sender);
+  if (found == peers_.end() || length != sizeof am + am.bytes[0] + am.bytes[1]) return;
   Peer& peer = found->second;
   peer.heard_at = seconds_now();
-  if (parcel.number != peer.received) {
-    peer.early.emplace(parcel.number, std::string(data, length));
+  if (am.number != peer.received) {
+    peer.early.emplace(am.number, std::string(data, length));
     return;
   }
   deliver(peer, data);
   while (const auto next = peer.early.extract(++peer.received)) deliver(peer, next.mapped().data());
 }
 
-void Wire::deliver(Peer& from, const char* data) {
-  Parcel parcel;
-  std::memcpy(&parcel, data, sizeof parcel);
-  if (parcel.zone == kInvitation) {
+void NetWorker::deliver(Peer& from, const char* data) {
+  ActiveMessage am;
+  std::memcpy(&am, data, sizeof am);
+  if (am.region == kInvitation) {
     from.has_invited = true;
     return inviters_.push_back(&from);
   }
-  const auto found = zones_.find(parcel.zone);
-  if (found != zones_.end()) found->second->receive(parcel, data + sizeof parcel);
+  const auto found = regions_.find(am.region);
+  if (found != regions_.end()) found->second->receive(am, data + sizeof am);
 }
 
-bool Wire::progress(bool with_rma) {
+bool NetWorker::progress(bool with_rma) {
   heard_liveness = false;
   bool moved = net.progress(with_rma) && !heard_liveness;
   for (; !inviters_.empty(); inviters_.pop_back()) may_use_rma(*inviters_.back());
@@ -248,24 +248,24 @@ bool Wire::progress(bool with_rma) {
     has_leaving_ = false;
   }
   for (size_t i = working_.size(); i--;) {
-    Zone* const zone = working_[i];
-    if (zone->work(moved)) continue;
+    NetRegion* const region = working_[i];
+    if (region->work(moved)) continue;
     working_.erase(working_.begin() + i);
-    zone->retire_if_released();
+    region->retire_if_released();
   }
   return moved;
 }
 
-void Wire::rouse() {  // `asleep_` is set under the lock, so whoever has left work since sees it
+void NetWorker::wake() {  // `asleep_` is set under the lock, so whoever has left work since sees it
   if (asleep_.load(std::memory_order_relaxed) && asleep_.exchange(false)) net.wake();
 }
 
-void Wire::run() {
+void NetWorker::run() {
   become_background_thread("sdmacoll-net");
   double moved_at = seconds_now();
   while (!stopping_) {
     arm_bell(&standby_);
-    if (attended_.exchange(false)) {
+    if (polled_.exchange(false)) {
       sleep_on(&standby_, kStandbySeconds);
       continue;
     }
