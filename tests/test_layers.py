@@ -15,7 +15,7 @@ HEADER = re.compile(r'(?:# *include|extern from) +"?["<]([\w./]+\.h)')
 
 
 def layer_of(path):
-    return "/".join(path.parts[:2])
+    return "/".join(path.parts[: 3 if path.parts[1:2] == ("_core",) else 2])
 
 
 def used_by(path, text):
@@ -45,6 +45,7 @@ def test_every_folder_is_a_layer_and_uses_only_those_below():
     suffixes = {".py", ".pyi", ".pyx", ".pxd", ".h", ".cpp"}
     found = [*ROOT.glob("sdmacoll/*/**/*"), *ROOT.glob("csrc/*/**/*")]
     paths = [path.relative_to(ROOT) for path in found if path.suffix in suffixes]
+    paths.remove(Path("sdmacoll/_core/__init__.py"))
     assert set(map(layer_of, paths)) == set(DEPTHS)
     assert [text for path in paths for text in violations(path, (ROOT / path).read_text())] == []
 
@@ -52,11 +53,12 @@ def test_every_folder_is_a_layer_and_uses_only_those_below():
 def test_each_way_of_reaching_up_is_seen():
     for path, line in [
         ("sdmacoll/_core/gpu/a.pyx", "from ..._api.comm cimport (\n    Comm)"),
-        ("sdmacoll/_core/a.py", "    from .. import _api as api"),
-        ("sdmacoll/_core/a.py", "from sdmacoll import Comm"),
-        ("sdmacoll/_core/a.py", "import sdmacoll"),
-        ("sdmacoll/_base/a.pxd", "cimport sdmacoll._core.wait as wait"),
-        ("sdmacoll/ucx/a.py", "from .._core.wait import now"),
+        ("sdmacoll/_memory/a.py", "    from .. import _api as api"),
+        ("sdmacoll/_core/rma/a.py", "from sdmacoll import Comm"),
+        ("sdmacoll/_core/rma/a.py", "import sdmacoll"),
+        ("sdmacoll/_core/runtime/a.pxd", "from ..call.operation cimport Call"),
+        ("sdmacoll/_base/a.pxd", "cimport sdmacoll._core.runtime.wait"),
+        ("sdmacoll/ucx/a.py", "from .._core.runtime.wait import now"),
         ("csrc/include/sdmacoll/a.h", '#include "bell.h"'),
         ("csrc/kernels/a.cpp", '#include "../host/bell.h"'),
     ]:
