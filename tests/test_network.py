@@ -50,8 +50,9 @@ def test_ucx_is_started_only_between_machines_and_only_if_all_ranks_have_it():
 
 
 @full
-def test_no_port_is_opened_beside_an_mpi_that_does_not_use_ucx():
-    output = succeeded(job("1+1", "chooses", mpi="openmpi"))
+@pytest.mark.parametrize("before", ["", "endpoints"])
+def test_no_port_is_opened_beside_an_mpi_that_does_not_use_ucx(before):
+    output = succeeded(job("1+1", "chooses", before, mpi="openmpi"))
     assert reports(output, "mpi, with 0 new listening sockets: .*MPI does not use UCX") == [0, 1]
 
 

@@ -68,7 +68,7 @@ class Net {
   virtual bool settle(Peer& peer, void*& request) = 0;
   virtual bool progress(bool with_rma) = 0;  // returns whether anything moved
 
-  // For the progress thread. It sleeps only if `arm` has returned true.
+  // For the worker's thread. It sleeps only if `arm` has returned true.
   virtual bool arm() = 0;
   virtual void sleep(bool has_work, double idle_seconds) = 0;
   virtual void wake() = 0;

@@ -212,7 +212,8 @@ bool NetRegion::start(Contact& to, Stream& stream, Operation& operation) {
 
 // Likewise for a put, get or atomic where there is no RMA.
 bool NetRegion::start_am(Contact& to, Stream& stream, Operation& operation) {
-  if (to.peer->unsettled >= kMostInFlight) return false;
+  // Without a thread, MPI gets every slice now, so that any MPI call of the program moves them.
+  if (worker_.has_thread() && to.peer->unsettled >= kMostInFlight) return false;
   const u32 bytes = std::min(operation.bytes, kAmSlice);
   const Update update{operation.local, operation.bytes, to.operand, to.reply};
   ActiveMessage am{0, 0, id_, kRead, rank_, operation.local, {operation.remote, bytes}};

@@ -1,7 +1,7 @@
 // The memory of one team that ranks on other machines reach, and the operations on theirs.
 //
-// A short put-signal is one active message, which the target's progress applies. As a UCX put it
-// would need a flush before its signal, and so three trips instead of one. Longer transfers are UCX
+// A short put-signal is one active message, which the target's progress applies. As an RMA put it
+// would need a flush before its signal, and so three trips instead of one. Longer transfers are RMA
 // puts and gets, and an active message that follows them waits until they have landed. On
 // InfiniBand and RoCE a flush shows only that the target's network card has them, and an active
 // message takes another queue pair. So after the flush we read the last byte back, which the card

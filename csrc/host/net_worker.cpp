@@ -64,7 +64,7 @@ bool NetWorker::progress_inline() {
 }
 
 void NetWorker::stop_polling() {
-  if (!thread_.joinable()) progress_inline();
+  if (!has_thread()) progress_inline();
   polled_ = false;
   ring_bell(&standby_);  // if that is missed, the thread is back within kStandbySeconds
 }

@@ -194,6 +194,6 @@ def _ending(members: Members, doing: str) -> Error | None:
 
 
 def _is_watched(members: Members, rank: int, process: Process) -> bool:
-    """Of off-node ranks only the neighbours are, and the news of a loss passes on from those."""
+    """Of off-node ranks only neighbours are watched, and news of a loss passes on from those."""
     distance = abs(rank - members.rank)
     return distance > 0 and (process.heap is not None or distance in (1, members.size - 1))

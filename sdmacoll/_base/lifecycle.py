@@ -10,6 +10,7 @@ In a forked child, `after_fork` lets go of the parent's state. The allocator's h
 """
 
 import atexit
+import ctypes
 import functools
 import os
 import sys
@@ -20,6 +21,7 @@ from typing import NoReturn
 Hook = Callable[[], object]
 
 _kept: list[object] = []
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_kept))  # MPI is finalized after modules are cleared
 _failure_hooks: list[Callable[[str], object]] = []
 _finalize_hooks: list[Hook] = []
 _failure: str | None = None

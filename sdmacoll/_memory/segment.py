@@ -12,7 +12,7 @@ from .handover import hand_over
 from .mapping import Mapping
 from .memfile import MemoryFile, require_memory
 
-# A communicator's part grows with the ranks, by channels and queues of which most are never used.
+# A communicator's part grows with the ranks, by channels and staging of which most are never used.
 _MOST_RESERVED = 1 << 20
 
 

@@ -10,6 +10,7 @@ from .abi cimport calls, check
 import re
 
 from .abi import FEATURES, version
+from .library import was_in_use
 
 cdef dict MEMORY_TYPES = {
     "host": abi.UCS_MEMORY_TYPE_HOST, "cuda": abi.UCS_MEMORY_TYPE_CUDA,
@@ -69,6 +70,7 @@ def is_memory(dependant):
 
 cdef class Context:
     def __init__(self, features, overrides):
+        was_in_use()
         self.ucp = calls()
         self.dependants = set()
         cdef Config config = Config(overrides)

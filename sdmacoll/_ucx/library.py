@@ -33,6 +33,17 @@ def load() -> ctypes.CDLL:
     )
 
 
+@functools.cache
+def was_in_use() -> bool:
+    """Before our first context, which asks. MPIs load UCX without using it, but only a UCX that is
+    in use has this thread."""
+    names = []
+    for path in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # the thread has ended
+            names.append(path.read_text())
+    return "async\n" in names
+
+
 def _loaded() -> ctypes.CDLL | None:
     with suppress(OSError):
         return ctypes.CDLL(_SONAME, os.RTLD_NOLOAD)

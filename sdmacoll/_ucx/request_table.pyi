@@ -2,7 +2,7 @@ from typing import TypeAlias
 
 from .worker import Endpoint, Listener, Worker
 
-# A ticket, a status and a length. Ticket 0 means that the operation has ended already.
+# A request id, a status and a length. Id 0 means that the operation has ended already.
 Completion: TypeAlias = tuple[int, int, int]
 
 class RequestTable:

@@ -52,11 +52,11 @@ cdef class RequestTable:
     cdef Worker worker
     cdef Calls* ucp
     cdef int descriptor
-    cdef uint64_t tickets
+    cdef uint64_t request_ids
     cdef int pause, paused_for
     cdef long long refused_since  # when UCX began to refuse sleep with nothing happening, or 0
     cdef vector[Slot] waiting, ended  # under the worker's lock
-    cdef dict subjects  # by ticket: what an entry points into
+    cdef dict subjects  # by request id: what an entry points into
 
     def __init__(self, Worker worker not None):
         self.worker, self.ucp, self.subjects = worker, worker.ucp, {}
@@ -139,9 +139,9 @@ cdef class RequestTable:
 
     cdef tuple enter(self, Awaited awaited, void* subject, keep, uint64_t tag, Py_ssize_t length):
         """Called with the lock, which it releases."""
-        self.tickets += 1
+        self.request_ids += 1
         self.refused_since = 0
-        cdef Slot entry = Slot(self.tickets, awaited, subject, tag, length, abi.UCS_OK)
+        cdef Slot entry = Slot(self.request_ids, awaited, subject, tag, length, abi.UCS_OK)
         cdef bint ended
         with nogil:
             ended = awaited != FAILURE and self.advance(&entry)

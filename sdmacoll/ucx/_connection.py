@@ -31,7 +31,7 @@ class Connection:
         self._disconnecting = False
         self._gone = asyncio.Event()
         driver.members.add(self)
-        self._watches = [driver.track(driver.board.watch_failure(endpoint), self._on_hang_up)]
+        self._watches = [driver.track(driver.requests.watch_failure(endpoint), self._on_hang_up)]
 
     def __str__(self) -> str:
         return f"the connection with {self.peer}"
@@ -53,7 +53,7 @@ class Connection:
     async def _exchange_tags(self, first: bool) -> None:
         ours = memoryview(GREETING.pack(self.receive_tag, digest(self.receive_tag)))
         theirs = bytearray(GREETING.size)
-        arrival = self.start(self.driver.board.receive_stream(self._endpoint, theirs))
+        arrival = self.start(self.driver.requests.receive_stream(self._endpoint, theirs))
         if first:
             await self.send([ours], None)
         await self._succeed(arrival)
@@ -69,8 +69,8 @@ class Connection:
                 await self.send([_NOTHING], reserved(self.send_tag, "welcome"))
             else:
                 welcome = reserved(self.receive_tag, "welcome")
-                await self._succeed(self.start(self.driver.board.receive(_NOTHING, welcome)))
-            goodbye = self.driver.board.receive(_NOTHING, reserved(self.receive_tag, "goodbye"))
+                await self._succeed(self.start(self.driver.requests.receive(_NOTHING, welcome)))
+            goodbye = self.driver.requests.receive(_NOTHING, reserved(self.receive_tag, "goodbye"))
             self._watches.append(self.driver.follow(goodbye, self._on_hang_up))
             if self._disconnecting:
                 self.driver.withdraw(self._watches[-1])
@@ -112,7 +112,7 @@ class Connection:
         self.driver.attach()
         if self.ending:
             raise self.error()
-        send = self.driver.board.send
+        send = self.driver.requests.send
         operations = [self.start(send(self._endpoint, data, tag)) for data in messages]
         for operation in operations:
             if operation.request_id:
@@ -213,8 +213,10 @@ class Connection:
                 # UCX's own disconnection overtakes data, such as the receipt for the peer's last
                 # send. This message does not, and the peer hangs up on it.
                 goodbye = reserved(self.send_tag, "goodbye")
-                self.driver.track(self.driver.board.send(self._endpoint, _NOTHING, goodbye))
-            self._flush = self.driver.follow(self.driver.board.flush(self._endpoint), self._flushed)
+                self.driver.track(self.driver.requests.send(self._endpoint, _NOTHING, goodbye))
+            self._flush = self.driver.follow(
+                self.driver.requests.flush(self._endpoint), self._flushed
+            )
 
     def _flushed(self, flush: PendingRequest) -> None:
         if flush.status or self._disconnecting or not is_ours(self.send_tag):
@@ -234,7 +236,7 @@ class Connection:
         for watch in self._watches:
             self.driver.withdraw(watch)
         # Always by force: after an orderly close, UCX keeps the socket until the worker ends.
-        self.driver.follow(self.driver.board.close(self._endpoint, True), self._on_gone)
+        self.driver.follow(self.driver.requests.close(self._endpoint, True), self._on_gone)
 
     def _on_gone(self, _: PendingRequest) -> None:
         self.driver.turn()  # takes in what UCX has completed along with the close
@@ -249,4 +251,4 @@ class Connection:
 
     def _discard_unread(self) -> None:
         while self.tags_in_use and not self.driver.closed:
-            self.driver.board.discard(self.tags_in_use.pop())
+            self.driver.requests.discard(self.tags_in_use.pop())

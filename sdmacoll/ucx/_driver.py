@@ -44,7 +44,7 @@ class Member(Protocol):
 class PendingRequest:
     """It has ended once `request_id` is 0, and `then` is called at that moment."""
 
-    __slots__ = ("length", "status", "then", "request_id", "waiter")
+    __slots__ = ("length", "request_id", "status", "then", "waiter")
 
     def __init__(self, request_id: int, status: int, length: int) -> None:
         self.request_id, self.status, self.length = request_id, status, length
@@ -59,7 +59,7 @@ class Driver:
         self.context = Context(("tag", "stream", "wakeup"), options)
         try:
             self.worker = Worker(self.context)
-            self.board = RequestTable(self.worker)
+            self.requests = RequestTable(self.worker)
         except BaseException:
             self.context.close()
             raise
@@ -152,7 +152,7 @@ class Driver:
 
     def withdraw(self, operation: PendingRequest, abandon: bool = False) -> None:
         """End it as cancelled, if UCX has not started it."""
-        if operation.request_id and self.board.withdraw(operation.request_id, abandon):
+        if operation.request_id and self.requests.withdraw(operation.request_id, abandon):
             self._end(operation.request_id, abi.CANCELED, 0)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -187,7 +187,7 @@ class Driver:
                 os.eventfd_write(self._bell, 1)
 
     def turn(self) -> bool:
-        ended = self.board.turn()
+        ended = self.requests.turn()
         for completion in ended or ():
             self._end(*completion)
         return ended is not None
@@ -212,9 +212,9 @@ class Driver:
                 self._sleep_at = time.monotonic() + _LINGER_SECONDS
             elif self._never_sleeps or time.monotonic() < self._sleep_at:
                 os.sched_yield()  # the peer may be waiting for this core
-            elif self.board.arm():
+            elif self.requests.arm():
                 self._polling = False
-            elif self.board.jammed():
+            elif self.requests.jammed():
                 self._polling = False
                 loop.remove_reader(self._descriptor)
                 self._nap = loop.call_later(_NAP_MILLISECONDS / 1000, self._resume)
@@ -232,7 +232,7 @@ class Driver:
                 os.eventfd_read(self._bell)
             self._thread_serves = True  # before the test below, so that no wake() goes unheard
             while polls == self._polls and not self.closed:
-                if not self.board.serve(self._bell, _NAP_MILLISECONDS):
+                if not self.requests.serve(self._bell, _NAP_MILLISECONDS):
                     break
                 if loop := self.loop:
                     with suppress(RuntimeError):  # the loop is closed

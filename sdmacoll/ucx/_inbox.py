@@ -162,7 +162,7 @@ class Inbox:
             return length
         if connection.driver.closed:
             raise connection.error()
-        operation = connection.start(connection.driver.board.receive(view, tag))
+        operation = connection.start(connection.driver.requests.receive(view, tag))
         if operation.request_id:
             try:
                 await connection.wait(operation)

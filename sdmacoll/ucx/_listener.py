@@ -67,7 +67,7 @@ class Acceptor:
                 peer = f"a client of port {self.port}"
                 self._driver.spawn(self._serve(Connection(self._driver, endpoint, peer)))
                 continue
-            completion = self._driver.board.watch_clients(self._listener)
+            completion = self._driver.requests.watch_clients(self._listener)
             self._watch = self._driver.track(completion, self._accept)
             if self._watch.request_id:
                 return

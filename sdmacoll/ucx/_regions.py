@@ -115,7 +115,7 @@ class Regions:
             tag = numbered(connection.receive_tag, "data", number)
             if part is None:
                 await self._inbox.peek(tag)
-                connection.driver.board.discard(tag)
+                connection.driver.requests.discard(tag)
             else:
                 await self._inbox.exactly(tag, part, "the data of a remote-memory request")
         elif verb != "get" and part is not None:

@@ -60,6 +60,19 @@ def collectives_in_clean_up_code(path):
     atexit.register(lambda: Solver(comm, "handler") and None)
 
 
+def puts_before_an_inherited_call():
+    comm, count = connect("mpi"), 1 << 20
+    with comm.window(count, "i4") as win:
+        if RANK == 0:
+            win.put_signal(values(count, 0), 1)
+            comm.recv(source=1)
+        else:
+            win.wait_signal(0, 1, timeout=20)
+            comm.send(None, 0)
+            say(f"landed: {np.array_equal(win.local, values(count, 0))}")
+        comm.Barrier()
+
+
 def by_status(request):
     while not request.Get_status():
         pass

@@ -22,7 +22,9 @@ import sdmacoll
 from sdmacoll._base.abort import abort
 from sdmacoll._core.runtime import wait
 from sdmacoll._transport.net import ucx
+from sdmacoll._ucx.context import Context
 from sdmacoll._ucx.library import NoUcxError
+from sdmacoll._ucx.worker import Worker
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.data import block, gathered
@@ -214,7 +216,9 @@ def listening_sockets():
     return sum(row[3] == "0A" for row in rows)
 
 
-def chooses():
+def chooses(after=None):
+    if after:  # a UCX of ours, as endpoints start one
+        _worker = Worker(Context(["tag"], {"TLS": "tcp"}))
     WORLD.Barrier()
     before = listening_sockets()
     with sdmacoll.Comm(WORLD) as comm:

@@ -32,10 +32,10 @@ def compare_with_mpi(comm, name, turn, allocate=np.zeros):
     assert np.array_equal(ours, theirs)
 
 
-def has_settled(comm, question, trials=None):
+def has_settled(comm, question, autotuner=None):
     """On some rank. Oversubscribed ones make no such trial."""
     queues = comm._connected().queues
-    settled = (trials or queues.collectives.trials).settled()
+    settled = (autotuner or queues.collectives.autotuner).settled()
     return bool(comm.allreduce(question in settled)) != queues.machine.oversubscribed
 
 

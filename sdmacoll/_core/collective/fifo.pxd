@@ -11,7 +11,7 @@ cdef enum Phase:
     IDLE
     HANDSHAKE
     BODY
-    RELAYING    # this and the next count their own moves
+    IN_SCHEDULE    # this and the next count their own moves
     ON_THE_GPU
 
 

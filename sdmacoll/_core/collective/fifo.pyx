@@ -114,7 +114,7 @@ cdef class CollectiveQueue(ProgressQueue):
                 self.open(<Arguments>queued.arguments)
             elif self.need.word != NULL and not holds(self.need):
                 return False
-            store_system(&self.moves, self.moves + (self.phase < RELAYING))
+            store_system(&self.moves, self.moves + (self.phase < IN_SCHEDULE))
             self.need.word = NULL
             outcome = self.step(most)
             self.polls = outcome == WAITING and self.phase == ON_THE_GPU

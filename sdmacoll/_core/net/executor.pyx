@@ -23,7 +23,7 @@ from ..call.operation cimport (
 from ..call.signatures cimport merged
 from ..collective.call_log cimport MOST_UNCHECKED, CallLog, SharedLog, record
 from ..collective.fifo cimport (
-    DISAGREED, DONE, FAULT, IDLE, LONG_COPY, ON_THE_GPU, RELAYING, WAITING, CollectiveQueue,
+    DISAGREED, DONE, FAULT, IDLE, IN_SCHEDULE, LONG_COPY, ON_THE_GPU, WAITING, CollectiveQueue,
     Outcome, signature_mismatch)
 from ..gpu.program cimport Program, offer_of
 from ..p2p.channels cimport Channels, channels_bytes, next_arrival
@@ -48,7 +48,7 @@ cdef enum:
     MOST_ASKED = 64  # up to this many ranks, a stalled one finds out where all of them are
 
 cdef double LONG_STALL = 1.0
-# A rank that never waits still polls this often, so that the progress thread leaves it its core.
+# A rank that never waits still polls this often, so that the worker's thread leaves it its core.
 cdef double POLL_GAP = 300e-6
 
 
@@ -116,7 +116,7 @@ cdef class NetExecutor(CollectiveQueue):
         return MOVING if self.outcome == LONG_COPY else OVER
 
     cdef bint is_intra_node(self) noexcept nogil:
-        return self.phase == RELAYING and self.messenger.is_intra_node()
+        return self.phase == IN_SCHEDULE and self.messenger.is_intra_node()
 
     cdef bint has_moved(self) noexcept:
         cdef u64 before = self.moves_seen
@@ -140,7 +140,7 @@ cdef class NetExecutor(CollectiveQueue):
         cdef const Call* call = &arguments.call
         cdef bint on_host = call.memory_type == ON_HOST
         record(self.log, call)
-        self.call, self.phase, self.route, self.has_written = call, RELAYING, EAGER, False
+        self.call, self.phase, self.route, self.has_written = call, IN_SCHEDULE, EAGER, False
         self.tag = mix(self.log.digest, self.log.sequence) >> 33
         self.areas[<int>INPUT] = <char*>arguments.send.address
         self.areas[<int>OUTPUT] = <char*>arguments.recv.address
@@ -271,7 +271,7 @@ cdef class NetExecutor(CollectiveQueue):
         return True
 
     cdef inline void hasten(self) noexcept nogil:
-        """Answer any offers first, so that peers need not wait for a long computation here."""
+        """Answer any RTS first, so that peers need not wait for a long computation here."""
         if self.messenger.unfinished and self.schedule.call.largest >= GIL_FREE_BYTES:
             self.team.transport.progress_inline()
             self.messenger.advance(kWhole)
@@ -283,9 +283,9 @@ cdef class NetExecutor(CollectiveQueue):
             fan_out(&target, 1, streamed, self.operands[0], move.nbytes)
         else:
             work = LocalReduce(sources=self.operands.data(), targets=&target, elements=move.nbytes,
-                        source_count=self.operands.size(), target_count=1, streamed=0,
-                        ranks=self.team.size, from_partials=move.from_partials,
-                        to_partials=move.to_partials)
+                               source_count=self.operands.size(), target_count=1, streamed=0,
+                               ranks=self.team.size, from_partials=move.from_partials,
+                               to_partials=move.to_partials)
             reduce(self.call.reduction, &work)
         self.operands.clear()
 
@@ -380,7 +380,7 @@ cdef class NetExecutor(CollectiveQueue):
         cdef vector[int] ranks
         cdef size_t index
         hold(self)
-        if self.phase == RELAYING:
+        if self.phase == IN_SCHEDULE:
             for index in range(self.message_count):
                 if not self.messages[index].job.done and not self.has_news(&self.messages[index]):
                     ranks.push_back(self.messages[index].peer)
@@ -400,20 +400,20 @@ cdef class NetExecutor(CollectiveQueue):
         release(self)
         return 0 < since <= now() - min(LONG_STALL, self.team.timeout / 2)
 
-    cdef bint is_relaying(self) noexcept:
+    cdef bint is_in_schedule(self) noexcept:
         hold(self)
-        cdef bint answer = self.phase == RELAYING
+        cdef bint answer = self.phase == IN_SCHEDULE
         release(self)
         return answer
 
     cdef list suspects(self):
         """The ranks that it waits for may themselves be waiting for others."""
-        if self.is_relaying() and self.team.size <= MOST_ASKED:
+        if self.is_in_schedule() and self.team.size <= MOST_ASKED:
             return [peer for peer in range(self.team.size) if peer != self.team.rank]
         return self.lacking()
 
     cdef object trouble(self):
-        if self.team.refusal is None and self.is_relaying():
+        if self.team.refusal is None and self.is_in_schedule():
             for peer in self.lacking():
                 if self.log.first_difference(peer) is not None:
                     return self.mismatch_error(peer)
@@ -425,7 +425,7 @@ cdef class NetExecutor(CollectiveQueue):
     cdef str explain(self):
         late = [peer for peer in self.suspects()
                 if self.log.sequence_of(peer) < self.log.sequence_of(self.team.rank)]
-        if not self.is_relaying() or not late:
+        if not self.is_in_schedule() or not late:
             return CollectiveQueue.explain(self)
         return self.waiting_for(sorted({*late, *self.lacking()}))
 

@@ -16,7 +16,7 @@ cdef enum EnvelopeKind:
     WHOLE     # a message with all its bytes
     RTS     # a message whose bytes stay with the sender until it is matched
     CTS     # the receiver asks the sender to deliver from `start` on
-    FRAGMENT  # the next bytes for a grant that has no place
+    FRAGMENT  # the next bytes for a CTS that has no place
     TAKEN     # the receiver has read its share
     PUSHED    # the sender has written its share
 
@@ -33,7 +33,7 @@ cdef struct Rendezvous:
     u64 id  # the sender's number for the message
     u64 place
     u64 start
-    u64 total  # of a grant for one round of several
+    u64 total  # of a CTS for one round of several
 
 
 cdef union Content:
@@ -91,7 +91,7 @@ cdef class Channels:
     cdef bint send(self, int peer, Envelope* envelope, const char* payload) noexcept nogil
     cdef void put_from_image(self, int peer, u64 slot, u64 position, u64 nbytes) noexcept nogil
     cdef void put_off_node(self, int peer, u64 slot, u64 position, const Envelope* envelope,
-                      const char* payload) noexcept nogil
+                           const char* payload) noexcept nogil
     cdef const char* payload_of(self, int peer, const Envelope* envelope) noexcept nogil
     cdef void consume(self, int peer, const Envelope* envelope) noexcept nogil
     cdef void give_back(self, int peer, Resource resource, u64 amount) noexcept nogil

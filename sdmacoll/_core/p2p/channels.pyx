@@ -24,9 +24,9 @@ cdef enum:
     SMALLEST_RING = 16 << 10
     LARGEST_RING = 128 << 10
     ALL_RINGS = 1 << 20  # for each rank, while rings are above the smallest size
-    # A grant costs more across a network, and an off-node rank's ring takes no memory until it is
-    # used.
-    FAR_FACTOR = 8
+    # A rendezvous costs more across a network, and an off-node rank's ring takes no memory until it
+    # is used.
+    OFF_NODE_FACTOR = 8
 
 
 cdef u64 ring_size(int size, int factor=1) noexcept:
@@ -79,7 +79,7 @@ cdef class Channels:
 
     def __init__(self, machine, Transport transport, segment,
                  str noun="p2p side of the communicator", u64 notice_bytes=0):
-        cdef u64 off_node_ring = ring_size(transport.size, FAR_FACTOR)
+        cdef u64 off_node_ring = ring_size(transport.size, OFF_NODE_FACTOR)
         self.team = Team(noun, machine, transport, segment, SIGNALS, rings_receiver=True,
                          notice_bytes=notice_bytes, box_payload=off_node_ring)
         cdef int size = self.team.seated, peer
@@ -164,7 +164,7 @@ cdef class Channels:
         self.run_plan()
 
     cdef void put_off_node(self, int peer, u64 slot, u64 position, const Envelope* envelope,
-                      const char* payload) noexcept nogil:
+                           const char* payload) noexcept nogil:
         cdef Link* link = &self.team.links[peer]
         cdef Link* own = &self.team.links[self.team.rank]
         cdef u64 nbytes = carried(envelope)

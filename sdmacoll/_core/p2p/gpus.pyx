@@ -62,7 +62,7 @@ cdef bint accept(Channels channels, Message* message) noexcept nogil:
     return True
 
 
-cdef bint grant(Channels channels, Message* message) noexcept nogil:
+cdef bint send_cts(Channels channels, Message* message) noexcept nogil:
     """Returns False if the channel has no room."""
     cdef Envelope envelope
     cdef u64 end = message.wanted

@@ -35,7 +35,7 @@ cdef struct Message:
     u64 length       # of the message, once matched
     bint helps       # a send whose thread waits for nothing else
     bint needs_network
-    bint committed   # it has been matched or offered, and cannot be taken back
+    bint committed   # it has been matched or announced, and cannot be taken back
     Route route
     unsigned short note  # goes from the sender to the receiver
     u64 signature    # of this side's buffer

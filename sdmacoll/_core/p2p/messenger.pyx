@@ -1,6 +1,6 @@
 """Matches messages as MPI does, and takes each to its end. The queue's lock guards all of it.
 
-A short message is sent whole while the receiver's backlog has room for it. Any other is offered,
+A short message is sent whole while the receiver's backlog has room for it. Any other gets an RTS,
 and stays with its sender. So memory is bounded, and yet no message holds up those behind it.
 """
 
@@ -21,8 +21,8 @@ from .channels cimport (
     BACKLOG, CTS, ENVELOPES, RING, RTS, SLOTS, TAKEN, WHOLE, Channel, backlog_cost, next_arrival)
 from .message cimport ANY, EXACT, LENIENT, NOBODY, PIECE, PROBING, RECEIVING, SENDING
 from .rendezvous cimport (
-    FAILED, LONG_COPY, NOT_READY, RESTING, UNMAPPABLE, WORKED, Work, accept, has_work, hear, offer,
-    work)
+    FAILED, LONG_COPY, NOT_READY, RESTING, UNMAPPABLE, WORKED, Work, accept, has_work, hear,
+    send_rts, work)
 
 from ..._base.errors import Error
 
@@ -134,7 +134,7 @@ cdef class Messenger(ProgressQueue):
         finish(&message.job)
 
     cdef inline bint announce(self, Message* message) noexcept nogil:
-        """Send it whole, or offer it. Returns False if the channel has no room."""
+        """Send it whole, or send its RTS. Returns False if the channel has no room."""
         cdef Envelope envelope
         cdef Channel* channel = &self.channels.ends[message.peer]
         cdef u64 cost = backlog_cost(message.nbytes)
@@ -153,7 +153,7 @@ cdef class Messenger(ProgressQueue):
         if not self.channels.has_room(message.peer, ENVELOPES, 1):
             return False
         message.id = self.last_id + 1
-        if not offer(self.channels, message):
+        if not send_rts(self.channels, message):
             store_system(&self.halted, True)
             return False
         self.last_id += 1

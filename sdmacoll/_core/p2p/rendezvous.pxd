@@ -13,8 +13,8 @@ cdef enum Work:
     FAILED      # in the GPU's runtime, or for want of memory
 
 
-cdef bint offer(Channels channels, Message* message) noexcept nogil
-cdef bint accept(Channels channels, Message* message, const Envelope* offer) noexcept nogil
+cdef bint send_rts(Channels channels, Message* message) noexcept nogil
+cdef bint accept(Channels channels, Message* message, const Envelope* rts) noexcept nogil
 cdef void hear(Message* message, const Envelope* envelope, const char* payload) noexcept nogil
 cdef Work work(Channels channels, Message* message, u64 most) noexcept nogil
 cdef bint is_arriving(Channels channels, Message* message) noexcept nogil

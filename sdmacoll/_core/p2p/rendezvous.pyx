@@ -1,4 +1,5 @@
-"""Moves a message that was offered rather than sent whole. The receiver chooses the route."""
+"""Moves a message that was announced by an RTS, and not sent whole. The receiver chooses the
+route."""
 
 from ..._base.lines cimport CACHE_LINE
 from ..._base.native cimport holds, kGet, kPut, kWhole, load_system
@@ -37,7 +38,7 @@ cdef inline void name_buffer(Channels channels, const Message* message,
     envelope.content.rendezvous.place = offset if offset else message.address
 
 
-cdef bint offer(Channels channels, Message* message) noexcept nogil:
+cdef bint send_rts(Channels channels, Message* message) noexcept nogil:
     """The channel has room. Returns False if there is no memory for it."""
     cdef Envelope envelope
     envelope.kind, envelope.tag, envelope.nbytes = RTS, message.tag, message.nbytes
@@ -97,28 +98,28 @@ cdef bint is_arriving(Channels channels, Message* message) noexcept nogil:
     return now() < message.overdue_at
 
 
-cdef bint accept(Channels channels, Message* message, const Envelope* offer) noexcept nogil:
+cdef bint accept(Channels channels, Message* message, const Envelope* rts) noexcept nogil:
     """Returns False if there is no memory for it."""
     message.wanted = min(message.length, message.nbytes)
-    message.id = offer.content.rendezvous.id
+    message.id = rts.content.rendezvous.id
     if message.gpu_address and message.wanted:
-        if offer.flags & IN_GPU and gpus.accept(channels, message):
+        if rts.flags & IN_GPU and gpus.accept(channels, message):
             return True
         if not gpus.receive_on_host(message):
             return False
-    if offer.flags & BULK:
-        return open_bulk(channels, message, offer.content.rendezvous.place, message.length)
+    if rts.flags & BULK:
+        return open_bulk(channels, message, rts.content.rendezvous.place, message.length)
     cdef const Abilities* can = &channels.team.transport.abilities
-    cdef bint send_mapped = offer.flags & MAPPED, recv_mapped = heap_offset(channels, message) != 0
-    cdef bint are_runs = not (offer.flags & TYPED or is_typed(message.address))
+    cdef bint send_mapped = rts.flags & MAPPED, recv_mapped = heap_offset(channels, message) != 0
+    cdef bint are_runs = not (rts.flags & TYPED or is_typed(message.address))
     cdef bint can_pull = can.pull and (send_mapped or (can.any_memory and are_runs))
     cdef bint can_push = recv_mapped or (can.any_memory and are_runs)
-    message.place, message.mapped = offer.content.rendezvous.place, send_mapped
-    if offer.flags & IN_GPU:
+    message.place, message.mapped = rts.content.rendezvous.place, send_mapped
+    if rts.flags & IN_GPU:
         can_pull = can_push = False
     if message.wanted == 0:
         message.route = PULL
-    elif can_pull and can_push and offer.flags & HELPS and message.wanted >= SMALLEST_SPLIT:
+    elif can_pull and can_push and rts.flags & HELPS and message.wanted >= SMALLEST_SPLIT:
         message.route, message.end = SPLIT, message.wanted // 2 // CACHE_LINE * CACHE_LINE
     elif can_pull and (send_mapped or not recv_mapped):
         message.route, message.end = PULL, message.wanted
@@ -156,7 +157,7 @@ cdef Work work(Channels channels, Message* message, u64 most) noexcept nogil:
     if message.owes_cts and message.between_gpus:
         if not gpus.is_ready(channels, message):
             return NOT_READY
-        if not gpus.grant(channels, message):
+        if not gpus.send_cts(channels, message):
             return NO_ROOM
     elif message.owes_cts:
         envelope.kind, envelope.nbytes = CTS, message.wanted

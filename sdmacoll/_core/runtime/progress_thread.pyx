@@ -262,7 +262,7 @@ cdef bint sweep(Bell** bells, int* count) noexcept nogil:
 
 
 cdef void pass_on_finished() noexcept nogil:
-    """A request's own Wait is cheapest before the completion thread has been, so that gets a
+    """A request's own Wait is cheapest before the completion thread has run, so that gets a
     tick."""
     lock_briefly(&queues.finished_lock)
     cdef bint is_due = not is_empty(&queues.finished) and (

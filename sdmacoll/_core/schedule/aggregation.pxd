@@ -37,7 +37,7 @@ cdef inline bint leads(Schedule schedule) noexcept nogil:
 
 
 cdef inline void move_aggregates(Schedule schedule, Act act, int partner, int first,
-                              int end) noexcept nogil:
+                                 int end) noexcept nogil:
     """Those of the machines from `first` up to `end`."""
     cdef u64 start = schedule.places[schedule.starts[first]]
     add(schedule, act, leader(schedule, partner), Spot(WORK, start),
@@ -53,7 +53,7 @@ cdef inline void move_branch(Schedule schedule, Act act, int partner, int machin
         move_aggregates(schedule, act, partner, machine, machine + 1)
     else:
         move_aggregates(schedule, act, partner, machine_at(&schedule.topology, node, 0),
-                     machine_at(&schedule.topology, node + span, 0))
+                        machine_at(&schedule.topology, node + span, 0))
 
 
 cdef inline void move_own_aggregate(Schedule schedule, bint collects) noexcept nogil:

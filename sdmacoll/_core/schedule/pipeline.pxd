@@ -1,7 +1,7 @@
 # How long data is cut into pieces.
 #
-# A step is a piece for each rail, and it reaches one stage further in each round. The ranks with
-# local rank i are the leaders on rail i.
+# A pipeline step is a piece for each rail, and it reaches one stage further in each round. The
+# ranks with local rank i are the leaders on rail i.
 
 from ..._base.lines cimport CACHE_LINE
 from ..._base.native cimport u64

@@ -40,11 +40,11 @@ cdef inline void broadcast_step(Schedule schedule, u64 step, int stage) noexcept
     for rank in range(call.size):
         if step * schedule.piece < block_bytes(call, rank):
             broadcast_piece(schedule, rank, step,
-                         schedule.topology.local_rank_of[rank] % schedule.topology.rails, stage)
+                            schedule.topology.local_rank_of[rank] % schedule.topology.rails, stage)
 
 
 cdef inline void broadcast_piece(Schedule schedule, int origin, u64 piece, int rail,
-                              int stage) noexcept nogil:
+                                 int stage) noexcept nogil:
     cdef const Topology* topology = &schedule.topology
     cdef u64 done = piece * schedule.piece
     cdef u64 nbytes = min(schedule.piece, block_bytes(schedule.call, origin) - done)

@@ -143,7 +143,7 @@ cdef inline Spot value_at(Schedule schedule, const Piece* piece, int level) noex
 
 
 cdef inline void add_reduce(Schedule schedule, const Piece* piece, bint from_partials,
-                          bint is_last) noexcept nogil:
+                            bint is_last) noexcept nogil:
     cdef Move* move = add(schedule, LOCAL_REDUCE, NOBODY, piece.result if is_last else piece.sum,
                           piece.nbytes // schedule.width)
     move.from_partials, move.to_partials = from_partials, not is_last

@@ -49,7 +49,7 @@ cdef inline u64 partition_chunk(const Abilities* can, int size) noexcept nogil:
 
 
 cdef inline void fill_partition(Plan* plan, const Call* call, const Abilities* can, int peer,
-                           u64 offset, u64 nbytes) noexcept nogil:
+                                u64 offset, u64 nbytes) noexcept nogil:
     """Stage bytes for one peer: in its partition here if it can read that, or else in ours
     there."""
     cdef u64 partition = plan.chunk * plan.depth * (peer if can.pull else call.rank)

@@ -40,7 +40,7 @@ cdef inline Extents implied_extents(const Call* call, int peer, u32 offer) noexc
 
 
 cdef inline u32 personalized_offer(const Call* call, const Abilities* can, u64 outgoing,
-                               bint send_mapped, bint recv_mapped) noexcept nogil:
+                                   bint send_mapped, bint recv_mapped) noexcept nogil:
     cdef bint inline_fits = outgoing <= can.inline_bytes and (can.inline_bytes or not call.largest)
     if call.operation == ALLTOALL or call.operation == ALLTOALLV:
         inline_fits &= not (recv_mapped and call.largest >= can.direct_bytes)

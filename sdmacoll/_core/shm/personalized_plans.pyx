@@ -27,7 +27,7 @@ cdef u32 write_extents(const Call* call, u32 offer, Extents* table) noexcept nog
         if peer != call.rank:
             sent, received = sent_bytes(call, peer), received_bytes(call, peer)
             table[peer] = Extents(sent, packed if offer & INLINE else sent_offset(call, peer),
-                                received, received_offset(call, peer))
+                                  received, received_offset(call, peer))
             packed += sent
             checksum += digest_block(call.rank, peer, sent) - digest_block(peer, call.rank,
                                                                            received)

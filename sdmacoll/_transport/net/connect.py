@@ -31,9 +31,10 @@ def choose_network(boot: Bootstrap, demands_ucx: bool) -> Choice:
                 f"{rank} has {theirs}. Give every rank the same."
             )
     release_memory()
-    reason = "transport='ucx' asks for it" if demands_ucx else f"{settings.NETWORK.name}={wish}"
+    asker = "transport='ucx'" if demands_ucx else f"{settings.NETWORK.name}={wish}"
+    reason = f"{asker} asks for it"
     if wish == "auto" and not all(reasons):
-        reason = f"on rank {reasons.index(None)}, MPI does not use UCX, and UCX has no RDMA device"
+        reason = f"rank {reasons.index(None)}'s MPI does not use UCX, and UCX has no RDMA device"
     elif wish != "mpi":
         try:
             peers = ucx.meet_peers(boot)
@@ -42,7 +43,7 @@ def choose_network(boot: Bootstrap, demands_ucx: bool) -> Choice:
             if demands_ucx:
                 raise
             if wish == "ucx":
-                raise Error(f"{reason} is unusable: {error}. Unset it, to use MPI.") from None
+                raise Error(f"{asker} is unusable: {error}. Set it to mpi or auto.") from None
             reason = str(error)
     return Choice(mpi.network(), mpi.meet_peers(boot), reason)
 

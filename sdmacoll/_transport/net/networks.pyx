@@ -104,7 +104,7 @@ lifecycle.after_fork(_forget_parent)
 cdef class Network:
     cdef int start(self, Net* net, bint with_thread, LockHooks hooks) except -1:
         self.worker = new NetWorker(net, hooks)
-        check(self.worker.start(with_thread), "start its progress thread")
+        check(self.worker.start(with_thread), "start its thread")
         Py_INCREF(self)
         self.worker.call_on_release(on_release)
         running.push_back(self.worker)

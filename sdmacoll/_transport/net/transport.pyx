@@ -37,7 +37,7 @@ cdef int release_now(void* _) noexcept:
 
 
 cdef void release_soon() noexcept nogil:
-    # That needs the GIL, which the progress thread never takes. If Python's queue is full, it is
+    # That needs the GIL, which the worker's thread never takes. If Python's queue is full, it is
     # left to the next release, close or set-up.
     Py_AddPendingCall(release_now, NULL)
 

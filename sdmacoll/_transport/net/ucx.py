@@ -1,6 +1,5 @@
 """Starts UCX, and meets the ranks over it. MPI carries the workers' addresses."""
 
-import functools
 import os
 import threading
 from contextlib import suppress
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from ..._base.bootstrap import Bootstrap
 from ..._ucx.context import Context
-from ..._ucx.library import NoUcxError
+from ..._ucx.library import NoUcxError, was_in_use
 from .networks import UcxNetwork
 
 # The user's UCX_* and SDMACOLL_UCX_* variables win over these.
@@ -49,7 +48,7 @@ def network() -> UcxNetwork:
 
 def why_it_suits() -> str | None:
     """Where there is no reason, UCX would open ports that the job has not, for a slower network."""
-    if _is_used_by_mpi():
+    if was_in_use():
         return "the job's MPI uses it"
     with suppress(OSError, ValueError):
         if any(Path("/sys/class/infiniband").iterdir()):
@@ -61,20 +60,8 @@ def why_it_suits() -> str | None:
     return None
 
 
-@functools.cache
-def _is_used_by_mpi() -> bool:
-    """MPIs load UCX without using it, but only a UCX that is in use has this thread. It is first
-    asked before sdmacoll could have started its own."""
-    names = []
-    for path in Path("/proc/self/task").glob("*/comm"):
-        with suppress(OSError):  # the thread has ended
-            names.append(path.read_text())
-    return "async\n" in names
-
-
 def meet_peers(boot: Bootstrap) -> list[int]:
     """Collective: a handle for each rank's process. All raise SetupError if one has no UCX."""
-    _is_used_by_mpi()
     names = boot.attempt("start UCX", lambda: network().own_name)
     if any(boot.share(not _known.keys() >= set(names))):
         watched, rma = map(boot.share_bytes, network().addresses)

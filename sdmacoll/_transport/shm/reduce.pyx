@@ -92,7 +92,7 @@ cdef char* start_of(cnp.ndarray array, size_t nbytes) except? NULL:
 
 
 def reduce_arrays(reduction, sources, targets, *, int ranks=0, bint from_partials=False,
-                bint to_partials=False, int streamed=0):
+                  bint to_partials=False, int streamed=0):
     """Reduces the bytes of `sources`, from left to right, into each of `targets`.
 
     `reduction` is a pair of op and type. `ranks`, for AVG, defaults to the number of sources.
