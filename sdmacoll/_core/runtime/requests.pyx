@@ -8,7 +8,7 @@ import time
 from cpython.ref cimport Py_INCREF
 
 from ..._base.native cimport back_off, load_system, lock_briefly, store_system, unlock
-from . cimport progress_queue as queues, request_pool, wake_heuristic as wake_heuristic
+from . cimport progress_queue as queues, request_pool, wake_heuristic
 from .chain cimport first, remove
 from .clock cimport now
 from .grequests cimport is_null, make_null
