@@ -20,7 +20,6 @@ from setuptools.modified import newer_group
 NETWORK = ["csrc/host/net_worker.cpp", "csrc/host/net_region.cpp"]
 CPP_SOURCES = {
     "sdmacoll._core.gpu.net_proxy": ["csrc/host/net_proxy.cpp", "csrc/host/decoder.cpp", *NETWORK],
-    "sdmacoll._gpu.proxy_thread": ["csrc/host/decoder.cpp", "csrc/host/proxy_engine.cpp"],
     "sdmacoll._transport.net.networks": [
         *NETWORK,
         "csrc/host/net_mpi.cpp",

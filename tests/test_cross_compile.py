@@ -13,7 +13,7 @@ pytestmark = pytest.mark.full
 
 ZIG = [sys.executable, "-m", "ziglang"]
 FLAGS = ["-std=c++17", "-O2", "-Wall", "-Werror", "-Icsrc/include"]
-PRODUCERS = {"queue_setup", "run_plan", "window"}  # files that must be seen to write to rings
+PRODUCERS = {"queue_setup", "collective", "window"}  # files that must be seen to write to rings
 KERNELS = sorted(ROOT.glob("csrc/kernels/*.cpp"))
 each_file = pytest.mark.parametrize("source", KERNELS, ids=lambda path: path.stem)
 
@@ -41,11 +41,7 @@ def test_kernels_compile_as_hip_and_publish_in_order(tmp_path, source, target):
     text = assembly(tmp_path, source, "-x", "hip", f"--offload-arch={target}")
     assert f"amdhsa--{target}" in text.replace("unknown", "")
     assert re.findall(r"\.amdhsa_kernel (\w+)", text) == kernel_names(source.read_text())
-    if (
-        source.stem == "local_reduce"
-    ):  # its assembler statements are empty, and only keep products apart
-        assert ".amdhsa_private_segment_fixed_size 0" in text
-        return
+    assert set(re.findall(r"\.amdhsa_private_segment_fixed_size (\d+)", text)) == {"0"}
     if source.stem not in PRODUCERS and "ASMSTART" not in text:
         return
     if target == "gfx90a":  # its stores carry no scope
@@ -82,7 +78,7 @@ def test_kernels_compile_with_nvcc_and_publish_in_order(tmp_path, source):
 
 
 @pytest.mark.parametrize(
-    "source", ["copy", "reduce", "software_engine", "proxy_engine", "net_proxy"]
+    "source", ["copy", "reduce", "software_engine", "net_proxy"]
 )
 def test_host_code_compiles_for_arm(tmp_path, source):
     command = [*ZIG, "c++", "-target", "aarch64-linux-gnu", *FLAGS, "-c", f"csrc/host/{source}.cpp"]

@@ -76,9 +76,9 @@ def test_selftest_names_the_faulty_stage(simulate, report, fault, stage, reason)
     assert reason in report()
     assert report().endswith(f"FAIL: {stage}\n")
     assert stages_with("NOT RUN", report())[:3] == HARDWARE_STAGES[2:] or stage == "queue"
-    if stage == "queue":  # the proxy's work is no pass for the hardware
+    if stage == "queue":  # the stores' work is no pass for the hardware
         assert stages_with("NOT RUN", report()) == HARDWARE_STAGES[1:]
-        assert re.search("collectives +PASS .*proxy engine", report())
+        assert re.search("collectives +PASS .*stores engine", report())
 
 
 def test_selftest_finds_wrong_data(simulate, report):
@@ -108,8 +108,8 @@ def test_selftest_ends_when_the_hang_holds_the_gil(simulate, report):
     ("command", "engine", "transport"),
     [
         ("allgather", "auto", "hardware engine"),
-        ("broadcast", "proxy", "proxy engine"),
-        ("p2p", "host", "the host issues the copies"),
+        ("broadcast", "stores", "stores engine"),
+        ("p2p", "auto", "hardware engine"),
     ],
 )
 def test_a_command_takes_the_gpu_and_says_what_ran(simulate, command, engine, transport):
@@ -153,19 +153,19 @@ def test_bench_compares_with_rccl(simulate, tmp_path):
 
 
 def test_info_shows_the_gpus_and_why_an_engine_is_unusable(simulate):
-    output = succeeded(simulate(2, "-m", "sdmacoll.info", kfd_minor=14))
+    output = succeeded(simulate(2, "-m", "sdmacoll.info", kfd_denied=True))
     for line in [
         r"runtime: HIP \d.*libamdhip64",
         r"rank 1: GPU 1, gfx942",
-        r"hardware: not usable: .*1\.14",
-        r"proxy: +usable",
-        r"auto: +uses proxy",
+        r"hardware: not usable: .*Join the group",
+        r"stores: +usable",
+        r"auto: +uses stores",
         "SDMACOLL_ENGINE=auto",
     ]:
         assert re.search(line, output), output
 
 
-@pytest.mark.parametrize("engine", ["hardware", "proxy"])
+@pytest.mark.parametrize("engine", ["hardware", "stores"])
 @pytest.mark.parametrize("path", sorted(ROOT.glob("docs/examples/gpu/*.py")), ids=lambda p: p.stem)
 def test_example_passes_its_own_check(simulate, path, engine):
     output = succeeded(simulate(3, "-m", "mpi4py", path, env={"SDMACOLL_ENGINE": engine}))

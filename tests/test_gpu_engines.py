@@ -1,7 +1,6 @@
-"""The runtime and both engines on the simulated GPU. None of this is a run on a real one."""
+"""The runtime and the SDMA queues on the simulated GPU. None of this is a run on a real one."""
 
 import sys
-import sysconfig
 
 import pytest
 import simulated_gpu
@@ -12,14 +11,7 @@ NATIVE = ROOT / "tests" / "native"
 
 @pytest.fixture(scope="module")
 def builds(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gpu")
-    build(folder, NATIVE / "producer.cpp")
-    return folder
-
-
-def build(folder, source, *flags):
-    command = ["c++", "-std=c++20", "-shared", "-fPIC", "-Icsrc/include", "-Icsrc/host", source]
-    succeeded(run([*command, *flags, "-o", folder / f"{source.stem}.so"]))
+    return tmp_path_factory.mktemp("gpu")
 
 
 @pytest.fixture
@@ -45,11 +37,10 @@ def scenario(builds):
         ("hardware_queues", {"no_engine_mask": True, "arch": "gfx950"}),
         ("hardware_transfers", {}),
         ("deaf_queues_are_passed_over", {}),
-        ("proxy_transfers", {"hardware_queues": 1}),
-        ("a_signal_follows_its_copy_and_rings_the_bell", {"latency_us": 50_000}),
+        ("an_old_driver_chooses_the_engine", {"kfd_minor": 16}),
+        ("a_fused_off_engine_is_passed_over", {"dead_engines": 1 << 2}),
         ("a_graph_capture_is_left_intact", {}),
-        ("proxy_behind_a_kernel", {}),
-        ("proxy_without_kernels", {}),
+        ("the_heap_serves_torchs_allocator", {}),
         ("forked_child", {}),
     ],
 )
@@ -61,38 +52,18 @@ def test_scenario(scenario, name, options):
     ("options", "reason"),
     [
         ({"kfd_denied": True}, "Permission denied. Join the group"),
-        ({"kfd_minor": 16}, r"interface 1\.16.*needs 1\.17\. Upgrade"),
         ({"free_queues": 0}, "no free queue.*run fewer"),
-        ({"doorbells": "dead"}, "doorbell 0x.*signal sent by a kernel did not arrive"),
+        ({"doorbells": "dead"}, "signal sent by a kernel did not arrive .doorbell 0x"),
     ],
-    ids=["permission", "old driver", "no free queue", "dead doorbell"],
+    ids=["permission", "no free queue", "dead doorbell"],
 )
-def test_a_refused_hardware_queue_is_explained_and_leaves_the_proxy(scenario, options, reason):
+def test_a_refused_hardware_queue_is_explained(scenario, options, reason):
     scenario("hardware_refused", reason, **options)
-
-
-@pytest.mark.parametrize(
-    ("kind", "reason"),
-    [
-        ("fence", "not opcode 5"),
-        ("unregistered", "outside registered memory"),
-        ("overrun", "copying 64 bytes"),
-    ],
-)
-def test_a_bad_packet_stops_the_proxy(scenario, kind, reason):
-    scenario("proxy_fault", kind, reason)
 
 
 def test_cuda_contexts_on_a_stand_in_driver(scenario, builds):
     home = simulated_gpu.environment()["ROCM_PATH"]
-    build(builds, NATIVE / "cuda_over_hip.cpp", f"-L{home}/lib", "-lamdhip64")
+    command = ["c++", "-std=c++20", "-shared", "-fPIC", "-Icsrc/include", "-Icsrc/host"]
+    command += [NATIVE / "cuda_over_hip.cpp", f"-L{home}/lib", "-lamdhip64"]
+    succeeded(run([*command, "-o", builds / "cuda_over_hip.so"]))
     scenario("cuda_contexts")
-
-
-@pytest.mark.full
-def test_another_extension_can_call_without_the_gil(scenario, builds):
-    source = builds / "without_gil.cpp"
-    cython = [sys.executable, "-m", "cython", "-3", "--cplus", "-I."]
-    succeeded(run([*cython, NATIVE / "without_gil.pyx", "-o", source]))
-    build(builds, source, f"-I{sysconfig.get_path('include')}")
-    scenario("from_cython")

@@ -12,12 +12,13 @@ full = pytest.mark.full
 
 @pytest.fixture
 def scenario(gpu_job):
-    def play(*arguments, ranks=2, engine="auto", on_rank_1=None, wrapper=(), **options):
+    def play(*arguments, ranks=2, engine="auto", on_rank_1=None, **options):
+        job = {name: options.pop(name) for name in options.keys() - simulated_gpu.OPTIONS.keys()}
         if on_rank_1:
             words = shlex.join(f"{name}={value}" for name, value in on_rank_1.items())
-            wrapper = ["sh", "-c", f'[ "$PMI_RANK" = 1 ] && export {words}; exec "$@"', "sh"]
+            job["wrapper"] = ["sh", "-c", f'[ "$PMI_RANK" = 1 ] && export {words}; exec "$@"', "sh"]
         env = simulated_gpu.environment(**options) | gpu_job | {"SDMACOLL_ENGINE": engine}
-        return mpirun(ranks, JOBS / "gpu_scenarios.py", *arguments, env=env, wrapper=wrapper)
+        return mpirun(ranks, JOBS / "gpu_scenarios.py", *arguments, env=env, **job)
 
     return play
 
@@ -30,26 +31,42 @@ def warnings_in(output):
     ("options", "reason"),
     [
         ({"kfd_denied": True}, "Permission denied. Join the group"),
-        pytest.param({"kfd_minor": 16}, r"interface 1\.16.*needs 1\.17\. Upgrade", marks=full),
+        ({"deaf_to_peers": True}, "copy sent by a kernel delivered wrong data"),
         pytest.param({"free_queues": 0}, "no free queue.*run fewer", marks=full),
         pytest.param({"doorbells": "dead"}, "did not arrive.*sdmacoll.selftest", marks=full),
     ],
-    ids=["permission", "old driver", "no free queue", "dead doorbell"],
+    ids=["permission", "deaf to peers", "no free queue", "dead doorbell"],
 )
-def test_all_ranks_use_the_proxy_if_one_has_no_hardware_queue(scenario, options, reason):
+def test_all_ranks_use_stores_if_one_has_no_hardware_queue(scenario, options, reason):
     output = succeeded(scenario("two_communicators", on_rank_1=simulated_gpu.variables(**options)))
-    assert reports(output, "engines proxy proxy") == [0, 1]
+    assert reports(output, "engines stores stores") == [0, 1]
     [warning] = warnings_in(output)
-    assert re.search(f"rank 1 .*{reason}.*fall back: proxy", warning)
+    assert re.search(f"rank 1 .*{reason}.*fall back: stores", warning)
     assert "comm.Allgather(" in output  # the line that the warning points at
 
 
+@pytest.mark.parametrize(
+    ("engine", "hosts"),
+    [("stores", None), pytest.param("hardware", None, marks=full), ("hardware", "1+1")],
+)
+@pytest.mark.parametrize(
+    ("hazard", "options"),
+    [
+        ("copy to the host", {"one_copy_engine": True}),
+        ("first launch", {"lazy_loading": True}),
+        ("priorities", {}),
+    ],
+)
+def test_a_waiting_kernel_needs_no_call_of_the_runtime(scenario, hazard, options, engine, hosts):
+    job = scenario("goes_on_behind_a_waiting_kernel", hazard, engine=engine, hosts=hosts, **options)
+    assert reports(succeeded(job), f"engine {engine}") == [0, 1]
+
+
 @full
-def test_the_host_issues_the_copies_if_the_proxy_fails_its_test_too(scenario):
-    output = succeeded(scenario("two_communicators", "proxy fails", kfd_denied=True))
-    assert reports(output, "engines host host") == [0, 1]
-    [warning] = warnings_in(output)
-    assert re.search("Permission denied.*rank 1 .*proxy engine.*fall back: the host", warning)
+@pytest.mark.parametrize(("ranks", "hosts"), [(8, None), (16, "8+8")])
+def test_whole_nodes(scenario, ranks, hosts):
+    output = succeeded(scenario("smoke", ranks=ranks, hosts=hosts, deadline=300))
+    assert reports(output, "engine hardware") == list(range(ranks))
 
 
 @pytest.mark.parametrize(
@@ -59,7 +76,7 @@ def test_the_host_issues_the_copies_if_the_proxy_fails_its_test_too(scenario):
         pytest.param(
             "hardware", simulated_gpu.variables(kfd_denied=True), "rank 1 .*Join the", marks=full
         ),
-        pytest.param("auto", {"SDMACOLL_ENGINE": "host"}, "Mismatch.*SDMACOLL_ENGINE", marks=full),
+        pytest.param("auto", {"SDMACOLL_ENGINE": "stores"}, "Mismatch.*SDMACOLL_ENGINE", marks=full),
     ],
     ids=["no IPC", "engine insisted on", "engines differ"],
 )
@@ -74,7 +91,7 @@ def test_ranks_may_share_a_gpu_but_each_keeps_to_one(scenario):
     assert not warnings_in(output)
 
 
-@pytest.mark.parametrize("engine", ["hardware", pytest.param("proxy", marks=full)])
+@pytest.mark.parametrize("engine", ["hardware", pytest.param("stores", marks=full)])
 def test_calls_that_ranks_start_in_different_orders_on_one_hardware_queue(scenario, engine):
     output = succeeded(scenario("crossed_orders", engine=engine, hardware_queues=1))
     assert reports(output, "finished") == [0, 1]
@@ -88,7 +105,7 @@ def test_tensors_need_no_cupy(scenario):
     ("how", "engine", "reason"),
     [
         ("kill", "hardware", "was killed"),
-        pytest.param("raise", "proxy", "exited with KeyError: 'no such sample'", marks=full),
+        pytest.param("raise", "stores", "exited with KeyError: 'no such sample'", marks=full),
         pytest.param("exit", "hardware", "(?:exited|dropped its last reference)", marks=full),
     ],
 )
@@ -100,7 +117,7 @@ def test_kernels_that_wait_for_a_rank_that_goes_end_and_say_why(scenario, how, e
 
 
 @pytest.mark.parametrize(
-    ("how", "engine"), [("plain", "hardware"), pytest.param("finalize", "proxy", marks=full)]
+    ("how", "engine"), [("plain", "hardware"), pytest.param("finalize", "stores", marks=full)]
 )
 def test_exit_with_work_pending_is_clean(scenario, how, engine):
     output = succeeded(scenario("untidy_exit", how, engine=engine))
@@ -113,7 +130,7 @@ def test_a_forked_child_can_neither_use_nor_harm_its_parent(scenario):
 
 @pytest.mark.matrix
 @pytest.mark.xdist_group("gibibytes")
-@pytest.mark.parametrize("engine", ["hardware", "proxy"])
+@pytest.mark.parametrize("engine", ["hardware", "stores"])
 def test_sizes_past_two_gibibytes_and_past_a_packet(scenario, engine):
     assert reports(succeeded(scenario("huge_sizes", engine=engine)), "exact") == [0, 1]
 
@@ -130,13 +147,6 @@ def test_each_byte_enters_each_machine_once(gpu_job, hosts):
     env = {"SDMACOLL_GPU_STAGING": "8M"}
     output = succeeded(across_hosts(gpu_job, hosts, "crosses_once", env=env, interleave=True))
     assert len(reports(output, "exact")) == sum(map(int, hosts.split("+")))
-
-
-@full
-def test_ucx_puts_straight_into_gpu_memory_that_it_can_reach(gpu_job):
-    env = {"SDMACOLL_GPU_STAGING": "16M"} | simulated_gpu.variables(host_visible=True)
-    output = succeeded(across_hosts(gpu_job, "2+2", "goes_directly", env=env))
-    assert reports(output, "exact") == [0, 1, 2, 3]
 
 
 @full

@@ -68,6 +68,14 @@ def test_general_engines_serve_what_is_not_xgmi():
         topology.engines_between(node(), node(1))
 
 
+def test_gfx90a_keeps_engine_0_for_the_host_and_uses_all_its_link_engines():
+    over_pcie = node(links={1: Link(False, 0b11)}, target=topology.GFX90A)
+    assert topology.engines_between(over_pcie, node(1)) == [1]
+    links = {peer: Link(True, 0) for peer in (1, 2, 3)}
+    source = node(links=links, target=topology.GFX90A, xgmi_engines=3)
+    assert {topology.engines_between(source, node(peer))[0] for peer in links} == {2, 3, 4}
+
+
 def test_the_first_four_queues_of_odd_engines_are_deaf():
     for engine in range(16):
         for queue in range(8):

@@ -66,23 +66,21 @@ JOBS = [  # ranks, MPI, paths, and keywords
 ]
 BRIEF = "(every_threshold and first) or (mpi4py and 1) or lands_before or replayed_with or computes"
 BRIEF += " or long_reductions"
-CORNERS = "gpu_streams or gpu_memory or each_route"
 THROUGH_HOST = "buffer_forms or windows or each_route or (mpi4pys_results and 0)"
 SIMULATED_JOBS = [  # ranks, engine, paths, and keywords for the tests
     pytest.param(2, "hardware", "gpu", "", id="2-hardware"),
-    pytest.param(3, "proxy", "gpu", f"not ({BRIEF})", id="3-proxy-rest", marks=matrix),
-    pytest.param(3, "proxy", "gpu", BRIEF, id="3-proxy-brief"),
-    pytest.param(4, "hardware", "gpu", BRIEF, id="4-hardware-brief", marks=matrix),
-    pytest.param(2, "host", "gpu", f"{BRIEF} or {CORNERS}", id="2-host-brief", marks=matrix),
-    pytest.param(2, "host", "shm", THROUGH_HOST, id="2-through-host-memory", marks=matrix),
+    pytest.param(3, "stores", "gpu", f"not ({BRIEF})", id="3-stores-rest", marks=matrix),
+    pytest.param(3, "stores", "gpu", BRIEF, id="3-stores-brief"),
+    pytest.param(4, "hardware", "gpu", "", id="4-hardware", marks=matrix),
+    pytest.param(4, "hardware", "gpu", BRIEF, id="4-hardware-brief", marks=full),
+    pytest.param(2, "stores", "shm", THROUGH_HOST, id="2-through-host-memory", marks=matrix),
 ]
-FAR = "lands_before or training_step or long_reductions or (mpi4py and 1)"
-FAR_GPU_JOBS = [  # placement, network, engine, and keywords for the tests
+OFF_NODE = "lands_before or training_step or long_reductions or (mpi4py and 1)"
+OFF_NODE_GPU_JOBS = [  # placement, network, engine, and keywords for the tests
     pytest.param("2+2", "ucx", "hardware", "", id="2+2-ucx-hardware", marks=matrix),
     pytest.param("2+2", "mpi", "hardware", "", id="2+2-mpi-hardware", marks=matrix),
-    pytest.param("2+2", "mpi", "hardware", FAR, id="2+2-mpi-hardware-brief"),
-    pytest.param("3+1", "ucx", "proxy", FAR, id="3+1-ucx-proxy-brief", marks=full),
-    pytest.param("2+2", "ucx", "host", f"{FAR} or test_windows", id="2+2-host-brief", marks=matrix),
+    pytest.param("2+2", "mpi", "hardware", OFF_NODE, id="2+2-mpi-hardware-brief"),
+    pytest.param("3+1", "ucx", "stores", OFF_NODE, id="3+1-ucx-stores-brief", marks=full),
 ]
 
 
@@ -123,7 +121,7 @@ def test_suite_on_the_simulated_gpu(suite, gpu_job, ranks, engine, paths, keywor
     suite(ranks, "-k", keywords, env=env)
 
 
-@pytest.mark.parametrize(("placement", "network", "engine", "keywords"), FAR_GPU_JOBS)
+@pytest.mark.parametrize(("placement", "network", "engine", "keywords"), OFF_NODE_GPU_JOBS)
 def test_suite_on_simulated_gpus_across_hosts(suite, gpu_job, placement, network, engine, keywords):
     ranks, _, options = PLACEMENTS[placement]
     env = simulated_gpu.environment() | gpu_job | NETWORKS[network]

@@ -1,4 +1,4 @@
-"""The packets, the ring producer and the host's engines, through tests/native and sanitizers."""
+"""The packets, the ring producer and the software engine, through tests/native and sanitizers."""
 
 import functools
 import os
@@ -27,8 +27,7 @@ SANITIZERS = {
     "thread": ["-fsanitize=thread"],
     "none": ["-O2"],
 }
-ENGINES = {"ring_cases": "software", "packet_fuzz": "software", "proxy_cases": "proxy"}
-THREADED = ["wrap_around", "full_ring", "concurrent_producers", "kernel_entry_point"]
+THREADED = ["wrap_around", "full_ring", "concurrent_producers", "collective_kernel"]
 SERIAL = [
     "transfer_longer_than_the_ring",
     "copies_are_unordered_until_a_barrier",
@@ -53,10 +52,9 @@ def native(tmp_path_factory):
         return output
 
     def execute(sanitizer, program, *arguments, **options):
-        sources = [f"tests/native/{program}", "csrc/host/decoder"]
-        sources.append(f"csrc/host/{ENGINES[program]}_engine")
+        sources = [f"tests/native/{program}", "csrc/host/decoder", "csrc/host/software_engine"]
         objects = [make(sanitizer, "-c", f"{source}.cpp") for source in sources]
-        linked = make(sanitizer, *objects, "-Wl,--wrap=dlsym")
+        linked = make(sanitizer, *objects)
         # Leak detection needs ptrace, which containers may forbid.
         return run([linked, *arguments], env={"ASAN_OPTIONS": "detect_leaks=0"}, **options)
 
@@ -84,11 +82,6 @@ def test_golden_packets(native):
 )
 def test_case(native, sanitizer, name):
     assert finished(native(sanitizer, "ring_cases", name, deadline=200))
-
-
-@pytest.mark.parametrize("sanitizer", ["thread", pytest.param("address", marks=pytest.mark.matrix)])
-def test_the_proxy_with_concurrent_producers(native, sanitizer):
-    assert finished(native(sanitizer, "proxy_cases", deadline=200))
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,26 @@ def calls_of_every_kind(size, generator):
     return calls
 
 
-@pytest.mark.parametrize("machines", range(1, 21))
+@pytest.mark.parametrize("groups", [[1], [2], [3], [8], [2, 2], [3, 1, 2], [8] * 4], ids=str)
+@pytest.mark.parametrize("staging", [16 << 20, 128 << 20])
+def test_every_call_on_gpus(groups, staging):
+    generator, machine_of = random.Random(staging + sum(groups)), placement(groups)
+    checker = ScheduleChecker(machine_of, gpu_staging=staging)
+    calls = calls_of_every_kind(len(machine_of), generator)
+    for call in calls if len(machine_of) <= 16 else generator.sample(calls, 8):
+        checker.run(call, generator.choice(["float16", "float32", "float64"]))
+
+
+@pytest.mark.parametrize("nbytes", [8, 1 << 20, 256 << 20])
+def test_a_gpu_of_four_nodes_of_eight_talks_to_nine_in_an_allreduce(nbytes):
+    checker, peers = ScheduleChecker(placement([8] * 4), gpu_staging=128 << 20), defaultdict(set)
+    for sender, receiver, *_ in checker.run(allreduce(32, nbytes)).messages:
+        peers[sender].add(receiver)
+        peers[receiver].add(sender)
+    assert max(map(len, peers.values())) == 9
+
+
+@pytest.mark.parametrize("machines", range(2, 21))
 def test_every_call_on_every_count_of_machines(machines):
     generator = random.Random(machines)
     uneven = [generator.randint(1, 3) for _ in range(machines)]
@@ -177,8 +196,11 @@ def dropping(act):
     return sabotage
 
 
+FIELDS = "act peer area offset nbytes from_partials to_partials is_operand landing".split()  # noqa: SIM905
+
+
 def adding(field, amount, act, which=-1):
-    index = ["act", "peer", "area", "offset", "nbytes", "from_partials", "to_partials"].index(field)
+    index = FIELDS.index(field)
 
     def sabotage(rank, rounds):
         if rank == 0:
@@ -225,6 +247,8 @@ BARRIER, SWAP = call_of(Operation.BARRIER, [0] * SIZE), personalized(Operation.A
         (allreduce(SIZE, LONG), adding("offset", 16 << 20, RECEIVE, 0), "out of bounds"),
         (allreduce(SIZE, 8), swapping_operands, "wrong order"),
         (allreduce(SIZE, 8), adding("to_partials", -1, LOCAL_REDUCE, 0), "misplaced"),
+        (SWAP, adding("landing", 4, SEND), "misplaced"),
+        (allgather(SIZE, 8), adding("is_operand", 1, RECEIVE, 0), "misplaced"),
         (BARRIER, leaving_at_once, "early"),
     ],
 )

@@ -30,22 +30,12 @@ struct Peer {
   int rank;
 };
 
-// Memory that is registered for one sender's put.
-struct Registration {
-  void* memory;
-  void* key;
-  size_t key_bytes;
-};
-
 // An operation returns a request for `Net::settle`, or null if it is over.
 class Rma {
  public:
   virtual bool connect(Peer& peer) = 0;  // false if the peer has failed
   virtual void* unpack_key(Peer& peer, const void* packed) = 0;
   virtual void destroy_key(void* key) = 0;
-  virtual bool register_memory(u64 address, u64 bytes,
-                               Registration* registration) = 0;  // these two need no lock
-  virtual void take_back(Registration* registration) = 0;
   virtual void* put(Peer& peer, const void* local, u64 bytes, u64 remote, void* key) = 0;
   virtual void* get(Peer& peer, void* local, u64 bytes, u64 remote, void* key) = 0;
   virtual void* atomic(Peer& peer, int operation, u64 width, const u64* operand, u64* reply,

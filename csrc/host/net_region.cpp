@@ -98,11 +98,11 @@ Condition NetRegion::atomic(int rank, int operation, u64 place, u64 width, u64 o
   Contact& to = contact(rank);
   to.operand = operand;
   to.reply = reply;
-  enqueue(to, to.pushes,
+  enqueue(to, to.atomics,
           {Operation::kAtomic, static_cast<u64>(operation), to.window + (place & ~kInWindow), width,
            window_key(to)});
-  enqueue(to, to.pushes, {Operation::kFinish, ++to.pushes.issued});
-  return {&to.pushes.completed, to.pushes.issued};
+  enqueue(to, to.atomics, {Operation::kFinish, ++to.atomics.issued});
+  return {&to.atomics.completed, to.atomics.issued};
 }
 
 u64 NetRegion::atomic_reply(int rank) {
@@ -110,27 +110,8 @@ u64 NetRegion::atomic_reply(int rank) {
   return contact(rank).reply;
 }
 
-Condition NetRegion::push(int rank, u64 source, u64 address, u64 bytes, const void* packed) {
-  const Guard guard(worker_);
-  Contact& to = contact(rank);
-  void* const key = worker_.rma->unpack_key(*to.peer, packed);
-  enqueue(to, to.pushes, {Operation::kPut, source, address, bytes, key});
-  enqueue(to, to.pushes, {Operation::kFinish, ++to.pushes.issued, 0, 0, key});
-  return {&to.pushes.completed, to.pushes.issued};
-}
-
 Bulk* NetRegion::open_bulk(int rank, bool is_send, u64 tag, size_t scratch_bytes) {
   return worker_.open_bulk(*peers_[rank], layout_.bell, is_send, tag, scratch_bytes);
-}
-
-bool NetRegion::register_memory(u64 address, u64 bytes, Registration* registration) {
-  worker_.rma_users += worker_.rma->register_memory(address, bytes, registration);
-  return registration->memory;
-}
-
-void NetRegion::take_back(Registration* registration) {
-  worker_.rma->take_back(registration);
-  --worker_.rma_users;
 }
 
 void NetRegion::enqueue(Contact& to, Stream& stream, Operation operation) {
@@ -239,7 +220,7 @@ void NetRegion::serve(const ActiveMessage& am, const char* body) {
     --from.ordered.replies;
   } else if (am.kind == kUpdateReply) {
     from.reply = am.word;
-    --from.pushes.replies;
+    --from.atomics.replies;
   } else if (am.kind == kRead) {
     const ActiveMessage reply{0, 0, id_, kReadReply, rank_, am.word, {}, {u32(am.places[1])}};
     const char* const source = locate(am.places[0], am.places[1]);
@@ -425,8 +406,8 @@ bool NetRegion::work(bool& moved) {
   for (const ActiveMessage& question : std::exchange(questions_, {})) answer(question);
   for (size_t i = working_.size(); i--;) {
     Contact& to = *working_[i];
-    if (pump(to, to.ordered) | pump(to, to.pushes)) moved = true;
-    to.is_listed = !(to.ordered.is_idle() && to.pushes.is_idle());
+    if (pump(to, to.ordered) | pump(to, to.atomics)) moved = true;
+    to.is_listed = !(to.ordered.is_idle() && to.atomics.is_idle());
     if (!to.is_listed) working_.erase(working_.begin() + i);
   }
   if (is_leaving_ && working_.empty() && children_gone_ == children().size()) {

@@ -52,15 +52,11 @@ class NetRegion {
   // Each of these returns what holds once the operation is complete. It never does if that failed.
   Condition quiet(int rank);
   Condition atomic(int rank, int operation, u64 place, u64 width, u64 operand, u64 reply);
-  Condition push(int rank, u64 source, u64 address, u64 bytes,
-                 const void* key);  // to a registration
   u64 atomic_reply(int rank);
 
   Bulk* open_bulk(int rank, bool is_send, u64 tag, size_t scratch_bytes);
   // A bulk send cannot be cancelled. Before its buffer may change, its receiver gets our status.
   void withdraw_bulks();
-  bool register_memory(u64 address, u64 bytes, Registration* registration);
-  void take_back(Registration* registration);
 
   // Asks for a fresh mirror of the rank's status, now and then, and says what is known so far.
   Standing inquire(int rank, double longest_silence);
@@ -132,7 +128,7 @@ class NetRegion {
     std::string packed_key;
     void* key;
     Stream ordered;
-    Stream pushes;  // apart, so that no active message waits for them
+    Stream atomics;  // apart, so that no active message waits for them
     u64 last_am, last_quiet;
     u64 operand, reply;
     double asked_at, inquired_at, silence;

@@ -102,26 +102,6 @@ void* UcxNet::unpack_key(Peer& peer, const void* packed) {
   return key;
 }
 
-bool UcxNet::register_memory(u64 address, u64 bytes, Registration* registration) {
-  const MemoryParams params{UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
-                            reinterpret_cast<void*>(address), bytes, 0};
-  *registration = {};
-  if (ucp_.ucp_mem_map(context_, &params, &registration->memory) != UCS_OK) {
-    registration->memory = nullptr;
-  } else if (ucp_.ucp_rkey_pack(context_, registration->memory, &registration->key,
-                                &registration->key_bytes)) {
-    registration->key = nullptr;
-    take_back(registration);
-  }
-  return registration->memory;
-}
-
-void UcxNet::take_back(Registration* registration) {
-  if (registration->key) ucp_.ucp_rkey_buffer_release(registration->key);
-  ucp_.ucp_mem_unmap(context_, registration->memory);
-  *registration = {};
-}
-
 void* UcxNet::put(Peer& peer, const void* local, u64 bytes, u64 remote, void* key) {
   return ucp_.ucp_put_nbx(peer.endpoints[kRma], local, bytes, remote, key, &kPlain);
 }

@@ -34,8 +34,6 @@ class UcxNet final : public Net, public Rma {
   bool connect(Peer& peer) override { return endpoint(peer, kRma); }
   void* unpack_key(Peer& peer, const void* packed) override;
   void destroy_key(void* key) override { ucp_.ucp_rkey_destroy(key); }
-  bool register_memory(u64 address, u64 bytes, Registration* registration) override;
-  void take_back(Registration* registration) override;
   void* put(Peer& peer, const void* local, u64 bytes, u64 remote, void* key) override;
   void* get(Peer& peer, void* local, u64 bytes, u64 remote, void* key) override;
   void* atomic(Peer& peer, int operation, u64 width, const u64* operand, u64* reply, u64 remote,

@@ -105,7 +105,7 @@ class NetWorker {
   void (*on_release)() = nullptr;
   bool heard_liveness = false;  // which is no progress, or a waiter that asks would never sleep
   std::atomic<bool> exiting{false};
-  std::atomic<int> rma_users{0};  // windows and registrations, which peers may be writing
+  std::atomic<int> rma_users{0};  // windows, which peers may be writing
 
  private:
   struct Sending {

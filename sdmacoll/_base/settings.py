@@ -74,8 +74,8 @@ def _network(text: str) -> str:
 
 
 def _engine(text: str) -> str:
-    if text not in ("auto", "hardware", "proxy", "host"):
-        raise ValueError("expected auto, hardware, proxy or host")
+    if text not in ("auto", "hardware", "stores"):
+        raise ValueError("expected auto, hardware or stores")
     return text
 
 
@@ -102,13 +102,10 @@ MAX_MESSAGE = Setting(
     "SDMACOLL_MAX_MESSAGE", "1G", parse_size, "bytes that an endpoint allocates for one receive"
 )
 ENGINE = Setting(
-    "SDMACOLL_ENGINE", "auto", _engine, "what moves GPU arrays: auto, hardware, proxy or host"
+    "SDMACOLL_ENGINE", "auto", _engine, "what moves GPU arrays: auto, hardware or stores"
 )
 GPU_STAGING = Setting(
     "SDMACOLL_GPU_STAGING", "128M", parse_size, "bytes of GPU staging for each communicator"
-)
-GPU_DIRECT = Setting(
-    "SDMACOLL_GPU_DIRECT", "1", _switch, "0 keeps UCX from reading and writing GPU memory"
 )
 
 ALL = (
@@ -122,6 +119,5 @@ ALL = (
     CACHE,
     ENGINE,
     GPU_STAGING,
-    GPU_DIRECT,
     MAX_MESSAGE,
 )

@@ -77,7 +77,7 @@ def main(options: Namespace) -> int:
         else "not usable: see above"
     )
     say(f"  software: {software}")
-    for engine in ("hardware", "proxy", "host", "auto"):
+    for engine in ("hardware", "stores", "auto"):
         verdict = "not usable: not every rank has a GPU" if no_gpu else _try_engine(engine)
         say(f"  {engine + ':':<10}{verdict}")
     say("\nsettings")

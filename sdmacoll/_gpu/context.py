@@ -1,55 +1,38 @@
 """The one GPU that a process communicates from, and what its calls borrow there."""
 
 import functools
-import itertools
 import os
 import struct
 import threading
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .._memory import pool
+from . import remedies
 from .device import Device
 from .discovery import load, on_device
 from .heap import Block, Heap
 from .kernels import are_loaded, kernels
+from .marks import Mark, Marks
 from .runtime import Runtime
 
 _MARK_BYTES = 8
-_MARK_PAGE = 4096
+_PAGE_BYTES = 4096
 
 
-@dataclass(frozen=True)
 class Pinned:
-    """Zero-filled host memory that peers can map and our kernels can reach."""
+    """Zero-filled host memory that peers can map and our kernels can reach. Keep it while they may,
+    since it is reused once it is dropped."""
 
-    block: pool.Block
-    for_kernels: int
-
-
-class Mark:
-    """A point in a stream. The GPU clears a word of pinned memory as it passes.
-
-    An event would not do for a caller's stream: under HIP, asking about one can spoil a capture
-    that has begun on the stream since.
-    """
-
-    def __init__(self, word: NDArray[np.uint64], for_kernels: int, spares: list[Any]) -> None:
-        self._word, self.for_kernels, self._spares = word, for_kernels, spares
-        word[0] = 1
-
-    def is_passed(self) -> bool:
-        return not self._word[0]
+    def __init__(self, block: pool.Block, for_kernels: int, spares: list[pool.Block]) -> None:
+        self.block, self.for_kernels, self._spares = block, for_kernels, spares
 
     def __del__(self) -> None:
-        if self.is_passed():
-            self._spares.append((self._word, self.for_kernels))
+        self._spares.append(self.block)
 
 
 class Gpu:
@@ -63,10 +46,9 @@ class Gpu:
         self.heap = Heap(self.device, self.hold, self.reclaim)
         self.spare_events: list[int] = []
         self.spare_streams: list[int] = []
-        self._all_pinned: list[Pinned] = []
-        self._spare_pinned: defaultdict[int, list[Pinned]] = defaultdict(list)
-        self._in_use: defaultdict[int, deque[tuple[Mark, Any]]] = defaultdict(deque)  # by stream
-        self._spare_marks: list[tuple[NDArray[np.uint64], int]] = []
+        self.marks = Marks(self.take_pinned)
+        self._pins: dict[int, int] = {}  # host addresses, and the same for kernels
+        self._spare_pinned: defaultdict[int, list[pool.Block]] = defaultdict(list)
         self._waiting: list[tuple[Callable[[], bool], Callable[[], None]]] = []
         self._captured: list[Any] = []
         self._reclaiming = threading.Lock()
@@ -84,23 +66,27 @@ class Gpu:
 
     def allocate_shared(self, nbytes: int, stream: Any = None) -> Block:
         block = self.allocate(nbytes, stream)
-        if self.heap.export_error:
-            raise type(self.heap.export_error)(str(self.heap.export_error))
+        remedy = remedies.EXPORT[self.runtime.vendor]
+        self.runtime.check(self.heap.export_code, "exporting GPU memory", remedy)
         return block
 
     def take_pinned(self, nbytes: int) -> Pinned:
-        block = pool.allocate(nbytes)
+        grain = max(_PAGE_BYTES, 1 << nbytes.bit_length() >> 4)  # few sizes, so that all are reused
+        size = -(-max(nbytes, 1) // grain) * grain
+        spares = self._spare_pinned[size]
         try:
-            pinned = self._spare_pinned[block.size].pop()
+            block = spares.pop()
+            np.asarray(block)[:] = 0
         except IndexError:
-            with self.current():
-                pinned = Pinned(block, self.runtime.host_register(block.address, block.size))
-            self._all_pinned.append(pinned)  # the pool must not reuse a page that is registered
-        np.asarray(pinned.block)[:] = 0
-        return pinned
+            block = pool.allocate_for_ever(size)
+        return Pinned(block, self.pin(block.address, size), spares)
 
-    def give_back(self, pinned: Pinned) -> None:
-        self._spare_pinned[pinned.block.size].append(pinned)
+    def pin(self, address: int, nbytes: int) -> int:
+        """The address for kernels of a block that `take_pinned` gave, here or in a peer."""
+        if address not in self._pins:
+            with self.current():
+                self._pins[address] = self.runtime.host_register(address, nbytes)
+        return self._pins[address]
 
     def take_stream(self) -> int:
         try:
@@ -122,45 +108,24 @@ class Gpu:
         if self.runtime.stream_is_capturing(stream):
             self._captured.append(objects)
             return None
-        mark = self._new_mark()
+        mark = self.marks.take()
         if are_loaded(self.ordinal):
             arguments = struct.pack("2Q", mark.for_kernels, 1)
             self.runtime.launch(self.kernels["sdmacoll_clear_words"], 1, 1, stream, arguments)
         else:  # HIP does this on the CPU, after waiting for the stream, where no kernel is ours
             self.runtime.memset_async(mark.for_kernels, 0, _MARK_BYTES, stream)
-        with self._reclaiming:
-            self._in_use[stream].append((mark, objects))
-        self.reclaim()
+        self.marks.keep(stream, mark, objects)
         return mark
-
-    def stock_marks(self) -> None:
-        """Call it at set-up, since CUDA may hold copies up behind a kernel while it pins memory."""
-        if not self._spare_marks:
-            page = self.take_pinned(_MARK_PAGE)
-            words = np.asarray(page.block).view(np.uint64).reshape(-1, 1)
-            addresses = itertools.count(page.for_kernels, _MARK_BYTES)
-            self._spare_marks += zip(words, addresses, strict=False)
-
-    def _new_mark(self) -> Mark:
-        while True:
-            with suppress(IndexError):
-                return Mark(*self._spare_marks.pop(), self._spare_marks)
-            self.stock_marks()
 
     def when(self, condition: Callable[[], bool], action: Callable[[], None]) -> None:
         """Run `action` some time after `condition` has come true."""
         self._waiting.append((condition, action))
 
     def reclaim(self) -> None:
+        self.marks.reclaim()
         if not self._reclaiming.acquire(blocking=False):
             return
-        dropped = []  # after the lock, as dropping an array may run any code
         try:
-            for stream, held in list(self._in_use.items()):
-                while held and held[0][0].is_passed():
-                    dropped.append(held.popleft())
-                if not held:
-                    del self._in_use[stream]
             for entry in [entry for entry in self._waiting if entry[0]()]:
                 self._waiting.remove(entry)
                 entry[1]()

@@ -43,6 +43,7 @@ cdef class Device:
     cdef map[pair[u64, u64], u64] opened  # by a peer's heap and the arena's index
     cdef Lock opening
 
+    cdef int publish(self, u64 base, u64 nbytes) noexcept nogil
     cdef object error(self, int code, str doing)
     cdef Visit arrive(self) noexcept nogil
     cdef void depart(self, Visit visit) noexcept nogil

@@ -26,16 +26,15 @@ cdef class Device:
         heap.file.reserve(DIRECTORY_OFFSET, sizeof(Directory))
         self.directory = <Directory*>heap.address_of(DIRECTORY_OFFSET)
 
-    def publish(self, u64 base, u64 nbytes, bytes handle not None):
+    cdef int publish(self, u64 base, u64 nbytes) noexcept nogil:
         """Let peers open a new arena."""
         cdef u64 index = self.directory.count
-        if index == MOST_ARENAS:
-            raise MemoryError(
-                f"the GPU heap already has its {MOST_ARENAS} arenas; reuse arrays, or ask for the "
-                "largest first")
-        self.bases[index], self.sizes[index] = base, nbytes
-        memcpy(&self.directory.handles[index], <const char*>handle, sizeof(IpcHandle))
-        store_system(&self.directory.count, index + 1)
+        cdef int code = kOutOfMemory if index == MOST_ARENAS else self.runtime.native.ipc_export(
+            &self.directory.handles[index], base)
+        if code == 0:
+            self.bases[index], self.sizes[index] = base, nbytes
+            store_system(&self.directory.count, index + 1)
+        return code
 
     def export(self, u64 address):
         """The IPC handle of the arena that holds `address`, and its place."""

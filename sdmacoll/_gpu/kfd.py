@@ -24,7 +24,7 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 @dataclass(frozen=True)
 class DriverQueue:
     id: int
-    engine: int
+    engine: int | None  # if the driver lets us choose
     doorbell_offset: int  # in the GPU's doorbell area
 
 
@@ -43,7 +43,7 @@ class Driver:
                 f"cannot open {_PATH}: {error.strerror}. {remedies.KFD_PERMISSION}"
             ) from None
         try:
-            self._check_version()
+            self._chooses_engines = self._version() >= abi.FIRST_VERSION
         except BaseException:
             os.close(self._file)
             raise
@@ -72,16 +72,17 @@ class Driver:
         return address
 
     def create_queue(
-        self, engine: int, ring: int, ring_bytes: int, wptr: int, rptr: int
+        self, engine: int, is_xgmi: bool, ring: int, ring_bytes: int, wptr: int, rptr: int
     ) -> DriverQueue | None:
-        """Return None if the engine has no free queue."""
+        """Return None if the engine has no free queue. An old driver takes any of the same kind."""
+        any_engine = abi.SDMA_XGMI if is_xgmi else abi.SDMA
         request = abi.CreateQueue(
             ring_base_address=ring,
             write_pointer_address=wptr,
             read_pointer_address=rptr,
             ring_size=ring_bytes,
             gpu_id=self._gpu_id,
-            queue_type=abi.SDMA_BY_ENG_ID,
+            queue_type=abi.SDMA_BY_ENG_ID if self._chooses_engines else any_engine,
             queue_percentage=abi.FULL_PERCENTAGE,
             queue_priority=abi.NORMAL_PRIORITY,
             sdma_engine_id=engine,
@@ -95,7 +96,8 @@ class Driver:
                 f"{_PATH} refused a queue on SDMA engine {engine} of GPU {self._gpu_id}: "
                 f"{error.strerror}. `dmesg` may say why."
             ) from None
-        queue = DriverQueue(request.queue_id, engine, request.doorbell_offset % abi.DOORBELL_BYTES)
+        chosen = engine if self._chooses_engines else None
+        queue = DriverQueue(request.queue_id, chosen, request.doorbell_offset % abi.DOORBELL_BYTES)
         self._queues.append(queue)
         return queue
 
@@ -116,20 +118,13 @@ class Driver:
             self._memory.close()
         os.close(self._file)
 
-    def _check_version(self) -> None:
+    def _version(self) -> tuple[int, int]:
         version = abi.Version()
         try:
             self._request(abi.GET_VERSION, version)
         except OSError as error:
             raise QueueError(f"{_PATH} does not give its version: {error.strerror}") from None
-        found = (version.major_version, version.minor_version)
-        if found < abi.FIRST_VERSION:
-            raise QueueError(
-                "the amdgpu driver has KFD interface {}.{}, and choosing an SDMA engine needs "
-                "{}.{}. Upgrade to Linux 6.12 or later, or to the driver of a recent ROCm.".format(
-                    *found, *abi.FIRST_VERSION
-                )
-            )
+        return version.major_version, version.minor_version
 
     def _map(self, request: int, handle: int) -> None:
         gpu = ctypes.c_uint32(self._gpu_id)

@@ -67,8 +67,8 @@ FREE_MEMORY_OF_GPU = _request(_IN, 0x17, Free)
 MAP_MEMORY_TO_GPU = _request(_IN | _OUT, 0x18, Map)
 UNMAP_MEMORY_FROM_GPU = _request(_IN | _OUT, 0x19, Map)
 
-SDMA_BY_ENG_ID = 4
-FIRST_VERSION = (1, 17)  # that has this queue type
+SDMA, SDMA_XGMI, SDMA_BY_ENG_ID = 1, 3, 4
+FIRST_VERSION = (1, 17)  # that has the last of those queue types
 FULL_PERCENTAGE = 100
 NORMAL_PRIORITY = 7
 

@@ -19,7 +19,9 @@ def mapped(stem: str) -> list[str]:
 
 def hip_runtime() -> list[str]:
     # A second copy would not know the first one's streams and allocations.
-    return mapped("libamdhip64") or _rocm("libamdhip64")
+    # Of two that are loaded, torch's is the one in its own folder.
+    loaded = sorted(mapped("libamdhip64"), key=lambda path: "torch" not in Path(path).parts)
+    return loaded or _rocm("libamdhip64")
 
 
 def cuda_driver() -> list[str]:

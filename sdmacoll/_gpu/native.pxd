@@ -2,7 +2,7 @@
 
 from libcpp cimport bool
 
-from .._base.native cimport Cursor, Link, Queue, Reduction, Step, u32, u64
+from .._base.native cimport Queue, Reduction, u32, u64, u8
 
 
 cdef extern from "sdmacoll/watch.h" namespace "sdmacoll" nogil:
@@ -18,42 +18,72 @@ cdef extern from "sdmacoll/watch.h" namespace "sdmacoll" nogil:
         u64 stall_milliseconds
         u64 call[4]
         u64 call_number
+        u64 yielded
 
     bool is_stopped(const Status* status) noexcept
 
 
-cdef extern from "sdmacoll/exchange.h" namespace "sdmacoll" nogil:
-    cdef enum:
-        kCallWords, kMostSteps
-
-    cdef enum Reach:
-        kAllSteps, kBlockedStep, kFailedStep
+cdef extern from "sdmacoll/launch.h" namespace "sdmacoll" nogil:
+    const u32 kSlots, kHandshakes, kByStores, kBySdma, kChannelKinds
+    const u32 kBlockThreads, kMostBlocks, kMostOps, kMostOperands
+    const u64 kNoLanding, kMaxCopyBytes
+    const u8 kPost "sdmacoll::Op::kPost"
+    const u8 kTake "sdmacoll::Op::kTake"
+    const u8 kClaim "sdmacoll::Op::kClaim"
+    const u8 kPublish "sdmacoll::Op::kPublish"
+    const u8 kPut "sdmacoll::Op::kPut"
+    const u8 kAwait "sdmacoll::Op::kAwait"
+    const u8 kCredit "sdmacoll::Op::kCredit"
+    const u8 kAwaitLanded "sdmacoll::Op::kAwaitLanded"
+    const u8 kCopy "sdmacoll::Op::kCopy"
+    const u8 kOperand "sdmacoll::Op::kOperand"
+    const u8 kReduce "sdmacoll::Op::kReduce"
+    const u8 kJoins "sdmacoll::Op::kJoins"
+    const u8 kFromPeer "sdmacoll::Op::kFromPeer"
+    const u8 kToPeer "sdmacoll::Op::kToPeer"
+    const u8 kFromPartials "sdmacoll::Op::kFromPartials"
+    const u8 kToPartials "sdmacoll::Op::kToPartials"
 
     cdef struct Handshake:
-        u64 round
+        u64 grant
 
-    cdef struct Neighbour:
-        const Handshake* incoming
-        Handshake* outgoing
-        u64 round
-        u64 off_node
+    cdef struct Channel:
+        u64 incoming, outgoing, off_node, slot_bytes
+        const u64* arrived
+        const u64* freed
+        u64* peers_arrived
+        u64* peers_freed
+        const u64* landed
+        const Queue* queue
+        u64 sent
 
-    cdef struct Exchange:
-        Link* links
-        Neighbour* neighbours
+    cdef struct Op:
+        u8 kind, flags
+        u32 channel
+        u64 source, target, bytes
+
+    cdef struct GridState:
+        u64 cursor
+
+    cdef struct LaunchHeader:
+        Channel* channels
+        GridState* grid
         Status* status
+        u64* mark
         u64 call[4]
-        u64 call_number
-        u64 own_target
-        int rank
-        u32 count
-        Step steps[64]
+        u64 call_number, first
+        u32 count, work_end, blocks, ranks
+        Reduction reduction
+        bool ends_call, yields
 
-    Reach advance_exchange "sdmacoll::advance"(const Exchange& exchange, Cursor& cursor) noexcept
+    cdef struct Launch:
+        LaunchHeader header
+        Op ops[124]
 
 
 cdef extern from "sdmacoll/window_call.h" namespace "sdmacoll" nogil:
     const u64 kWindowPut, kWindowWait, kWindowQuiet, kWindowPutAndQuiet, kWindowOffNodeGet
+    const u64 kBounceBytes
 
     cdef struct WindowPeer:
         u64 data
@@ -61,6 +91,8 @@ cdef extern from "sdmacoll/window_call.h" namespace "sdmacoll" nogil:
         const u64* inbox
         u64* outbox
         const Queue* queue
+        u64 bounce
+        u64* bounce_lock
 
     cdef struct Handle "sdmacoll::Window":
         const WindowPeer* peers "peers_"
@@ -75,10 +107,9 @@ cdef extern from "sdmacoll/window_call.h" namespace "sdmacoll" nogil:
         u64 source
         u64 amount
         u64 offset
+        u64 threads
         int peer
         int signal
-
-    void perform(const WindowCall& call) noexcept
 
 
 cdef extern from "sdmacoll/strided.h" namespace "sdmacoll" nogil:
@@ -94,21 +125,3 @@ cdef extern from "sdmacoll/strided.h" namespace "sdmacoll" nogil:
         u32 unit
         u32 packs
         u32 blocks
-
-
-cdef extern from "sdmacoll/local_reduce.h" namespace "sdmacoll" nogil:
-    const u32 kReduceBlock
-
-    cdef struct GpuReduce:
-        u64 sources
-        u64 stride
-        u64 own
-        u64 target
-        u64 elements
-        u32 own_index
-        u32 source_count
-        u32 ranks
-        u32 blocks
-        Reduction reduction
-        bool from_partials
-        bool to_partials

@@ -1,4 +1,4 @@
-"""The stream, memory and kernels with which an engine prepares and proves its queues."""
+"""The stream, memory and kernels with which queues are prepared and proven."""
 
 import ctypes
 import struct
@@ -15,7 +15,9 @@ SETUP_SECONDS = 10.0
 
 _LINE_BYTES = 128
 _PROOF_WORDS = 128
+_BLOCKS = 16  # which are dealt over all of a GPU's L2 caches
 _PROOF_POLLS = 1 << 30  # ends the kernel even if this process is stopped
+AREA_BYTES = 8 * _PROOF_WORDS + _LINE_BYTES
 _FAILURES = (
     "the GPU did not start the test kernel",
     "a signal sent by a kernel did not arrive",
@@ -43,6 +45,14 @@ class Pinned:
     device: int
 
 
+@dataclass(frozen=True)
+class ProofArea:
+    """AREA_BYTES of uncached memory: words for a pattern from `seed`, and then a counter."""
+
+    address: int
+    seed: int
+
+
 class Scratch:
     """Use it with its device current. It frees nothing before `close`: that waits for kernels."""
 
@@ -50,15 +60,10 @@ class Scratch:
         self._runtime = runtime
         self._device = device
         self._held = ExitStack()
-        self._streams: list[int] = []
-        # High priority keeps it out of the hardware queues in which users' kernels wait.
-        self.stream = self.new_stream(high_priority=True)
-
-    def new_stream(self, high_priority: bool = False) -> int:
-        stream = self._runtime.stream_create(high_priority)
-        self._held.callback(self._runtime.stream_destroy, stream)
-        self._streams.append(stream)
-        return stream
+        # High priority keeps it out of the hardware queues in which most users' kernels wait.
+        self.stream = runtime.stream_create(high_priority=True)
+        self._held.callback(runtime.stream_destroy, self.stream)
+        self._counts = self.pinned(8 * _BLOCKS)
 
     def uncached(self, nbytes: int) -> int:
         address = self._runtime.allocate(nbytes, uncached=True)
@@ -71,56 +76,70 @@ class Scratch:
         ctypes.memset(address, 0, nbytes)
         return Pinned(address, self._runtime.device_pointer(address))
 
-    def finished(self, stream: int, seconds: float) -> bool:
-        return poll(lambda: self._runtime.stream_query(stream), seconds)
+    def finished(self, seconds: float) -> bool:
+        return poll(self.idle, seconds)
 
     def finish(self) -> None:
-        if not self.finished(self.stream, SETUP_SECONDS):
+        if not self.finished(SETUP_SECONDS):
             raise QueueError(
                 f"GPU {self._device} did not run a queue's set-up within {SETUP_SECONDS:g} s. "
                 "Let its earlier work finish before making a communicator."
             )
 
     def clear(self, address: int, nbytes: int) -> None:
-        self._launch("sdmacoll_clear_words", self.stream, address, nbytes // 8)
+        self._launch("sdmacoll_clear_words", 1, address, nbytes // 8)
         self.finish()
 
-    def describe(
-        self, ring: int, nbytes: int, rptr: int, wptr: int, doorbell: int, quiets_done: int = 0
-    ) -> int:
-        """Return a new Queue in device memory. Without `quiets_done`, that word lies there too."""
+    def describe(self, ring: int, nbytes: int, rptr: int, wptr: int, doorbell: int) -> int:
+        """Return a new Queue in device memory."""
         queue = self.uncached(3 * _LINE_BYTES)
-        state = queue + _LINE_BYTES
-        quiets_done = quiets_done or state + _LINE_BYTES
+        state, quiets_done = queue + _LINE_BYTES, queue + 2 * _LINE_BYTES
         words = (queue, ring, nbytes, rptr, wptr, doorbell, quiets_done, state)
-        self._launch("sdmacoll_describe_queue", self.stream, *words)
+        self._launch("sdmacoll_describe_queue", 1, *words)
         self.finish()
         return queue
 
-    def prove(self, queue: int, counter: int, stream: int, seconds: float) -> str | None:
-        """Have a kernel wait for a signal and a copy through `queue`. Return what failed."""
-        # Fresh memory each time, since a proof that was given up may yet write to its own.
-        scratch = self.uncached(2 * 8 * _PROOF_WORDS)
+    def own_area(self) -> ProofArea:
+        area = ProofArea(self.uncached(AREA_BYTES), 1)
+        self.clear(area.address, AREA_BYTES)
+        return area
+
+    def warm(self, area: ProofArea) -> None:
+        """Have kernels write and read other words there, which caches may then hold."""
+        old = ProofArea(area.address, area.seed ^ 1 << 63)
+        self._launch("sdmacoll_write_pattern", _BLOCKS, old.address, _PROOF_WORDS, old.seed, _BLOCKS)
+        self.reads_right(old)
+
+    def reads_right(self, area: ProofArea) -> bool:
+        arguments = area.address, _PROOF_WORDS, area.seed, self._counts.device
+        self._launch("sdmacoll_read_pattern", _BLOCKS, *arguments)
+        self.finish()
+        return set((ctypes.c_uint64 * _BLOCKS).from_address(self._counts.host)) == {_PROOF_WORDS}
+
+    def prove(self, queue: int, area: ProofArea, seconds: float) -> str | None:
+        """Have a kernel send a signal and the pattern through `queue`. Return what failed."""
+        # Fresh memory each time, since a proof that was given up may yet use its own.
+        source = self.uncached(8 * _PROOF_WORDS)
         words = self.pinned(2 * _LINE_BYTES)
         abort = ctypes.c_uint64.from_address(words.host)
         passed = ctypes.c_uint64.from_address(words.host + _LINE_BYTES)
         patience = (words.device, _PROOF_POLLS)
-        arguments = (queue, scratch, _PROOF_WORDS, counter, *patience, words.device + _LINE_BYTES)
-        self._launch("sdmacoll_prove_queue", stream, *arguments)
+        sending = source, area.address, _PROOF_WORDS, area.seed, area.address + 8 * _PROOF_WORDS
+        self._launch("sdmacoll_prove_queue", 1, queue, *sending, *patience, words.device + _LINE_BYTES)
         try:
-            self.finished(stream, seconds)
+            self.finished(seconds)
             stages = passed.value  # now, since ending the kernel may release a blocked copy
         finally:
             abort.value = 1
-        self.finished(stream, seconds)
+        self.finished(seconds)
         return _FAILURES[stages]
 
     def idle(self) -> bool:
-        return all(self._runtime.stream_query(stream) for stream in self._streams)
+        return self._runtime.stream_query(self.stream)
 
     def close(self) -> None:
         self._held.close()
 
-    def _launch(self, name: str, stream: int, *words: int) -> None:
+    def _launch(self, name: str, blocks: int, *words: int) -> None:
         arguments = struct.pack(f"{len(words)}Q", *words)
-        self._runtime.launch(kernels(self._device)[name], 1, 1, stream, arguments)
+        self._runtime.launch(kernels(self._device)[name], blocks, 1, self.stream, arguments)

@@ -99,14 +99,17 @@ def engines_between(source: Node, target: Node) -> list[int]:
     first = source.general_engines
     usable = list(range(first, first + source.xgmi_engines)) if link.xgmi else []
     usable = usable or general
-    recommended = [e for e in range(first + source.xgmi_engines) if link.recommended >> e & 1]
+    allowed = [*general, *range(first, first + source.xgmi_engines)]
+    recommended = [engine for engine in allowed if link.recommended >> engine & 1]
     turn = sorted(index for index, other in source.links.items() if other.xgmi == link.xgmi)
     others = [engine for engine in usable if engine not in recommended]
+    # Half the queues of an odd engine may be deaf, but not on gfx90a, which has too few to spare.
+    kinds = 1 if source.target == GFX90A else 2
     return [
         engine
         for group in (recommended, others)
-        for parity in (0, 1)  # half the queues of an odd engine may be deaf
-        for engine in _rotated([e for e in group if e % 2 == parity], turn.index(target.index))
+        for kind in range(kinds)
+        for engine in _rotated([e for e in group if e % kinds == kind], turn.index(target.index))
     ]
 
 

@@ -5,6 +5,7 @@ NumPy's allocator calls in here, with or without the GIL, so taking and giving b
 """
 
 cimport cython
+from cpython.ref cimport Py_INCREF
 from libc.errno cimport EINTR, ENOMEM, errno
 from libc.stdlib cimport calloc, free
 from libc.string cimport memset
@@ -347,6 +348,16 @@ cdef class Block:
     def __array_interface__(self):
         data = self.address, False
         return {"version": 3, "data": data, "shape": (self.size,), "typestr": "|u1"}
+
+
+def allocate_for_ever(u64 nbytes):
+    """Unlike an array's, its pages stay shared across a fork, as those that a GPU maps must."""
+    cdef u64 offset = take_sparse(nbytes, True)
+    cdef Block block = Block()
+    Py_INCREF(block)
+    block.offset, block.size = offset, round_up(nbytes, page)
+    block.address = heap.address_of(offset)
+    return block
 
 
 def allocate(nbytes, bint zeroed=False):

@@ -9,6 +9,7 @@ import torch
 from mpi4py import MPI
 from torch import Tensor
 
+from .._api.comm import Comm
 from ._memory import staging
 from ._tensors import flat, is_dense, op_of, plain
 
@@ -18,11 +19,12 @@ Step = tuple[str, tuple[Any, ...]]  # a blocking method of Comm, and its argumen
 class TensorCall:
     """Every tensor is taken before anything is sent, so a bad one leaves the group usable."""
 
-    __slots__ = ("copies", "steps", "stream")
+    __slots__ = ("copies", "on_gpu", "steps", "stream")
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.copies: list[tuple[Tensor, Tensor]] = []  # to make at the end: target, and flat source
+        self.on_gpu: list[Tensor] = []  # all that it uses there
         self.stream: torch.cuda.Stream | None = None
 
     def add(self, method: str, *arguments: Any) -> None:
@@ -32,17 +34,17 @@ class TensorCall:
         tensor = self._take(tensor)
         if factor is not None:
             tensor = _scaled(tensor, factor)
-        return flat(tensor) if is_dense(tensor) else self.joined([tensor])
+        return self._flat(tensor) if is_dense(tensor) else self.joined([tensor])
 
     def target(self, tensor: Tensor, is_read: bool = False) -> Any:
         tensor = self._take(tensor)
-        return flat(tensor) if is_dense(tensor) else self.split([tensor], is_read)
+        return self._flat(tensor) if is_dense(tensor) else self.split([tensor], is_read)
 
     def joined(self, tensors: Sequence[Tensor], factor: Any = None) -> Any:
         """A source that holds the tensors end to end."""
         whole, pairs = self._stage(tensors)
         _fill(pairs)
-        return flat(whole if factor is None else _scaled(whole, factor))
+        return self._flat(whole if factor is None else _scaled(whole, factor))
 
     def split(self, tensors: Sequence[Tensor], is_read: bool = False) -> Any:
         """A target whose parts end up in the tensors."""
@@ -55,13 +57,23 @@ class TensorCall:
         if is_read:
             _fill(pairs)
         self.copies += pairs
-        return flat(whole)
+        return self._flat(whole)
 
     def reduced(self, tensor: Tensor, op: Any) -> tuple[Any, Any, Any]:
         """The arguments of a reduction whose result replaces its input."""
         ours, factor = op_of(op, tensor)
         send = MPI.IN_PLACE if factor is None else self.source(tensor, factor)
         return send, self.target(tensor, True), ours
+
+    def make(self, comm: Comm, stream: torch.cuda.Stream | None) -> None:
+        """With blocking calls, or on `stream`, which must be the current one."""
+        for method, values in self.steps:
+            if stream is None:
+                getattr(comm, method)(*values)
+            else:
+                getattr(comm, method)(*values, stream=stream)
+        if self.copies:
+            _deliver(self.copies)
 
     def ending(self) -> Callable[[], None] | None:
         """What remains to do once the data has arrived, on any thread."""
@@ -71,7 +83,13 @@ class TensorCall:
         tensor = plain(tensor)
         if tensor.is_cuda:
             self.stream = torch.cuda.current_stream(tensor.device)
+            self.on_gpu.append(tensor)
         return tensor
+
+    def _flat(self, tensor: Tensor) -> Any:
+        if self.stream is not None:
+            self.on_gpu.append(tensor)
+        return flat(tensor)
 
     def _stage(self, tensors: Sequence[Tensor]) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
         tensors = [self._take(tensor).detach() for tensor in tensors]
@@ -80,7 +98,7 @@ class TensorCall:
         return whole, list(zip(tensors, whole.split_with_sizes(counts), strict=True))
 
 
-def deliver(copies: list[tuple[Tensor, Tensor]]) -> None:
+def _deliver(copies: list[tuple[Tensor, Tensor]]) -> None:
     with torch.inference_mode():  # the only mode in which every tensor may be written
         for tensor, part in copies:
             tensor.copy_(part.view(tensor.shape))
@@ -88,7 +106,7 @@ def deliver(copies: list[tuple[Tensor, Tensor]]) -> None:
 
 def _deliver_later(copies: list[tuple[Tensor, Tensor]], stream: torch.cuda.Stream | None) -> None:
     with torch.cuda.stream(stream) if stream is not None else nullcontext():  # it owns the staging
-        deliver(copies)
+        _deliver(copies)
     if stream is not None:
         stream.synchronize()  # the waiter may go on to use any stream
 

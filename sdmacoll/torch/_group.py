@@ -10,15 +10,17 @@ import torch.distributed as dist
 from mpi4py import MPI
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
+from torch.distributed import Work
 
 from .._api.comm import Comm
 from .._base.errors import Error
 from . import _operations as operations
-from ._call import TensorCall, deliver
+from ._call import TensorCall
 from ._callback_threads import Route
-from ._memory import empty
+from ._memory import empty, heap_allocator
 from ._quirks import native_for_join, untraced, with_short_forms
-from ._work import Pending, Work, finished, renamed
+from ._streams import StreamWork
+from ._work import HostWork, Pending, finished, renamed
 
 NAME = "sdmacoll"
 DEVICES = ["cpu", "cuda"]
@@ -40,6 +42,7 @@ class Group(dist.ProcessGroup):
         self._comm = Comm(handle, timeout=timeout.total_seconds())
         self._route = Route()
         self._starting = threading.RLock()  # futures' callbacks start calls too
+        self._side: torch.cuda.Stream | None = None
         self._batch: list[Work] | None = None
         self._name = self._description = ""
 
@@ -53,29 +56,31 @@ class Group(dist.ProcessGroup):
             if not self.handle:
                 raise Error("the process group has been destroyed")
             operation(call, comm, *arguments)
-            if is_async:
-                return self._start(operation, call, result)
-            for method, values in call.steps:
-                if call.stream is None:
-                    getattr(comm, method)(*values)
-                else:
-                    getattr(comm, method)(*values, stream=call.stream)
+            if not is_async:
+                call.make(comm, call.stream)
+                return _FINISHED
+            with self._starting:
+                work = self._start(operation, call, result)
         except Exception as error:
             raise renamed(error, operation.__name__) from None
-        if call.copies:
-            deliver(call.copies)
-        return _FINISHED
-
-    def _start(self, operation: Operation, call: TensorCall, result: Tensors) -> Work:
-        is_message = operation in (operations.send, operations.recv)
-        owner = self._comm.p2p if is_message else self._comm
-        with self._starting:
-            requests = [getattr(owner, f"I{name.lower()}")(*values) for name, values in call.steps]
-        pending = Pending(operation.__name__, requests, call.ending())
-        work = Work(pending, result, None if is_message else self._route)
         if self._batch is not None:
             self._batch.append(work)
         return work
+
+    def _start(self, operation: Operation, call: TensorCall, result: Tensors) -> Work:
+        name, is_message = operation.__name__, operation in (operations.send, operations.recv)
+        if call.stream is None or is_message or not self._comm._connected().serves_gpus:
+            owner = self._comm.p2p if is_message else self._comm
+            requests = [getattr(owner, f"I{step.lower()}")(*values) for step, values in call.steps]
+            pending = Pending(name, requests, call.ending())
+            return HostWork(pending, result, None if is_message else self._route)
+        if self._side is None:
+            self._side = torch.cuda.Stream(call.stream.device)
+        self._side.wait_stream(call.stream)
+        with torch.cuda.stream(self._side):
+            call.make(self._comm, self._side)
+        check = self._comm._connected().calls.gpu.check
+        return StreamWork(name, self._side, call.on_gpu, result, check)
 
     @with_short_forms
     def barrier(self, opts: c10d.BarrierOptions) -> Work:
@@ -90,7 +95,7 @@ class Group(dist.ProcessGroup):
         return self._run(operations.broadcast, opts.asyncOp, tensors, tensors, opts.rootRank)
 
     @with_short_forms
-    def allreduce(self, tensors: Tensors, opts: c10d.AllreduceOptions) -> dist.Work:
+    def allreduce(self, tensors: Tensors, opts: c10d.AllreduceOptions) -> Work:
         work = self._run(operations.all_reduce, opts.asyncOp, tensors, tensors, opts.reduceOp)
         return work if work is _FINISHED else native_for_join(work)
 
@@ -187,7 +192,7 @@ class Group(dist.ProcessGroup):
             for work in batch:
                 work.wait()
 
-        return Work(Pending("_coalescing_manager", [], wait_for_all), [], None)
+        return HostWork(Pending("_coalescing_manager", [], wait_for_all), [], None)
 
     def shutdown(self) -> None:
         self._comm.Free()
@@ -219,6 +224,11 @@ class Group(dist.ProcessGroup):
 
     def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return empty(size, dtype=dtype, device=device)
+
+    @property
+    def mem_allocator(self) -> Any:
+        """For `torch.cuda.MemPool`, whose tensors peers can then map."""
+        return heap_allocator()
 
     def getBackendName(self) -> str:
         return NAME

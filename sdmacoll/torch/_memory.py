@@ -1,12 +1,14 @@
 """Tensors that peers can map."""
 
+import functools
 import math
 from collections.abc import Sequence
-from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
 
+from .._gpu import heap
 from .._gpu.context import this_gpu
 from .._memory import pool
 
@@ -20,19 +22,20 @@ def empty(
 ) -> torch.Tensor:
     """Like `torch.empty`, in memory that peers can map, so collectives write it directly.
 
-    This is a local call. The tensor is freed like any other, but cannot grow.
+    This is a local call. The tensor is freed like any other. On the CPU it cannot grow.
     """
     shape = torch.Size(size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size)
     if min(shape, default=0) < 0:
         raise ValueError(f"shape {tuple(shape)} has a negative length")
     tensor = torch.empty(0, dtype=dtype, device=device)
-    nbytes = math.prod(shape) * tensor.itemsize
-    if tensor.is_cpu:
-        memory = torch.from_numpy(np.asarray(pool.allocate(nbytes)))
-    elif tensor.is_cuda:
-        memory = _gpu_bytes(nbytes, tensor.device)
-    else:
+    if tensor.is_cuda:
+        this_gpu(tensor.device.index, "device")
+        with torch.cuda.use_mem_pool(_heap_pool(), tensor.device):
+            return torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
+    if not tensor.is_cpu:
         raise ValueError(f"device must be the CPU or a ROCm or CUDA GPU, not {tensor.device}")
+    nbytes = math.prod(shape) * tensor.itemsize
+    memory = torch.from_numpy(np.asarray(pool.allocate(nbytes)))
     # A storage of the exact length, since torch.save writes all of it.
     return tensor.set_(memory.untyped_storage()[:nbytes], 0, shape)
 
@@ -43,10 +46,15 @@ def staging(count: int, like: torch.Tensor) -> torch.Tensor:
     return (empty if worth_it else torch.empty)(count, dtype=like.dtype, device=like.device)
 
 
-def _gpu_bytes(nbytes: int, device: torch.device) -> torch.Tensor:
-    """As in torch's own allocator, the block is reused in the order of the current stream."""
-    stream = SimpleNamespace(ptr=torch.cuda.current_stream(device).cuda_stream)
-    block = this_gpu(device.index, "device").allocate_shared(nbytes, stream)
-    interface = {"version": 2, "shape": (nbytes,), "typestr": "|u1", "data": (block.address, False)}
-    exporter = SimpleNamespace(block=block, __cuda_array_interface__=interface)
-    return torch.as_tensor(exporter, device=device)
+@functools.cache
+def heap_allocator() -> Any:
+    """torch's caching allocator takes its segments from this, and so keeps track of streams."""
+    this_gpu()
+    names = "sdmacoll_heap_allocate", "sdmacoll_heap_free"
+    return torch.cuda.memory.CUDAPluggableAllocator(heap.__file__, *names).allocator()
+
+
+@functools.cache
+def _heap_pool() -> torch.cuda.MemPool:
+    with torch.cuda.device(this_gpu().ordinal):
+        return torch.cuda.MemPool(heap_allocator())

@@ -1,4 +1,4 @@
-"""What a call returns to torch."""
+"""What a call returns to torch, if the host sees it to its end."""
 
 import sys
 import threading
@@ -70,7 +70,7 @@ class Pending:
 
 
 @untraced
-class Work(dist.Work):
+class HostWork(dist.Work):
     """`route` is that of the group's collectives. Messages end in any order, so they have none."""
 
     def __init__(self, pending: Pending, result: list[torch.Tensor], route: Route | None) -> None:
@@ -136,7 +136,7 @@ class Work(dist.Work):
         return self._future
 
 
-def finished() -> Work:
+def finished() -> HostWork:
     pending = Pending("", [], None)
     pending.advance()
-    return Work(pending, [], None)
+    return HostWork(pending, [], None)

@@ -33,7 +33,7 @@ def with_wrong_data():
             recv[0].set(before)
 
     def launch_late(fixture, name, blocks, *words, real=queues._launch):
-        if name == "sdmacoll_selftest_read":  # it finds what an earlier turn left
+        if name == "sdmacoll_read_pattern":  # it finds what an earlier turn left
             GpuBytes(words[0], 8).set(np.zeros(1, np.uint64))
         return real(fixture, name, blocks, *words)
 

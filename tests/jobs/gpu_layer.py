@@ -10,24 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import simulated_gpu
-from gpu_tools import (
-    check_transfers,
-    download,
-    host_producer,
-    kernel_producer,
-    pattern,
-    pinned,
-    upload,
-)
+from gpu_tools import check_transfers, download, kernel_producer, pattern, upload
 
-from sdmacoll._gpu import hardware, program, proxy, topology
+from sdmacoll._gpu import hardware, heap, program, topology
+from sdmacoll._gpu.context import this_gpu
 from sdmacoll._gpu.device import Device
 from sdmacoll._gpu.discovery import load, on_device
-from sdmacoll._gpu.engine import close_all
-from sdmacoll._gpu.errors import CompileError, GpuError, NoGpuError, QueueError
-from sdmacoll._gpu.hardware import HardwareEngine
+from sdmacoll._gpu.errors import GpuError, NoGpuError, QueueError
+from sdmacoll._gpu.hardware import HardwareEngine, close_all
 from sdmacoll._gpu.kernels import kernels
-from sdmacoll._gpu.proxy import ProxyEngine
 from sdmacoll._gpu.runtime import Runtime
 
 
@@ -37,10 +28,6 @@ def bus(device):
 
 def count(name):
     return simulated_gpu.counters()[name]
-
-
-def registrar(engine):
-    return lambda address: engine.register_signals("test", address, address, 8)
 
 
 def runtime_calls():
@@ -119,7 +106,6 @@ def hardware_queues():
     assert list(kernels(3)) == program.kernel_names(program.source())
     with pytest.raises(QueueError, match="is at 0000:ff"):
         engine.queue_to("0000:ff:00.0")
-    assert engine.fault() is None
     close_all()
     engine.close()
     assert (count("live_queues"), count("live_allocations")) == (0, 0)
@@ -136,8 +122,9 @@ def hardware_transfers():
 def deaf_queues_are_passed_over():
     engine, queues = HardwareEngine.of(0), []
     for _ in range(12):  # as twelve processes would, of which the even engine serves eight
-        engine._create_queue(bus(0))
+        engine._proven_queue(bus(0), None)
         queues.append(engine.driver_queues[bus(0)])
+        engine.driver_queues[str(len(queues))] = queues[-1]
     assert [queue.engine for queue in queues] == [0] * 8 + [1] * 4
     assert not any(topology.is_deaf_to_shaders(queue.doorbell_offset) for queue in queues)
     with pytest.raises(QueueError, match="no free queue"):
@@ -151,111 +138,64 @@ def hardware_refused(reason):
         with pytest.raises(QueueError, match=reason):
             HardwareEngine.of(0).queue_to(bus(1))
     assert count("live_queues") == 0
-    assert ProxyEngine.of(0).serves_kernels()
     close_all()
     assert count("live_allocations") == 0
 
 
-def proxy_transfers():
-    runtime, engine = load(), ProxyEngine.of(0)
-    assert engine.serves_kernels()
-    queue, host_queue = engine.queue_to(bus(0)), engine.host_queue_to(bus(0))
-    assert host_queue == engine.host_queue_to(bus(0)) != engine.host_queue_to(bus(1))
-    check_transfers(runtime, kernel_producer(runtime, "send_pieces"), queue, registrar(engine))
-    check_transfers(runtime, host_producer("send_pieces"), host_queue, registrar(engine))
-    assert engine.drain(10)
-    assert count("packets") == 0
+def an_old_driver_chooses_the_engine():
+    engine = HardwareEngine.of(0)
+    queue = engine.queue_to(bus(1))
+    assert engine.driver_queues[bus(1)].engine is None
+    check_transfers(load(), kernel_producer(load(), "send_pieces"), queue)
 
 
-def a_signal_follows_its_copy_and_rings_the_bell():
-    runtime, engine = load(), ProxyEngine.of(0)
-    data, target = pattern(4096), pinned(runtime, 4096)
-    counter, bell, abort = ctypes.c_uint64(), ctypes.c_uint32(1), ctypes.c_uint64(1)
-    alias = 0x1000  # the address that kernels would use
-    engine.register_signals("test", alias, ctypes.addressof(counter), 8, ctypes.addressof(bell))
-    words = (target.ctypes.data, upload(runtime, data), 4096, 1, alias, ctypes.addressof(abort))
-    host_producer("send_pieces")(engine.host_queue_to(bus(0)), *words)
-    while bell.value:
-        os.sched_yield()
-    assert counter.value == 1
-    assert np.array_equal(target, data)
+def a_fused_off_engine_is_passed_over():
+    """Its number is in the simulator's mask."""
+    hardware.PROOF_SECONDS = 0.5
+    engine, nodes = HardwareEngine.of(0), topology.read_nodes()
+    best = topology.engines_between(*(topology.find_node(nodes, bus(gpu)) for gpu in (0, 1)))
+    assert int(os.environ["SIMGPU_DEAD_ENGINES"]) == 1 << best[0], best
+    engine.queue_to(bus(1))
+    assert (engine.driver_queues[bus(1)].engine, count("live_queues")) == (best[1], 1)
 
 
 def a_graph_capture_is_left_intact():
-    runtime, data = load(), pattern(64)
+    runtime = load()
     hip, stream = ctypes.CDLL(runtime.library), ctypes.c_void_p(runtime.stream_create())
-    source, target = upload(runtime, data), pinned(runtime, 80)
-    words = target.ctypes.data
     assert hip.hipStreamBeginCapture(stream, 0) == 0  # in the mode that restricts every thread
     assert runtime.stream_is_capturing(stream.value)
     HardwareEngine.of(0).queue_to(bus(1))
-    engine = ProxyEngine.of(0)
-    registrar(engine)(words + 64)
-    queue = engine.host_queue_to(bus(0))
-    host_producer("send_pieces")(queue, words, source, 64, 1, words + 64, words + 72)
-    assert np.array_equal(target[:64], data)
     assert hip.hipStreamEndCapture(stream, ctypes.byref(ctypes.c_void_p())) == 0
 
 
-def proxy_behind_a_kernel():
-    """The probe's kernel is put on the proxy's own stream, as a shared hardware queue would."""
-    proxy.PROBE_SECONDS = 1.0
-    engine = ProxyEngine.of(0)
-    engine._bench.new_stream = lambda: engine._bench.stream
-    assert not engine.serves_kernels()
-    assert "a copy sent by a kernel did not complete" in engine.probe_failure
-    queue = engine.host_queue_to(bus(0))
-    check_transfers(load(), host_producer("send_pieces"), queue, registrar(engine))
-
-
-def proxy_without_kernels():
-    program.source = lambda: "not C++"
-    engine = ProxyEngine.of(0)
-    assert not engine.serves_kernels()
-    assert "cannot compile" in engine.probe_failure
-    with pytest.raises(CompileError):
-        engine.queue_to(bus(0))
-    queue = engine.host_queue_to(bus(0))
-    check_transfers(load(), host_producer("send_pieces"), queue, registrar(engine))
-
-
-def proxy_fault(kind, reason):
-    runtime, engine = load(), ProxyEngine.of(0)
-    queue, memory = engine.host_queue_to(bus(0)), runtime.allocate(4096)
-    counter, abort = ctypes.c_uint64(), ctypes.c_uint64(1)
-    registrar(engine)(ctypes.addressof(counter))
-    if kind == "fence":
-        host_producer("send_fence")(queue, memory)
-    else:
-        if kind == "unregistered":
-            engine.unregister("test")
-        target = memory + (4090 if kind == "overrun" else 64)
-        words = (target, memory, 64, 1, ctypes.addressof(counter), ctypes.addressof(abort))
-        host_producer("send_pieces")(queue, *words)
-    assert not engine.drain(30)
-    assert reason in engine.fault()
-    assert counter.value == 0
-    with pytest.raises(QueueError, match=reason):
-        engine.queue_to(bus(1))
+def the_heap_serves_torchs_allocator():
+    """As CUDAPluggableAllocator calls it: through ctypes, and so without the GIL."""
+    gpu, library = this_gpu(), ctypes.CDLL(heap.__file__)
+    allocate, free = library.sdmacoll_heap_allocate, library.sdmacoll_heap_free
+    allocate.restype, size = ctypes.c_void_p, ctypes.c_size_t(2 << 20)
+    with ThreadPoolExecutor(1) as thread:
+        first, second = thread.map(lambda _: allocate(size, 0, None), range(2))
+    assert abs(first - second) >= size.value
+    assert gpu.device.export(second)[1] - gpu.device.export(first)[1] == second - first
+    free(ctypes.c_void_p(first), size, 0, None)
+    assert gpu.allocate(size.value).address == first
+    assert allocate(ctypes.c_size_t(1 << 50), 0, None) is None  # so torch frees its cache, and retries
 
 
 def forked_child():
-    engines = [HardwareEngine.of(0), ProxyEngine.of(0)]
-    own = bus(0)
-    queues = [engine.queue_to(own) for engine in engines]
+    engine, own = HardwareEngine.of(0), bus(0)
+    queue = engine.queue_to(own)
     if (child := os.fork()) == 0:
         try:
             close_all()
-            for use in (load, *(lambda e=engine: e.queue_to(own) for engine in engines)):
+            for use in (load, lambda: engine.queue_to(own)):
                 with pytest.raises(GpuError, match="forked child"):
                     use()
             os._exit(0)
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
-    send = kernel_producer(load(), "send_pieces")
-    for queue in queues:
-        check_transfers(load(), send, queue, registrar(engines[1]))
+    check_transfers(load(), kernel_producer(load(), "send_pieces"), queue)
 
 
 def cuda_contexts():
@@ -285,21 +225,6 @@ def cuda_contexts():
         runtime.set_device(8)
     with pytest.raises(QueueError, match="only AMD"):
         HardwareEngine(runtime, 2)
-    engine = ProxyEngine(runtime, 2)
-    queue = engine.host_queue_to(runtime.pci_bus_id(2))
-    check_transfers(runtime, host_producer("send_pieces"), queue, registrar(engine))
-    engine.close()
-
-
-def from_cython():
-    sys.path.append(os.environ["GPU_TEST_BUILDS"])
-    import without_gil
-
-    runtime, engine = load(), ProxyEngine.of(0)
-    target, data = pinned(runtime, 256), pattern(256)
-    clear = kernels(0)["sdmacoll_clear_words"]
-    without_gil.run(runtime, engine.thread, clear, target.ctypes.data, upload(runtime, data))
-    assert list(target) == [0] * 16 + list(data[16:])
 
 
 if __name__ == "__main__":

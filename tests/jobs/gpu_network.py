@@ -5,13 +5,11 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 from mpi4py import MPI
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-import simulated_gpu
 from support import data, order
 from support.arrays import gathered, place, same, values, xp, zeros
 from support.gpu import captured, new_stream
@@ -20,7 +18,6 @@ from support.paths import set_up_gpu
 
 import sdmacoll
 from sdmacoll._base.abort import abort
-from sdmacoll._core.gpu import net_proxy
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -64,27 +61,6 @@ def crosses_once():
         assert comm.stats() == {"shm": 0, "sdma": 0, "ucx": 8, "mpi": 0}
         gets_are_replayed(comm)
     report("exact")
-
-
-def goes_directly():
-    """A put needs none of the runtime's copies. Then the usual calls."""
-    for is_direct in (False, True):
-        with (
-            mock.patch.object(net_proxy, "reaches_gpu_memory", return_value=is_direct),
-            sdmacoll.Comm(WORLD, timeout=30) as comm,
-            comm.window(COUNT, "i4", device="gpu") as win,
-        ):
-            peer = SIZE - 1 - RANK
-            source = values(COUNT, RANK, is_direct)
-            before = simulated_gpu.counters()["runtime_copies"]
-            win.put_signal(source, peer)
-            win.wait_signal(peer, 1)
-            win.quiet()
-            copies = simulated_gpu.counters()["runtime_copies"] - before
-            assert copies == 0 if is_direct else copies >= 8, copies
-            assert same(win.local, data.values(COUNT, peer, is_direct))
-    with mock.patch.object(net_proxy, "reaches_gpu_memory", return_value=True):
-        crosses_once()
 
 
 def gets_are_replayed(comm):

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,15 +14,14 @@ import pytest
 from mpi4py import MPI
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from support import data
+from support import data, order
 from support.arrays import Tensor, block, gathered, own_device, same, values, xp, zeros
 from support.gpu import captured, kernel, launch, new_stream
 from support.job import report
 from support.paths import engine_of, only
 
 import sdmacoll
-from sdmacoll._gpu import hardware, proxy
-from sdmacoll._gpu.scratch import Scratch
+from sdmacoll._gpu import hardware
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -48,18 +48,59 @@ def exercise(comm):
     assert comm.stats() == only("gpu", 5)
 
 
-def two_communicators(mishap=None):
+def two_communicators():
     if os.environ.get("SIMGPU_DOORBELLS") == "dead":
         hardware.PROOF_SECONDS = 0.5
-    if mishap and RANK == 1:  # its copies queue behind the kernel that waits for them
-        real = Scratch.new_stream
-        Scratch.new_stream = lambda bench, **how: real(bench, **how) if how else bench.stream
-        proxy.PROBE_SECONDS = 0.2
     warnings.simplefilter("always")
     with sdmacoll.Comm(WORLD) as comm, comm.Dup() as twin:
         exercise(comm)
         gather(twin)
         report(f"engines {engine_of(comm)} {engine_of(twin)}")
+
+
+def goes_on_behind_a_waiting_kernel(hazard):
+    """Rank 0's kernels wait for the others, while its program does what holds up the runtime."""
+    priorities = [-1] * 8 if hazard == "priorities" else [0]
+    streams = [xp.cuda.Stream(non_blocking=True, priority=priority) for priority in priorities]
+    with sdmacoll.Comm(WORLD, timeout=10) as comm, comm.window(COUNT, "i4", device="gpu") as win:
+        gather(comm)
+        for turn, stream in enumerate(streams):
+            total, sent = values(COUNT, RANK, turn), values(COUNT, RANK, turn)
+            xp.cuda.Device().synchronize()
+            WORLD.Barrier()
+            time.sleep(0.1 * bool(RANK))
+            comm.Allreduce(MPI.IN_PLACE, total, stream=stream)
+            win.put_signal(sent, RIGHT, stream=stream)
+            win.wait_signal(LEFT, turn + 1, stream=stream)
+            if hazard == "first launch":
+                launch("fill", stream, sent, np.int32(7))
+            with stream:
+                assert same(total.get(), sum(data.values(COUNT, rank, turn) for rank in range(SIZE)))
+                assert same(win.local.get(), data.values(COUNT, LEFT, turn))
+            win.quiet()
+        report(f"engine {engine_of(comm)}")
+
+
+def smoke():
+    """Short and long calls of each kind of schedule."""
+    machines, calls = order.machines_of(WORLD), 0
+    with sdmacoll.Comm(WORLD, timeout=100) as comm:
+        for turn, (count, shared) in enumerate([(3, False), (COUNT, False), (COUNT, True)]):
+            inputs = [order.operands(count, "f4", rank + turn) for rank in range(SIZE)]
+            total, whole = zeros(count, "f4", shared), zeros(count * SIZE, "i4", shared)
+            comm.Iallreduce(xp.asarray(inputs[RANK]), total).Wait()
+            assert same(total, order.reduced("SUM", inputs, machines))
+            comm.Allgather(values(count, RANK, turn), whole)
+            assert same(whole, gathered(values, count, SIZE, turn))
+            comm.Alltoall(values(count * SIZE, RANK, turn), whole)
+            own = slice(RANK * count, (RANK + 1) * count)
+            blocks = [data.values(count * SIZE, rank, turn)[own] for rank in range(SIZE)]
+            assert same(whole, np.concatenate(blocks))
+            comm.Bcast(whole := values(count, RANK, turn), SIZE - 1)
+            assert same(whole, data.values(count, SIZE - 1, turn))
+            calls += 4
+        assert comm._connected().calls.by_gpu == calls
+        report(f"engine {engine_of(comm)}")
 
 
 def refused():

@@ -1,7 +1,6 @@
 """What the scenarios of the GPU layer share."""
 
 import ctypes
-import os
 import struct
 
 import numpy as np
@@ -36,11 +35,6 @@ def pattern(nbytes):
     return np.random.default_rng(nbytes).integers(0, 256, nbytes, np.uint8)
 
 
-def host_producer(name):
-    function = getattr(ctypes.CDLL(f"{os.environ['GPU_TEST_BUILDS']}/producer.so"), name)
-    return lambda *words: function(*map(ctypes.c_uint64, words))
-
-
 def kernel_producer(runtime, name):
     source = (ROOT / "tests" / "native" / "producer.cpp").read_text()
     source = source.replace('#include "', f'#include "{get_include()}/')
@@ -56,12 +50,11 @@ def kernel_producer(runtime, name):
     return launch
 
 
-def check_transfers(runtime, send, queue, register=lambda address: None):
+def check_transfers(runtime, send, queue):
     """One copy of several packets, then enough small ones to wrap the ring."""
     for nbytes, pieces in ((9 << 20, 1), (20_000 * 3, 20_000)):
         data, words = pattern(nbytes), pinned(runtime, 16).view(np.uint64)
         source, target = upload(runtime, data), runtime.allocate(nbytes, uncached=True)
-        register(words.ctypes.data)
         send(queue, target, source, nbytes, pieces, words.ctypes.data, words.ctypes.data + 8)
         assert words[0] == pieces
         assert np.array_equal(download(runtime, target, nbytes), data)

@@ -12,11 +12,10 @@ using namespace sdmacoll::ucx;
 
 namespace {
 
-constexpr u64 kWindow = 1 << 20, kRegistration = 1 << 24, kBytes = 100'000;
+constexpr u64 kWindow = 1 << 20, kBytes = 100'000;
 
 std::string calls;  // p for a put, f for a flush, g for a get and s for an active message
 u64 read_at;
-void* read_with;
 size_t started, completed;
 char anything;
 
@@ -40,10 +39,9 @@ Calls fake_ucx() {
     return start('p');
   };
   ucp.ucp_ep_flush_nbx = [](void*, const RequestParams*) { return start('f'); };
-  ucp.ucp_get_nbx = [](void*, void*, size_t bytes, uint64_t at, void* key, const RequestParams*) {
+  ucp.ucp_get_nbx = [](void*, void*, size_t bytes, uint64_t at, void*, const RequestParams*) {
     CHECK(bytes == 1);
     read_at = at;
-    read_with = key;
     return start('g');
   };
   ucp.ucp_am_send_nbx = [](void*, unsigned, const void*, size_t, const void*, size_t,
@@ -96,11 +94,5 @@ int main() {
   calls.clear();
   region.put_signal(1, nullptr, 0, 0);
   CHECK(calls == "s");  // with no put before it, a signal waits for nothing
-
-  const Condition landed = region.push(1, 4096, kRegistration, kBytes, &anything);
-  CHECK(after_completion(worker) == "g");
-  CHECK(read_at == kRegistration + kBytes - 1 && read_with == &anything && !holds(landed));
-  CHECK(after_completion(worker) == "d");
-  CHECK(holds(landed));
   std::puts("in order");
 }

@@ -1,4 +1,4 @@
-// Writes to rings, as kernels or, through ctypes, as host functions.
+// A kernel that writes to a ring.
 #include "sdmacoll/ring.h"
 
 using sdmacoll::u64;
@@ -12,10 +12,4 @@ SDMACOLL_KERNEL void send_pieces(const sdmacoll::Queue* queue, u64 target, u64 s
     if (!put_signal(*queue, target + done, source + done, piece, counter, patience)) return;
   }
   quiet(*queue, patience);
-}
-
-SDMACOLL_KERNEL void send_fence(const sdmacoll::Queue* queue, u64 target) {
-  const sdmacoll::Packet packet = sdmacoll::fence_packet(target, 1);
-  sdmacoll::Condition need;
-  try_submit(*queue, &packet, 1, need);
 }

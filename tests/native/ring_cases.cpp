@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "../../csrc/kernels/run_plan.cpp"
 #include "check.h"
+#include "sdmacoll/collective.h"
 #include "software_engine.h"
 
 using namespace sdmacoll;
@@ -179,46 +179,53 @@ void optional_packets() {
   CHECK(rig.target[4] == 0xCAFEF00D && !rig.target[5] && rig.counters[4] && !rig.engine.fault());
 }
 
-// A rank that is its own peer: it greets itself, and puts to the address that it granted.
-void kernel_entry_point() {
+// The collective kernel's control ops, for a rank that is its own peer: it puts to the address that
+// it granted.
+void collective_kernel() {
   Rig rig;
-  Handshake handshakes[2] = {};
-  Link links[2] = {{}, {{}, 0, rig.counters, rig.counters, {}, &rig.queue}};
-  Neighbour neighbours[2] = {{}, {handshakes, handshakes, 0}};
+  Handshake handshakes[kSlots] = {};
+  Channel channels[kChannelKinds] = {};
+  Channel &hello = channels[kHandshakes], &data = channels[kBySdma];
+  hello.incoming = hello.outgoing = address_of(handshakes), hello.slot_bytes = sizeof(Handshake);
+  hello.arrived = hello.peers_arrived = rig.counters;
+  data.arrived = data.peers_arrived = rig.counters + 1;
+  data.freed = data.peers_freed = rig.counters + 2;
+  data.landed = rig.counters + 3, data.queue = &rig.queue;
   Status status{};
-  Exchange exchange{links,
-                    neighbours,
-                    &status,
-                    {1, 2, 3, 4},
-                    1,
-                    0,
-                    0,
-                    4,
-                    {{kPost, 0, 0, 1, kNoSignal, 0, 1, 0, rig.to(0), 0},
-                     {kAwait, 0, 0, 1, kNoSignal, 0, 1, 0, 0, 0},
-                     {kPut, kSend, kRecv, 1, kData, 0, 1, rig.from(0), 0, 4096},
-                     {kWait, 0, 0, 1, kData, 0, 1, 0, 0, 0}}};
+  GridState grid{};
+  LaunchHeader launch{};
+  launch.channels = channels, launch.grid = &grid, launch.status = &status;
+  launch.blocks = launch.ranks = launch.call_number = launch.ends_call = true;
+  const auto run = [&](std::vector<Op> ops) {
+    BlockState block{};
+    std::copy(ops.begin(), ops.end(), block.ops);
+    launch.count = ops.size();
+    Collective{launch, block}.run();
+  };
+  const Op post{Op::kPost, 0, kHandshakes, 0, 0, rig.to(0)};
+  const Op take{Op::kTake, 0, kHandshakes, 0, 0, 0};
   with_engine(rig, [&] {
-    for (u32 replay = 1; replay <= 3; ++replay) {
+    for (u32 replay = 1; replay <= 2 * kSlots; ++replay) {
       rig.source[1023] = replay;
-      sdmacoll_run_plan(exchange);
-      CHECK(!status.failure && rig.target == rig.source && links[1].awaited[kData] == replay);
+      run({post,
+           take,
+           {Op::kPut, Op::kToPeer, kBySdma, rig.from(0), 0, 4096},
+           {Op::kAwait, 0, kBySdma, 0, 0, 1},
+           {Op::kCredit, 0, kBySdma, 0, 0, 1},
+           {Op::kAwaitLanded, 0, kBySdma, 0, 0, 0}});
+      CHECK(!status.failure && rig.target == rig.source && data.consumed == replay);
     }
-    exchange.steps[0] = exchange.steps[3];  // a wait that nothing ends but the host
-    exchange.count = 1;
     std::thread host([&] {
-      while (load_system(&status.stall) % (1 << kStallPeerBits) != 1 + 2) back_off();
+      while (load_system(&status.stall) % (1 << kStallPeerBits) != 2) back_off();
       store_system(&status.abort, 1);
     });
-    sdmacoll_run_plan(exchange);
+    run({post, {Op::kAwait, 0, kBySdma, 0, 0, 1}});  // a wait that nothing ends but the host
     host.join();
-    CHECK(!status.failure && links[1].awaited[kData] == 3);
+    CHECK(!status.failure && handshakes[0].grant == 0);
 
-    status.abort = 0;
-    exchange.steps[0] = exchange.steps[1];
-    exchange.call[2] = 9;
-    sdmacoll_run_plan(exchange);
-    CHECK(status.failure == kDisagreement && status.call[2] == 9 && status.detail[2] == 3);
+    status.abort = 0, grid = {}, launch.call[2] = 9;
+    run({take});
+    CHECK(status.failure == kDisagreement && status.call[2] == 9 && status.detail[2] == 0);
     CHECK(status.call_number == 1);
   });
 }
@@ -294,7 +301,7 @@ int main(int, char** arguments) {
       {"concurrent_producers", concurrent_producers},
       {"copies_are_unordered_until_a_barrier", copies_are_unordered_until_a_barrier},
       {"optional_packets", optional_packets},
-      {"kernel_entry_point", kernel_entry_point},
+      {"collective_kernel", collective_kernel},
       {"planted_race", planted_race},
       {"planted_overflow", planted_overflow},
       {"rejections", rejections},

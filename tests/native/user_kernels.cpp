@@ -7,6 +7,8 @@ SDMACOLL_KERNEL void gate(const sdmacoll::u64* word) {
   while (!sdmacoll::load_system(word)) sdmacoll::back_off();
 }
 
+SDMACOLL_KERNEL void fill(int* array, int value) { array[threadIdx.x] = value; }
+
 // Sends base + index to the right, and doubles what comes from the left. Signal 1 is a credit.
 SDMACOLL_KERNEL void relay(sdmacoll::Window win, int* scratch, const int* inbox, int* result,
                            int base, int left, int right, u64 round) {

@@ -6,7 +6,7 @@ import pytest
 import simulated_gpu
 from mpi4py import MPI
 from support.arrays import ON_GPU
-from support.paths import ENGINE, PATHS, configured, counter_of
+from support.paths import PATHS, configured, counter_of
 
 import sdmacoll
 
@@ -16,7 +16,6 @@ def pytest_configure(config):
         "host_memory: is about host memory or has no array, so GPU jobs leave it out",
         "any_route: does not depend on how bytes move, so the staged path leaves it out",
         "gpu: needs arrays that stay on the GPU",
-        "kernels: needs an engine that serves kernels",
     ]:
         config.addinivalue_line("markers", line)
 
@@ -36,7 +35,7 @@ def pytest_collection_modifyitems(config, items):
             item.get_closest_marker(name) for name in unfit if unfit[name]
         )
 
-    unfit = {"host_memory": ON_GPU, "gpu": "gpu" not in PATHS, "kernels": ENGINE == "host"}
+    unfit = {"host_memory": ON_GPU, "gpu": "gpu" not in PATHS}
     config.hook.pytest_deselected(items=[item for item in items if not fits(item)])
     items[:] = filter(fits, items)
 

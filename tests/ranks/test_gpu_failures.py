@@ -50,7 +50,6 @@ def prepared(comm):
     return comm.window(1, "i4", device="gpu"), stream
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize("how", WAITS)
 def test_a_peer_that_leaves(how):
     with connect("gpu") as comm:
@@ -70,7 +69,6 @@ def test_a_peer_that_leaves(how):
         win.close()
 
 
-@pytest.mark.kernels
 def test_a_peer_that_never_comes():
     """All the kinds of wait at once, since each takes a whole timeout."""
     comms = [connect("gpu", timeout=2 if RANK == 0 else None) for _ in WAITS]
@@ -113,7 +111,6 @@ def test_a_peer_whose_stream_never_gets_there(call):
         WORLD.Barrier()
 
 
-@pytest.mark.kernels
 def test_the_timeout_of_an_enqueued_wait_is_raised_by_close():
     with connect("gpu") as comm:
         win = comm.window(1, device="gpu")
@@ -125,7 +122,6 @@ def test_the_timeout_of_an_enqueued_wait_is_raised_by_close():
         win.close()
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize("raiser", ["Barrier", "Free"])
 @pytest.mark.parametrize("how", WAITS[:2])
 def test_sizes_that_differ(how, raiser):
@@ -151,7 +147,6 @@ def test_sizes_that_differ(how, raiser):
         comm.p2p.Iprobe()
 
 
-@pytest.mark.kernels
 def test_free_raises_what_only_the_headers_show():
     comm = connect("gpu")
     set_up_gpu(comm)
@@ -163,7 +158,24 @@ def test_free_raises_what_only_the_headers_show():
     comm.Free()
 
 
-@pytest.mark.kernels
+def test_a_late_peer_does_not_write_to_the_buffer_of_a_call_that_gave_up():
+    with connect("gpu", timeout=1 if RANK == 0 else None) as comm:
+        buffer, stream = zeros(20_000, "i4", shared=True), new_stream()
+        comm.Bcast(buffer)  # by its end, peers have mapped the memory
+        source = values(20_000, RANK)
+        if RANK == 0:
+            comm.Bcast(buffer, 1, stream=stream)
+            stream.synchronize()
+        WORLD.Barrier()
+        with pytest.raises((sdmacoll.TimeoutError, sdmacoll.PeerLostError)):
+            for _ in range(1 if RANK == 0 else 2):
+                comm.Bcast(source, 1, stream=stream)
+                stream.synchronize()
+            comm.Barrier()
+        WORLD.Barrier()
+        assert not host(buffer).any()
+
+
 def test_a_kernel_that_starts_after_its_communicator_is_gone_does_nothing():
     recv, send = zeros(9 * SIZE, "i4", shared=True), values(9, RANK)
     with connect("gpu") as heir:

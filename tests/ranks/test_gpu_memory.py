@@ -74,7 +74,6 @@ def test_an_irregular_datatype_is_refused(comm):
     assert comm.stats() == only("gpu", 0)
 
 
-@pytest.mark.kernels
 def test_a_users_kernel_computes_and_communicates(comm):
     scratch, results = zeros(128, "i4"), zeros((5, 128), "i4")
     stream = new_stream()
@@ -96,7 +95,6 @@ def send_from_kernel(handle, nbytes, peer, offset, signal):
     return bool(host(succeeded)[0])
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -119,7 +117,6 @@ def test_a_kernels_bad_put_moves_nothing(comm, arguments, message):
         assert not host(win.local).any()
 
 
-@pytest.mark.kernels
 def test_a_handle_is_harmless_after_close(comm):
     with comm.window(10, "i4", device="gpu") as win:
         handle = win.device_handle()
@@ -135,18 +132,16 @@ def test_a_handle_is_harmless_after_close(comm):
 def test_only_a_window_that_kernels_can_use_has_a_handle(comm):
     with comm.window(1) as win, pytest.raises(ValueError, match="host memory"):
         win.device_handle()
-    if ENGINE == "host":
-        with comm.window(1, device="gpu") as win, pytest.raises(sdmacoll.Error, match="=host"):
-            win.device_handle()
 
 
 def test_memory_that_is_new_to_peers_is_pushed_to(comm):
     set_up_gpu(comm)
-    before = this_gpu().heap._total
-    recv = empty(before + 1, "u1", shared=True)[-4 * SIZE :].view("i4")
-    assert this_gpu().heap._total > before
-    comm.Allgather(values(1, RANK), recv)
-    assert same(recv, gathered(values, 1, SIZE))
+    before = this_gpu().heap.total
+    count = comm._calls.gpu.longest_short()
+    recv = empty(before + 4, "u1", shared=True)[-4 * count * SIZE :].view("i4")
+    assert this_gpu().heap.total > before
+    comm.Allgather(values(count, RANK), recv)
+    assert same(recv, gathered(values, count, SIZE))
     assert comm._calls.routes()["push"] == 1
 
 
@@ -162,7 +157,7 @@ def test_nothing_grows_over_many_communicators_windows_and_arrays():
         empty(1, shared=True)
         counts = simulated_gpu.counters() if simulated_gpu.is_active() else {}
         live = [counts.get(name) for name in ("live_queues", "ipc_mappings")]
-        return live, gpu.heap._total, gpu.heap._total - sum(b - a for a, b in gpu.heap._gaps)
+        return live, gpu.heap.total, gpu.heap.taken
 
     def churn(turn):
         comm, stream = connect("gpu"), new_stream()

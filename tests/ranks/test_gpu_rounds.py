@@ -52,7 +52,7 @@ def total(turn):
 def test_long_reductions_reach_shared_buffers_directly(comm, name, shared):
     own, out = place(order.operands(COUNT, "f4", RANK)), zeros(COUNT, "f4", shared)
     receives = name == "Allreduce" or RANK == 0
-    with takes_route(comm, "push" if shared and receives and SIZE > 2 else "staged"):
+    with takes_route(comm, "push" if shared and receives else "staged", is_long=True):
         getattr(comm, name)(own, out)
     assert same(out, total(0) * receives)
 
@@ -64,7 +64,6 @@ def lopsided(sender, receiver):
     return 20_000 if (sender, receiver) == (0, 1) else 3 + sender
 
 
-@pytest.mark.kernels
 @both_routes
 def test_a_training_step_is_replayed_with_new_data(comm, shared):
     sent = [lopsided(RANK, peer) for peer in range(SIZE)]
@@ -97,7 +96,6 @@ def test_a_training_step_is_replayed_with_new_data(comm, shared):
         assert same(whole, total(turn) * (RANK == 1))
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize(
     ("name", "words"),
     [("Alltoallv", "rank 0 sends 8 bytes to rank 1, which expects 4"), ("Allreduce", "MAX of")],

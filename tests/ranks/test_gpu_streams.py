@@ -9,7 +9,7 @@ from mpi4py import MPI
 from support import data
 from support.arrays import Tensor, empty, gathered, host, same, values, xp, zeros
 from support.gpu import both_routes, captured, gate, new_stream, ready_comm
-from support.paths import ENGINE, only, set_up_gpu
+from support.paths import only, set_up_gpu
 
 import sdmacoll
 from sdmacoll._core.shm.planner import HEADER_SLOTS
@@ -74,12 +74,11 @@ def test_an_empty_message_leaves_a_view_whose_stream_is_busy(comm, room):
     assert same(view, source)
 
 
-@pytest.mark.kernels
 @both_routes
 def test_enqueued_calls_do_not_wait_for_a_late_peer(comm, shared):
     calls = 5 * HEADER_SLOTS
-    sends = [values(50, RANK, turn) for turn in range(calls)]
-    recvs, stream = zeros((calls, 50 * SIZE), "i4", shared), new_stream()
+    sends = [values(500, RANK, turn) for turn in range(calls)]
+    recvs, stream = zeros((calls, 500 * SIZE), "i4", shared), new_stream()
     comm.Bcast(recvs)  # by its end, peers have mapped the memory
     before = comm._calls.routes()
     if RANK != 0:
@@ -92,12 +91,11 @@ def test_enqueued_calls_do_not_wait_for_a_late_peer(comm, shared):
         for peer in range(1, SIZE):
             WORLD.send("go", peer)
     stream.synchronize()
-    assert same(recvs, [gathered(values, 50, SIZE, turn) for turn in range(calls)])
+    assert same(recvs, [gathered(values, 500, SIZE, turn) for turn in range(calls)])
     assert comm._calls.routes()["push"] - before["push"] == calls * shared
     assert comm.stats() == only("gpu", calls + 3)
 
 
-@pytest.mark.kernels
 def test_calls_keep_their_order_across_streams(comm):
     """Each call forwards what the one before it delivered, and the first is held up."""
     chain, counts = values(COUNT, RANK), [COUNT] + [0] * (SIZE - 1)
@@ -114,8 +112,35 @@ def test_calls_keep_their_order_across_streams(comm):
     assert same(copies, [data.values(COUNT, SIZE - 1)] * 4)
 
 
-@pytest.mark.kernels
-def test_an_enqueued_call_keeps_its_arrays(comm):
+@both_routes
+def test_arrays_of_the_calls_own_stream_are_reused_in_its_order(comm, shared):
+    stream, places, results = new_stream(), set(), zeros((6, COUNT * SIZE), "i4")
+    sends = [values(COUNT, RANK, turn) for turn in range(6)]
+    results[0] = empty(COUNT * SIZE, "i4", shared)  # CuPy loads its copy kernel now
+    comm.Barrier(stream=0)
+    xp.cuda.Device().synchronize()
+    with stream, gate(stream):
+        for send, result in zip(sends, results, strict=True):
+            layer = empty(COUNT * SIZE, "i4", shared)
+            comm.Allgather(send, layer, stream=stream)
+            result[:] = layer
+            places.add(layer.data.ptr)
+            del layer
+    stream.synchronize()
+    assert len(places) == 1
+    assert same(results, [gathered(values, COUNT, SIZE, turn) for turn in range(6)])
+
+
+@pytest.mark.parametrize("wrap", [lambda array: array, Tensor], ids=["CuPy", "DLPack"])
+def test_the_per_thread_stream(comm, wrap):
+    stream, recv = xp.cuda.Stream(ptds=True), zeros(COUNT * SIZE, "i4")
+    comm.Allgather(wrap(values(COUNT, RANK)), wrap(recv), stream=stream)
+    with stream:
+        comm.Allreduce(MPI.IN_PLACE, recv)
+    assert same(recv, gathered(values, COUNT, SIZE) * SIZE)
+
+
+def test_an_enqueued_call_keeps_the_arrays_of_another_stream(comm):
     recv, send = zeros(COUNT * SIZE, "i4"), values(COUNT, RANK)
     stream = new_stream()
     with gate(stream):
@@ -127,7 +152,6 @@ def test_an_enqueued_call_keeps_its_arrays(comm):
     assert same(recv, gathered(values, COUNT, SIZE))
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize(("shared", "step"), [(False, 1), (True, 1), (False, 2)])
 def test_a_graph_is_replayed_with_new_data_among_eager_calls(comm, shared, step):
     send, eager = zeros(step * COUNT, "i4")[::step], zeros(7 * SIZE, "i4")
@@ -158,7 +182,6 @@ def test_a_graph_is_replayed_with_new_data_among_eager_calls(comm, shared, step)
             assert same(eager, gathered(values, 7, SIZE, turn))
 
 
-@pytest.mark.kernels
 def test_a_blocking_stream_is_captured_after_an_array_of_the_null_one_was_dropped(comm):
     """Nothing may be put on the null stream meanwhile, though packing looks for free memory."""
     send, recv = zeros(18, "i4")[::2], zeros(9 * SIZE, "i4")
@@ -169,7 +192,6 @@ def test_a_blocking_stream_is_captured_after_an_array_of_the_null_one_was_droppe
     assert same(recv, gathered(values, 9, SIZE))
 
 
-@pytest.mark.kernels
 @both_routes
 def test_a_replay_after_free_harms_no_other_memory(comm, shared):
     send, recv = values(COUNT, RANK), zeros(COUNT * SIZE, "i4", shared)
@@ -187,7 +209,6 @@ def test_a_replay_after_free_harms_no_other_memory(comm, shared):
         assert not host(win.local).any()
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize("in_graph", [False, True])
 def test_a_window_on_a_stream(comm, in_graph):
     source, fetched = zeros(2 * COUNT, "i4")[::2], zeros(2 * COUNT, "i4")[::2]
@@ -230,8 +251,6 @@ def test_what_cannot_be_captured_says_so_and_spoils_nothing(comm):
             ("first on the GPU", lambda: fresh.Bcast(buffer, stream=stream)),
             ("has a host array", lambda: comm.Allgather(np.ones(5, "i4"), recv, stream=stream)),
         ]
-        if ENGINE == "host":
-            cases.append(("the host issues", lambda: comm.Bcast(buffer, stream=stream)))
         for message, call in cases:
             with pytest.raises(ValueError, match=f"cannot be captured.*{message}"):
                 captured(stream, call)

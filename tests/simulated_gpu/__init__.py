@@ -7,7 +7,7 @@ fault on the device prints its cause and aborts the rank, as ROCm does.
 
 Modelled: asynchronous streams over shared hardware queues, a pool for each priority; null-stream
 ordering; calls that wait for the whole device; stream capture, by the stricter of HIP's and CUDA's
-rules; garbage in new memory (4 MiB at each end); IPC between processes; KFD's buffers and queues,
+rules; as options, two ways in which a waiting kernel holds up the runtime; garbage in new memory (4 MiB at each end); IPC between processes; KFD's buffers and queues,
 with eight slots on each engine for all processes; the doorbell erratum; and engines that refuse
 illegal packets and land copies late.
 
@@ -39,7 +39,11 @@ OPTIONS = {
     "doorbells": "erratum",  # or "dead", or "sound"
     "no_engine_mask": False,
     "no_ipc": False,  # hipIpcGetMemHandle fails
-    "host_visible": False,  # the CPU reaches device memory, as a UCX with GPU support would
+    "dead_engines": 0,  # a mask of those that are fused off: they give queues, and run nothing
+    "deaf_to_peers": False,  # an engine's copies to another process's memory are lost
+    "patient_engines": 0,  # milliseconds without a doorbell that engines wait for, before they start
+    "one_copy_engine": False,  # the runtime's copies run in the order in which they were issued
+    "lazy_loading": False,  # a kernel's first launch waits for the device, with the runtime locked
     "hardware_queues": 4,  # for each device and priority
     "latency_us": 0,  # delays each kernel and copy, to expose missing waits
 }
@@ -51,6 +55,9 @@ COUNTERS = (
     "ipc_mappings",
     "live_allocations",
     "peer_bytes_into_cached",
+    "round_trips",  # with `patient_engines`: how often they started, and
+    "busy_engines",  # how many had packets, summed over those times
+    "runtime_nanoseconds",  # that the main thread spent in the runtime
 )
 
 

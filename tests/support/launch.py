@@ -81,7 +81,7 @@ def mpirun(
 
 def reports(output, text):
     """The ranks that reported something matching `text`."""
-    return sorted(map(int, re.findall(rf"rank (\d): [^\n]*?{text}", output)))
+    return sorted(map(int, re.findall(rf"rank (\d+): [^\n]*?{text}", output)))
 
 
 def succeeded(process):

@@ -94,7 +94,7 @@ def effective(path, comm):
 
 
 @contextmanager
-def takes_route(comm, route, sends=False):
+def takes_route(comm, route, sends=False, is_long=False):
     """The block makes one call. `sends` is whether peers get our bytes."""
     calls = comm._connected().calls
     before, packets = calls.routes(), packets_executed()["atomic"]
@@ -104,8 +104,8 @@ def takes_route(comm, route, sends=False):
     counted = simulated_gpu.counters() if ENGINE else {}
     yield
     taken = [name for name, count in calls.routes().items() if count != before[name]]
-    if GPUS_ARE_OFF_NODE:
-        assert taken == [route]
+    if calls.by_gpu > by_gpu:  # short messages go through slots, whatever the buffers
+        assert taken == [route] or (taken == ["eager"] and not is_long)
     elif comm._connected().path in ("ucx", "mpi"):  # its messages go whole, or are pushed
         assert taken in (["eager"], ["push"])
     else:
@@ -116,5 +116,6 @@ def takes_route(comm, route, sends=False):
     if counted and was_set_up and sends:
         grew = {name for name, count in simulated_gpu.counters().items() if count > counted[name]}
         assert engine_of(comm) == ENGINE
-        assert ("packets" in grew) == (ENGINE == "hardware")
-        assert ("kernel_launches" in grew) == (ENGINE != "host")
+        assert "kernel_launches" in grew
+        if not GPUS_ARE_OFF_NODE:
+            assert ("packets" in grew) == (ENGINE == "hardware" and taken != ["eager"])

@@ -21,6 +21,7 @@ from sdmacoll._core.schedule.schedule import Act, Area, Schedule
 
 from sdmacoll._core.call.operation import Operation
 from sdmacoll._core.call.reductions import reduction_of
+from sdmacoll._core.gpu.collective import limits_of
 
 from .checker import Flaw, without_collector
 from .order import combined
@@ -28,7 +29,7 @@ from .planned_calls import REDUCED, Reduction
 
 SEND, RECEIVE, COPY, LOCAL_REDUCE, OPERAND = map(int, Act)
 INPUT, OUTPUT, WORK, KEPT = map(int, Area)
-WORK_BYTES = 16 << 20
+NO_LANDING = 2**64 - 1
 GIVEN, PARTIAL, FINAL = "given", "partial", "final"  # the forms of a value
 
 
@@ -77,9 +78,10 @@ class Memory:
 
 
 class Rank:
-    def __init__(self, rank, call, rounds, kept_bytes):
+    def __init__(self, rank, call, rounds, schedule):
         sent, received, inside = call.buffers(rank)
-        sizes = {INPUT: sent, OUTPUT: received, WORK: WORK_BYTES, KEPT: kept_bytes}
+        sizes = {INPUT: sent, OUTPUT: received, KEPT: schedule.kept_bytes}
+        sizes[WORK] = schedule.limits["work_bytes"]
         self.areas = [Memory(f"rank {rank}'s {area.name}", sizes[area]) for area in Area]
         self.bases = [0] * len(Area)
         if inside is not None:
@@ -90,6 +92,8 @@ class Rank:
             self.areas[INPUT].write(start, start + sent, [(0, sent, (GIVEN, rank), 0)])
         self.given = self.areas[INPUT].parts[:]
         self.rank, self.rounds, self.round, self.unmatched = rank, rounds, 0, 0
+        self.operands = {}  # the round in which each spot got an operand
+        self.grants = {}  # what each peer's landings count from
         self.heard = self.hearing = 1 << rank  # a bit for each rank, before and in this round
 
     def take(self, area, offset, nbytes, writes):
@@ -108,10 +112,13 @@ class Traffic:
 
 
 class ScheduleChecker:
-    """`sabotage(rank, rounds)` may edit each rank's rounds before they run."""
+    """`sabotage(rank, rounds)` may edit each rank's rounds before they run. With `gpu_staging`,
+    they are the rounds of GPUs that have so many bytes of it."""
 
-    def __init__(self, machine_of, sabotage=None):
+    def __init__(self, machine_of, sabotage=None, gpu_staging=None):
         self.machine_of, self.schedule = machine_of, Schedule(machine_of)
+        if gpu_staging:
+            self.schedule.limits = limits_of(machine_of, gpu_staging)
         self.sabotage = sabotage or (lambda rank, rounds: None)
         self.trees = {}  # the number of each reduction of two values; ranks' inputs come first
         self.documented = combined(range(len(machine_of)), machine_of, self.tree_of)
@@ -132,7 +139,7 @@ class ScheduleChecker:
             fields = call.fields(rank) | {"in_place": call.in_place[rank], "reduction": kind}
             rounds = rounds_of(self.schedule, call.operation, rank, call.root, **fields)
             self.sabotage(rank, rounds)
-            self.ranks.append(Rank(rank, call, rounds, self.schedule.kept_bytes))
+            self.ranks.append(Rank(rank, call, rounds, self.schedule))
         self.posted = defaultdict(deque)  # (act, sender, receiver): messages that wait for a match
         self.messages, self.ready = [], deque(self.ranks)
         while self.ready:
@@ -153,18 +160,33 @@ class ScheduleChecker:
                 if move[0] == OPERAND:
                     operands.append(move[2:4])
                 elif move[0] in (COPY, LOCAL_REDUCE):
-                    (self.copy if move[0] == COPY else self.local_reduce)(me, operands, *move[2:])
+                    (self.copy if move[0] == COPY else self.local_reduce)(me, operands, *move[2:7])
+                    self.use_up(me, operands if move[0] == LOCAL_REDUCE and move[4] else [])
                     operands = []
                 else:
-                    self.post(me, *move[:5])
+                    self.post(me, *move[:5], *move[7:])
+            if any(came < me.round for came in me.operands.values()):
+                raise Flaw(f"misplaced: rank {me.rank} leaves an operand past round {me.round}")
 
-    def post(self, me, act, peer, area, offset, nbytes):
+    def use_up(self, me, operands):
+        """A GPU never stores such an operand where the move says."""
+        for area, offset in operands:
+            if me.operands.pop((area, offset), None):
+                parts = me.areas[area].parts
+                del parts[me.areas[area].under(offset, offset + 1)]
+
+    def post(self, me, act, peer, area, offset, nbytes, is_operand, landing):
+        if is_operand and nbytes:
+            me.operands[area, offset] = me.round
+        if landing != NO_LANDING and nbytes and act == RECEIVE:
+            if area != OUTPUT or me.grants.setdefault(peer, offset - landing) != offset - landing:
+                raise Flaw(f"misplaced: rank {peer}'s landings on rank {me.rank} fit no grant")
         if peer == me.rank or not 0 <= peer < len(self.ranks):
             raise Flaw(f"unmatched: rank {me.rank} has a message for rank {peer}")
         memory, start, end = me.take(area, offset, nbytes, act == RECEIVE)
         if nbytes:
             (memory.sending.add if act == SEND else memory.receiving.append)((start, end))
-        ours = me, area, memory, start, end
+        ours = me, area, memory, start, end, landing
         pair = (me.rank, peer) if act == SEND else (peer, me.rank)
         if waiting := self.posted[SEND + RECEIVE - act, pair]:
             theirs = waiting.popleft()
@@ -177,8 +199,10 @@ class ScheduleChecker:
             me.unmatched += 1
 
     def deliver(self, sent, received):
-        sender, _, source, first, last = sent
-        receiver, area, target, start, end = received
+        sender, _, source, first, last, landing = sent
+        receiver, area, target, start, end, expected = received
+        if landing != expected:
+            raise Flaw(f"misplaced: ranks {sender.rank} and {receiver.rank} differ on a landing")
         if (last - first, sender.round) != (end - start, receiver.round):
             raise Flaw(
                 f"misordered: rank {sender.rank}'s {last - first} bytes of round {sender.round} "
@@ -245,5 +269,6 @@ class ScheduleChecker:
         if len({sum(part[1] - part[0] for part in m.parts) for m in (output, wanted)}) > 1:
             raise Flaw(f"misplaced: rank {me.rank} has bytes between its blocks")
         must_hear = self.schedule.hears_all or call.operation == Operation.BARRIER
-        if must_hear and me.heard != (1 << len(self.ranks)) - 1:
+        is_met = max(self.machine_of) == 0  # the GPUs of one machine all exchange handshakes
+        if must_hear and not is_met and me.heard != (1 << len(self.ranks)) - 1:
             raise Flaw(f"early: rank {me.rank} ends without having heard of every rank")

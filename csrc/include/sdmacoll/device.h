@@ -10,29 +10,22 @@
 // The host raises the reason at its next call on the window.
 #pragma once
 
-#include "watch.h"
+#include "window_peer.h"
 
 namespace sdmacoll {
-
-struct WindowPeer {
-  u64 data;
-  u64 bytes;
-  const u64* inbox;  // counters in our memory that only that rank writes
-  u64* outbox;       // counters in its memory that only we write
-  const Queue* queue;
-};
 
 struct Window {
   // Starts writing to the peer's array, at an offset in bytes. Leave the source until quiet().
   SDMACOLL_FN bool put(const void* source, u64 bytes, int peer, u64 offset) const {
-    return fits(bytes, peer, offset) && send(source, bytes, peer, offset, nullptr);
+    return fits_(bytes, peer, offset) &&
+           peers_[peer].put(OneLane{}, address_of(source), bytes, offset, -1, status_);
   }
 
   // Puts, and then counts one signal at the peer, after this and all earlier puts to it.
   SDMACOLL_FN bool put_signal(const void* source, u64 bytes, int peer, u64 offset,
                               int signal) const {
-    return fits(bytes, peer, offset) && has(peer, signal) &&
-           send(source, bytes, peer, offset, peers_[peer].outbox + signal);
+    return fits_(bytes, peer, offset) && has_(peer, signal) &&
+           peers_[peer].put(OneLane{}, address_of(source), bytes, offset, signal, status_);
   }
 
   SDMACOLL_FN bool signal(int peer, int signal) const {
@@ -41,18 +34,19 @@ struct Window {
 
   // Waits until the peer has signalled `count` times in all. The caller then sees its data.
   SDMACOLL_FN bool wait_signal(int peer, u64 count, int signal) const {
-    return fits(0, peer, 0) && has(peer, signal) &&
+    return fits_(0, peer, 0) && has_(peer, signal) &&
            wait_watched({peers_[peer].inbox + signal, count}, peer, status_, milliseconds_, signal);
   }
 
   // Waits until all of this rank's earlier puts have landed.
   SDMACOLL_FN bool quiet() const {
     if (is_stopped(status_)) return false;
+    // All queues are asked before any is awaited, so their round trips overlap.
     for (int peer = 0; peer < size_; ++peer) {
-      Condition need;
-      for (u64 ticket = 0; !try_quiet(*peers_[peer].queue, ticket, need);) {
-        if (!wait_watched(need, kOwnEngine, status_)) return false;
-      }
+      if (is_first_on_queue_(peer) && !ask_for_quiet(*peers_[peer].queue, status_)) return false;
+    }
+    for (int peer = 0; peer < size_; ++peer) {
+      if (is_first_on_queue_(peer) && !await_quiets(*peers_[peer].queue, status_)) return false;
     }
     return true;
   }
@@ -64,8 +58,7 @@ struct Window {
   int size_;
   int signals_;
 
- private:
-  SDMACOLL_FN bool fits(u64 bytes, int peer, u64 offset) const {
+  SDMACOLL_FN bool fits_(u64 bytes, int peer, u64 offset) const {
     if (is_stopped(status_)) return false;  // and `peers_` may be someone else's memory by now
     if (peer < 0 || peer >= size_) return fail(status_, kNoSuchPeer, peer);
     const u64 room = peers_[peer].bytes;
@@ -76,20 +69,15 @@ struct Window {
     return fail(status_, kOutOfRange, peer);
   }
 
-  SDMACOLL_FN bool has(int peer, int signal) const {
+ private:
+  SDMACOLL_FN bool has_(int peer, int signal) const {
     if (signal >= 0 && signal < signals_) return true;
     store_system(status_->detail, static_cast<u64>(signal));
     return fail(status_, kNoSuchSignal, peer);
   }
 
-  SDMACOLL_FN bool send(const void* source, u64 bytes, int peer, u64 offset, u64* counter) const {
-    const WindowPeer& to = peers_[peer];
-    Condition need;
-    for (u64 issued = 0; !try_put_signal(*to.queue, to.data + offset, address_of(source), bytes,
-                                         counter, issued, need);) {
-      if (!wait_watched(need, kOwnEngine, status_)) return false;
-    }
-    return true;
+  SDMACOLL_FN bool is_first_on_queue_(int peer) const {
+    return peers_[peer].queue && (peer == 0 || peers_[peer].queue != peers_[peer - 1].queue);
   }
 };
 

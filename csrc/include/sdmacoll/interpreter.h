@@ -1,4 +1,4 @@
-// Runs a plan by writing SDMA packets. The same source is a GPU kernel's body and host code.
+// Runs a plan by writing SDMA packets, through the ring code that GPU kernels use.
 #pragma once
 
 #include "plan.h"

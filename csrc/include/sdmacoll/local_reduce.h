@@ -1,130 +1,95 @@
-// A reduction of arrays in GPU memory. It gives the same bits as the CPU's.
+// A reduction of arrays in GPU memory, with a loop for each op and type. It gives the CPU's bits.
 #pragma once
 
+#include "copy.h"
 #include "reduction.h"
 
 namespace sdmacoll {
 
-constexpr u32 kReduceBlock = 256;  // threads
+constexpr u32 kUsualSources = 8;  // the GPUs of a node; sums of that many floats are unrolled
+
+template <class T, u32 kCount>
+struct alignas(sizeof(T) * kCount) Vector {
+  T of[kCount];
+};
 
 // No address need be aligned. The target may be exactly one of the sources, if their values are of
 // one size; no other overlap is allowed.
 struct GpuReduce {
-  u64 sources;  // source i is at sources + i * stride, and they are reduced from left to right
-  u64 stride;
-  u64 own;  // but source `own_index`, if there is one, is here
+  const u64* sources;  // reduced from left to right
+  u32 source_count;
+  u32 divisor;
   u64 target;
   u64 elements;
-  u32 own_index;
-  u32 source_count;
-  u32 ranks;  // what AVG divides by
-  u32 blocks;
-  Reduction reduction;
-  bool from_partials;
-  bool to_partials;
-};
+  Share share;
 
-// The few values that a thread takes at a time. One loop moves pieces for every op and type, and
-// chooses only the arithmetic, which keeps compiling quick. All threads choose alike.
-struct alignas(16) Piece {
-  u64 low, high;
-};
-
-template <class T>
-union Lanes {
-  Piece piece;
-  T of[sizeof(Piece) / sizeof(T)];
-};
-
-template <class Format>
-constexpr u32 kLanes =
-    sizeof(typename Format::Value) <= 4 ? 4 : sizeof(Piece) / sizeof(typename Format::Value);
-
-SDMACOLL_FN Piece load_piece(u64 address, u32 bytes) {
-  if (bytes == 16 && address % 16 == 0) return *reinterpret_cast<const Piece*>(address);
-  if (bytes == 8 && address % 8 == 0) return {*reinterpret_cast<const u64*>(address), 0};
-  if (bytes == 4 && address % 4 == 0) return {*reinterpret_cast<const u32*>(address), 0};
-  Piece piece{0, 0};
-  for (u32 i = bytes; i-- != 0;)
-    piece = {piece.low << 8 | reinterpret_cast<const u8*>(address)[i],
-             piece.high << 8 | piece.low >> 56};
-  return piece;
-}
-
-SDMACOLL_FN void store_piece(u64 address, u32 bytes, Piece piece) {
-  if (bytes == 16 && address % 16 == 0) {
-    *reinterpret_cast<Piece*>(address) = piece;
-  } else if (bytes == 8 && address % 8 == 0) {
-    *reinterpret_cast<u64*>(address) = piece.low;
-  } else if (bytes == 4 && address % 4 == 0) {
-    *reinterpret_cast<u32*>(address) = static_cast<u32>(piece.low);
-  } else {
-    for (u32 i = 0; i < bytes; ++i)
-      reinterpret_cast<u8*>(address)[i] =
-          static_cast<u8>((i < 8 ? piece.low : piece.high) >> i % 8 * 8);
-  }
-}
-
-struct PieceShape {
-  u32 lanes, source_bytes, target_bytes, values_in_element;
-
+  // For `dispatch`.
   template <u8 kOp, class In, class Out>
-  SDMACOLL_FN void run(u32 values) {
-    *this = {kLanes<In>, sizeof(typename In::Stored), sizeof(typename Out::Stored), values};
-  }
-};
-
-// Adds one source to the values so far.
-struct JoinPiece {
-  Piece so_far, next;
-  bool is_first;
-
-  template <u8 kOp, class In, class Out>
-  SDMACOLL_FN void run(u32) {
-    const Lanes<typename In::Stored> taken{next};
-    Lanes<typename In::Value> values{so_far};
-    for (u32 i = 0; i < kLanes<In>; ++i) {
-      const auto value = Scalars<kOp, In, Out>::take(taken.of[i]);
-      values.of[i] = is_first ? value : combine<kOp>(values.of[i], value);
+  SDMACOLL_FN void run(u32 values_in_element) const {
+    constexpr u32 kIn = sizeof(typename In::Stored), kOut = sizeof(typename Out::Stored);
+    constexpr u32 kLanes = sizeof(Words16) / (kIn > kOut ? kIn : kOut);
+    u64 addresses = target;
+    for (u32 i = 0; i < source_count; ++i) addresses |= sources[i];
+    const u64 values = elements * values_in_element;
+    const u64 vectors = addresses % sizeof(Words16) ? 0 : values / kLanes;
+    if constexpr (kOp == kSum && kIsFloat<typename In::Value> && kIn == kOut) {
+      if (source_count != kUsualSources || (divisor && divisor != kUsualSources)) {
+        by_vectors<kOp, In, Out, kLanes, 0>(vectors, divisor);
+      } else if (divisor) {
+        by_vectors<kOp, In, Out, kLanes, kUsualSources>(vectors, kUsualSources);
+      } else {
+        by_vectors<kOp, In, Out, kLanes, kUsualSources>(vectors, 0);
+      }
+    } else {
+      by_vectors<kOp, In, Out, kLanes, 0>(vectors, divisor);
     }
-    so_far = values.piece;
+    by_values<kOp, In, Out>(vectors * kLanes, values);
   }
-};
 
-struct FinishPiece {
-  Piece piece;
-  u32 divisor;
+ private:
+  template <u8 kOp, class In, class Out, u32 kLanes, u32 kSources>
+  SDMACOLL_FN void by_vectors(u64 vectors, u32 by) const {
+    using One = Scalars<kOp, In, Out>;
+    using Taken = Vector<typename In::Stored, kLanes>;
+    Vector<typename Out::Stored, kLanes> given;
+    typename In::Value values[kLanes];
+    u64 starts[kSources + 1];  // in registers
+    for (u32 i = 0; i < kSources; ++i) starts[i] = sources[i];
+    for (u64 at = share.index; at < vectors; at += share.count) {
+      const u64 offset = at * sizeof(Taken);
+      const auto first = load_global<Taken>((kSources ? starts[0] : sources[0]) + offset);
+      for (u32 lane = 0; lane < kLanes; ++lane) values[lane] = One::take(first.of[lane]);
+      for (u32 i = 1; i < (kSources ? kSources : source_count); ++i) {
+        const auto next = load_global<Taken>((kSources ? starts[i] : sources[i]) + offset);
+        for (u32 lane = 0; lane < kLanes; ++lane) {
+          values[lane] = combine<kOp>(values[lane], One::take(next.of[lane]));
+        }
+      }
+      for (u32 lane = 0; lane < kLanes; ++lane) given.of[lane] = One::give(values[lane], by);
+      store_global(target + at * sizeof given, given);
+    }
+  }
+
+  template <class T>
+  struct Bytes {
+    u8 of[sizeof(T)];
+  };
 
   template <u8 kOp, class In, class Out>
-  SDMACOLL_FN void run(u32) {
-    const Lanes<typename In::Value> values{piece};
-    Lanes<typename Out::Stored> given{piece};
-    for (u32 i = 0; i < kLanes<In>; ++i)
-      given.of[i] = Scalars<kOp, In, Out>::give(values.of[i], divisor);
-    piece = given.piece;
+  SDMACOLL_FN void by_values(u64 first, u64 end) const {
+    using One = Scalars<kOp, In, Out>;
+    using Taken = typename In::Stored;
+    using Given = Bytes<typename Out::Stored>;
+    for (u64 at = first + share.index; at < end; at += share.count) {
+      typename In::Value value{};
+      for (u32 i = 0; i < source_count; ++i) {
+        const auto bytes = load_global<Bytes<Taken>>(sources[i] + at * sizeof(Taken));
+        const auto next = One::take(bits_as<Taken>(bytes));
+        value = i ? combine<kOp>(value, next) : next;
+      }
+      store_global(target + at * sizeof(Given), bits_as<Given>(One::give(value, divisor)));
+    }
   }
 };
-
-// One thread's share.
-SDMACOLL_FN void reduce_share(const GpuReduce& work) {
-  PieceShape shape{};
-  dispatch(work.reduction, work.from_partials, work.to_partials, shape);
-  const u64 end = work.elements * shape.values_in_element;
-  const u64 step = u64{work.blocks} * kReduceBlock * shape.lanes;
-  const u64 first = (u64{block_index()} * kReduceBlock + thread_index()) * shape.lanes;
-  for (u64 at = first; at < end; at += step) {
-    const u32 lanes = end - at < shape.lanes ? end - at : shape.lanes;
-    JoinPiece join{};
-    for (u32 index = 0; index < work.source_count; ++index) {
-      const u64 source = index == work.own_index ? work.own : work.sources + index * work.stride;
-      join.next = load_piece(source + at * shape.source_bytes, lanes * shape.source_bytes);
-      join.is_first = index == 0;
-      dispatch(work.reduction, work.from_partials, false, join);
-    }
-    FinishPiece finish{join.so_far, divisor_of(work.reduction, work.to_partials, work.ranks)};
-    dispatch(work.reduction, true, work.to_partials, finish);
-    store_piece(work.target + at * shape.target_bytes, lanes * shape.target_bytes, finish.piece);
-  }
-}
 
 }  // namespace sdmacoll

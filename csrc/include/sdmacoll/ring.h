@@ -53,7 +53,7 @@ SDMACOLL_FN void write_slot(const Queue& queue, u64 position, const Packet& pack
   }
 }
 
-// Claims and publishes one slot or two adjacent ones, or returns false if the ring lacks room.
+// Claims and publishes up to three adjacent slots, or returns false if the ring lacks room.
 // A claim is made only once there is room for it, so giving up never leaves a hole in the ring.
 SDMACOLL_FN bool try_submit(const Queue& queue, const Packet* packets, u32 count, Condition& need,
                             u64* quiet_ticket = nullptr) {
@@ -73,7 +73,8 @@ SDMACOLL_FN bool try_submit(const Queue& queue, const Packet* packets, u32 count
   } while (!compare_swap_agent(&state.reserved, start, end));
 
   write_slot(queue, start, packets[0]);
-  if (count == 2) write_slot(queue, start + sizeof(Packet), packets[1]);
+  if (count > 1) write_slot(queue, start + sizeof(Packet), packets[1]);
+  if (count > 2) write_slot(queue, start + 2 * sizeof(Packet), packets[2]);
 
   // Producers ahead of us wait for nothing but each other, so this ends.
   while (load_agent(&state.committed) != start) back_off();

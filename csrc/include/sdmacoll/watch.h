@@ -29,6 +29,7 @@ struct Status {
   u64 stall_milliseconds;  // that wait's own timeout, or 0
   u64 call[kCallWords];    // the collective that has stalled or failed; only one runs at a time
   u64 call_number;
+  u64 yielded;  // 1 + the op from which a collective must be launched again; the host clears it
 };
 
 constexpr u32 kPollsBetweenReports = 128;
@@ -56,19 +57,57 @@ SDMACOLL_FN bool wait_briefly(const Condition& need) {
   return false;
 }
 
-// Returns false if the wait was ended. Counters only grow, so each wait has a name of its own.
+// Returns false if the wait must end. Counters only grow, so each wait has a name of its own.
+SDMACOLL_FN bool report_stall(const Condition& need, int peer, Status* status, u64 milliseconds = 0,
+                              int signal = -1) {
+  if (is_stopped(status)) return false;
+  const u64 name = address_of(need.word) * 0x9E3779B97F4A7C15ull + need.value;
+  store_system(&status->stall_milliseconds, milliseconds);
+  store_system(&status->stall,
+               (name << kStallSignalBits | static_cast<u64>(signal + 1)) << kStallPeerBits |
+                   static_cast<u64>(peer + 2));
+  doze();
+  return true;
+}
+
+// These return false if the wait was ended.
+
 SDMACOLL_FN bool wait_watched(const Condition& need, int peer, Status* status, u64 milliseconds = 0,
                               int signal = -1) {
   while (!wait_briefly(need)) {
-    if (is_stopped(status)) return false;
-    const u64 name = address_of(need.word) * 0x9E3779B97F4A7C15ull + need.value;
-    store_system(&status->stall_milliseconds, milliseconds);
-    store_system(&status->stall, (name << kStallSignalBits | static_cast<u64>(signal + 1))
-                                         << kStallPeerBits |
-                                     static_cast<u64>(peer + 2));
-    doze();
+    if (!report_stall(need, peer, status, milliseconds, signal)) return false;
   }
   return true;
+}
+
+// For another block of the same kernel, which reports whatever it waits for itself.
+SDMACOLL_FN bool wait_silently(const Condition& need, const Status* status) {
+  for (; !wait_briefly(need); doze()) {
+    if (is_stopped(status)) return false;
+  }
+  return true;
+}
+
+SDMACOLL_FN bool put_watched(const Queue& queue, u64 target, u64 source, u64 bytes, u64* counter,
+                             Status* status) {
+  Condition need;
+  for (u64 issued = 0; !try_put_signal(queue, target, source, bytes, counter, issued, need);) {
+    if (!wait_watched(need, kOwnEngine, status)) return false;
+  }
+  return true;
+}
+
+SDMACOLL_FN bool ask_for_quiet(const Queue& queue, Status* status) {
+  Condition need;
+  for (u64 ticket = 0; !try_quiet(queue, ticket, need) && !ticket;) {
+    if (!wait_watched(need, kOwnEngine, status)) return false;
+  }
+  return true;
+}
+
+// All that any producer has asked for so far.
+SDMACOLL_FN bool await_quiets(const Queue& queue, Status* status) {
+  return wait_watched({queue.quiets_done, load_agent(&queue.state->quiets)}, kOwnEngine, status);
 }
 
 }  // namespace sdmacoll

@@ -1,4 +1,4 @@
-// The window's Python methods, in terms of what users' kernels call.
+// The window's Python methods, in terms of what users' kernels call. One block makes a call.
 #pragma once
 
 #include "device.h"
@@ -17,38 +17,42 @@ struct WindowCall {
   Window window;
   u64 verb;
   u64 source;  // or the target of a get
-  u64 amount;  // bytes to put, or the count to wait for
+  u64 amount;  // bytes to move, or the count to wait for
   u64 offset;
+  u64 threads;
   int peer;
   int signal;  // negative for a put that has none
 };
 
-// From a rank on another machine, into the GPU heap. The bytes are there when it returns.
-SDMACOLL_FN void get_off_node(const WindowCall& call) {
-  const Window& window = call.window;
-  if (is_stopped(window.status_)) return;
-  const WindowPeer& from = window.peers_[call.peer];
-  Condition need;
-  for (u64 issued = 0; !try_put_signal(*from.queue, call.source, from.data + call.offset,
-                                       call.amount, nullptr, issued, need);) {
-    if (!wait_watched(need, kOwnEngine, window.status_)) return;
+struct WholeBlock {
+  u64 threads;
+
+  SDMACOLL_FN Share share() const { return {thread_index(), threads}; }
+  SDMACOLL_FN bool agree(bool answer) const {
+    SDMACOLL_SHARED bool firsts;
+    sync_block();
+    if (thread_index() == 0) firsts = answer;
+    sync_block();
+    return firsts;
   }
-  window.quiet();
-}
+};
 
 SDMACOLL_FN void perform(const WindowCall& call) {
   const Window& window = call.window;
-  const void* source = reinterpret_cast<const void*>(call.source);
-  if (call.verb == kWindowOffNodeGet) {
-    get_off_node(call);
-  } else if (call.verb == kWindowWait) {
+  const WholeBlock block{call.threads};
+  const bool leads = thread_index() == 0;
+  if (call.verb == kWindowWait) {
     window.wait_signal(call.peer, call.amount, call.signal);
-  } else if (call.verb != kWindowQuiet && call.signal < 0) {
-    window.put(source, call.amount, call.peer, call.offset);
   } else if (call.verb != kWindowQuiet) {
-    window.put_signal(source, call.amount, call.peer, call.offset, call.signal);
+    if (!block.agree(leads && window.fits_(call.amount, call.peer, call.offset))) return;
+    const WindowPeer& peer = window.peers_[call.peer];
+    if (call.verb == kWindowOffNodeGet) {
+      peer.cross_network(block, false, call.source, call.amount, call.offset, window.status_);
+    } else {
+      peer.put(block, call.source, call.amount, call.offset, call.signal, window.status_);
+    }
   }
-  if (call.verb == kWindowQuiet || call.verb == kWindowPutAndQuiet) window.quiet();
+  if (leads && (call.verb == kWindowQuiet || call.verb == kWindowPutAndQuiet)) window.quiet();
 }
 
 }  // namespace sdmacoll

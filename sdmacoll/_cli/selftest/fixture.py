@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from ..._api.comm import Comm
 from ..._gpu.context import Gpu
-from ..._gpu.engine import close_all
-from ..._gpu.hardware import RING_BYTES
+from ..._gpu.hardware import RING_BYTES, close_all
 from .. import gpu_bytes
 from ..devices import describe_gpu, describe_runtime, local_rank, select_gpu
 from ..gpu_bytes import GpuBytes

@@ -110,7 +110,7 @@ def _read_everywhere(fixture: Fixture, address: int, seed: int, what: str) -> No
     counts = gpu_bytes.shared(8 * _READERS)
     counts.set(np.zeros(_READERS, np.uint64))
     arguments = address, _SMALL, seed, counts.address
-    _finish(fixture, _launch(fixture, "sdmacoll_selftest_read", _READERS, *arguments))
+    _finish(fixture, _launch(fixture, "sdmacoll_read_pattern", _READERS, *arguments))
     stale = np.count_nonzero(counts.get().view(np.uint64) != _SMALL)
     agree(
         f"rank {fixture.rank}: {stale} of {_READERS} blocks read old data in {what}" * bool(stale)

@@ -12,6 +12,7 @@ cimport numpy as cnp
 
 from .buffer_specs cimport is_number, natural, read_numbers, refuse_overlaps, split, split_typed
 from .datatypes cimport check_bounds, element_of, map_of_view
+from .gpu_views cimport view_known_array
 
 import numpy as np
 from mpi4py import MPI
@@ -182,8 +183,10 @@ cdef class Buffer:
 
     cdef int take_memory(self, memory, Access access, bint may_map=False) except -1:
         """Take the whole of an array, or of anything that can be viewed as one."""
+        viewed = memory if cnp.PyArray_Check(memory) else view_known_array(
+            memory, self.role, self.order)
         cdef cnp.ndarray array = <cnp.ndarray>(
-            memory if cnp.PyArray_Check(memory) else as_array(memory, self.role, self.order))
+            as_array(memory, self.role, self.order) if viewed is None else viewed)
         self.on_gpu = type(array) is GpuView
         if holds_references(cnp.PyArray_DESCR(array)):
             raise TypeError(
@@ -350,7 +353,7 @@ cdef class Buffer:
         if not self.on_gpu:
             copy, back = packing.to_gpu(self.as_bytes(), self.order, access != WRITE)
             point_at(self, copy)
-            self.on_gpu = True
+            self.on_gpu = self.is_private = True
             if access != READ:
                 self.add_copy(back)
         return 0

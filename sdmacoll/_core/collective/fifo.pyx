@@ -7,7 +7,7 @@ Nonblocking ones queue up, and whoever drives the queue takes the steps of the f
 from ..._base.native cimport holds, kWhole, load_system, lock_briefly, store_system, unlock
 from ..._transport.contract cimport BLOCKED, FINISHED, Progress
 from ..call.operation cimport needs_one_layout, sends_to
-from ..gpu.program cimport Program, agreed_program
+from ..gpu.program cimport Program, Stage
 from ..runtime.chain cimport append, clear, first, remove
 from ..runtime.executor cimport Executor
 from ..runtime.fences cimport finish_loads
@@ -137,19 +137,19 @@ cdef class CollectiveQueue(ProgressQueue):
         return False
 
     cdef Outcome begin_program(self, u64 most) noexcept nogil:
-        """All ranks have opened the call, and `common` is what they all offer."""
-        self.phase, self.program = ON_THE_GPU, agreed_program(self.program, self.common)
+        """All ranks have opened the call."""
+        self.phase = ON_THE_GPU
         return self.run_program(most)
 
     cdef Outcome run_program(self, u64 most) noexcept nogil:
         cdef Progress progress
-        cdef u64 before
+        cdef Stage before
         if self.program != NULL:
             if most != kWhole:  # the runtime's calls can block
                 return LONG_COPY
-            before = (<Program>self.program).moves
+            before = (<Program>self.program).stage
             progress = (<Program>self.program).advance()
-            store_system(&self.moves, self.moves + ((<Program>self.program).moves != before))
+            store_system(&self.moves, self.moves + ((<Program>self.program).stage != before))
             self.bell = &self.unlocked
             if progress != FINISHED:
                 return WAITING if progress == BLOCKED else GPU_FAULT
@@ -178,7 +178,7 @@ cdef class CollectiveQueue(ProgressQueue):
         return self.fault_error()
 
     cdef str explain(self):
-        if self.phase == ON_THE_GPU and not self.lacking():
+        if self.phase == ON_THE_GPU:
             return f"{self.doing()} is waiting for {self.watch.awaited()}"
         return Executor.explain(self)
 

@@ -7,6 +7,7 @@ from ..._base.reduction cimport kReduceOps
 from ..call.arguments cimport deliver_buffers, drop_buffers, main_buffer, new_arguments
 from ..call.buffers cimport READ
 from ..call.fingerprint cimport fingerprint_of
+from ..call.gpu_order cimport Order
 from ..call.operation cimport (
     ALLGATHER, ALLREDUCE, BARRIER, DEVICE_CALL, GATHER, MPI_REDUCTION, ON_GPU, ON_GPU_NONBLOCKING,
     ON_HOST, Call, is_reduction, result_bytes)
@@ -27,7 +28,6 @@ from ..._base import lifecycle, log
 from ..._base.errors import Error, MismatchError
 from ..call import explain as words
 from ..call.arguments import ConversionError
-from ..call.gpu_order import Order
 from ..call.operation import Route as Routes
 from .passthrough.collectives import MpiStarter
 
@@ -248,14 +248,11 @@ cdef class Calls:
                     "leave stream= out")
             if not self.stays_on_gpu(comm, arguments, ON_GPU):
                 return self.run_on_host(arguments)
-            if not self.gpu.uses_kernels:
-                arguments.recv.order.refuse_capture(
-                    f"the host issues the copies, as {self.gpu.why}")
-                return self.run_on_gpu(arguments)
             if self.last_on_gpu is not None:  # they share the staging
                 self.finish_queue(self.last_on_gpu)
             route = self.gpu.put_on_stream(arguments, self.sequence + 1)
             self.count_on_gpu(route)
+            drop_buffers(arguments)
             # Its header still goes out, so that a peer in another call hears of it.
             detach(self.enqueue(arguments, None, True))
             if self.is_logged:

@@ -1,43 +1,52 @@
 """Collectives on GPU memory: their set-up, and the program for each call."""
 
-import time
-
 cimport cython
+from libcpp.vector cimport vector
 
 from ..._gpu.copies cimport GpuCopy
-from ..._gpu.proxy_thread cimport ProxyThread
-from ..call.operation cimport ON_GPU_NONBLOCKING, PUSH, STAGED
+from ..._gpu.device cimport Visit
+from ..._gpu.marks cimport Mark
+from ..._gpu.native cimport Channel, Status, kChannelKinds, kMostOperands
+from ..call.fingerprint cimport digest_counts, kind_of
+from ..call.operation cimport EAGER, ON_GPU_NONBLOCKING, PUSH, STAGED, Call, block_bytes
 from ..runtime.clock cimport now
 from ..runtime.team cimport Team
-from .multi_node_reductions cimport least_staging
-from .program cimport AWAIT, FOLLOW
-from .rounds cimport PIECE_ALIGNMENT, Rounds
-from .schedules cimport fills_buffer_by_puts, write_call
-from .wiring cimport post_bytes
+from ..schedule.schedule cimport INPUT, KEPT, OUTPUT, WORK, Schedule
+from .channels cimport sizes_for
+
+import time
 
 from ..._base import settings
+from ..._base.errors import Error
 from .watch import PERIOD
 
 cdef double MAPPING_SECONDS = 1.0
 
 
+def limits_of(machine_of, u64 staging_bytes):
+    """Those of the schedule for so much staging."""
+    cdef Schedule placement = Schedule(machine_of)
+    return sizes_for(staging_bytes, &placement.topology).limits
+
+
 @cython.final
 cdef class GpuCollectives:
     def __init__(self, boot, Team team, context):
-        self.context, self.device, self.why = context, context.gpu.device, context.why
-        self.uses_kernels = context.name != "host"
+        cdef Schedule schedule = Schedule(context.machine_of)
+        if schedule.topology.widest > <int>kMostOperands:
+            raise Error(
+                f"GPU collectives take at most {kMostOperands} ranks on a machine, not "
+                f"{schedule.topology.widest}; Split the communicator, or pass host arrays")
+        self.context, self.device, self.side = context, context.gpu.device, Order(None)
+        self.kernel = context.gpu.kernels["sdmacoll_collective"]
         self.watch = Watch(team, context)
-        self.placement = Schedule(context.machine_of)
-        self.staging_bytes = max(
-            min(boot.share(settings.GPU_STAGING.get())), team.size * PIECE_ALIGNMENT)
-        if context.spans_machines:
-            self.watch.open_net_proxy(boot, 2 * post_bytes(team.size), stays_mapped=False)
-            self.staging_bytes = max(self.staging_bytes, least_staging(&self.placement.topology))
-        self.staging = context.share_on_gpus(
-            boot, self.watch.lease, self.staging_bytes, zeroed=False)[0].address
-        self.for_host = Wiring(boot, context, self.watch, True)
-        if self.uses_kernels:
-            self.for_kernels = Wiring(boot, context, self.watch, False)
+        sizes = sizes_for(min(boot.share(settings.GPU_STAGING.get())), &schedule.topology)
+        self.channels = Channels(boot, context, self.watch, sizes)
+        schedule.limits = sizes.limits
+        self.lowering = Lowering.__new__(Lowering)
+        self.lowering.schedule, self.lowering.sizes = schedule, sizes
+        self.lowering.has_sdma = self.channels.has_sdma
+        self.lowering.areas[<int>WORK] = self.channels.work
         self.mappings = Mappings(boot, team, context, self.watch.lease)
         self.watch.mappings = self.mappings
 
@@ -45,53 +54,72 @@ cdef class GpuCollectives:
         """Wait for the calls that are on streams."""
         self.watch.finish()
 
-    cdef Program prepare(self, Arguments arguments, u64 call_number):
-        """The program of a call that ends when its data is there. The queue runs it.
+    def check(self):
+        """Raise what went wrong in those, as far as it is known."""
+        self.watch.check()
 
-        The host drives a nonblocking one. Streams share a few hardware queues, so a kernel that
-        waited there for a peer could hold up what that peer needs first.
-        """
-        self.call_number = call_number
+    def longest_short(self):
+        """The bytes of the longest message that goes by stores where there are SDMA queues."""
+        return self.lowering.sizes.longest_short
+
+    def handshakes(self):
+        """How many this rank's kernels have sent to each rank."""
+        cdef vector[Channel] table = vector[Channel](self.watch.team.size * <size_t>kChannelKinds)
+        self.device.copy(<u64>table.data(), <u64>self.channels.table, table.size() * sizeof(Channel))
+        return [table[index].sent for index in range(0, table.size(), <size_t>kChannelKinds)]
+
+    cdef Program prepare(self, Arguments arguments, u64 call_number):
+        """The program of a call that ends when its data is there. The queue runs it."""
+        cdef Order order = arguments.recv.order
         cdef bint nonblocking = arguments.call.memory_type == ON_GPU_NONBLOCKING
-        cdef u64 place = self.direct_place(arguments, not nonblocking)
-        cdef Program program = self.write(arguments, nonblocking or not self.uses_kernels, place)
-        gpu, order = self.context.gpu, arguments.recv.order
-        program.event = gpu.take_event()
-        with gpu.current():
+        cdef Program program = self.write(arguments, call_number, not nonblocking)
+        program.owners = program.owners, arguments.send.owner, arguments.recv.owner
+        program.header.yields, program.event = True, self.context.gpu.take_event()
+        cdef Visit visit = self.device.arrive()
+        try:
             self.watch.sequence.begin(order, False)
             if nonblocking:  # now, as later calls will put their work on the same stream
-                gpu.runtime.event_record(program.event, order.stream)
-        program.add_fence()
-        if program.kernel:
-            program.stand_in = self.write(arguments, True, place)
-            program.stand_in.event = gpu.take_event()
-            program.stand_in.add_fence()
-            program.claim_spin()
+                self.device.runtime.event_record(program.event, program.stream)
+                program.stream, program.follows_event = self.side.resolve(), True
+        finally:
+            self.device.depart(visit)
         return program
 
     cdef Route put_on_stream(self, Arguments arguments, u64 call_number) except *:
-        self.call_number = call_number
-        gpu, order = self.context.gpu, arguments.recv.order
+        """The caller's arrays are held only if their library could reuse them too soon."""
+        cdef Order order = arguments.recv.order
         cdef bint captured = order.is_capturing()
-        cdef Program program = self.write(arguments, False, self.direct_place(arguments, captured))
-        with gpu.current():
+        cdef Program program = self.write(arguments, call_number, captured)
+        cdef Mark mark = None
+        held = self, program.owners
+        if captured or order.is_foreign or arguments.send.is_private or arguments.recv.is_private:
+            held = held, arguments.send.owner, arguments.recv.owner
+        if captured:
+            self.watch.exposed[:] = [True]
+        elif program.copies.empty():
+            mark = self.watch.sequence.marks.take()
+            program.header.mark = <u64*>mark.word.for_kernels
+        cdef Visit visit = self.device.arrive()
+        try:
             self.watch.sequence.begin(order, captured)
-            if captured:
-                self.watch.exposed[:] = [True]
             with nogil:
-                program.advance()
-            if self.watch.gpu_error:  # what a kernel reports is for the next call to raise
-                self.watch.give_up(self.watch.fault_error("putting a collective on a stream"))
-            self.watch.sequence.end(order, captured, (self, program.owners))
-        if self.watch.gpu_error:
-            self.watch.check()
+                code = program.launch_from(0) or program.unpack()
+            if code:
+                self.watch.give_up(self.device.error(code, "putting a collective on a stream"))
+                self.watch.check()
+            self.watch.sequence.end(order, captured)
+            if mark is None:
+                self.watch.sequence.hold(order, held)
+            else:
+                self.watch.sequence.keep(order, mark, held)
+        finally:
+            self.device.depart(visit)
         return program.route
 
     cdef u64 direct_place(self, Arguments arguments, bint may_wait) except? 0:
-        """The place of the receive buffer, or 0 if the call must be staged. A peer's watchdog maps
-        a new arena in a moment, which is worth waiting for unless the call is not to wait."""
-        if not (arguments.recv.nbytes
-                and fills_buffer_by_puts(&arguments.call, &self.placement.topology)):
+        """The place of the receive buffer, or 0 if peers cannot write there. They map a new arena in
+        a moment, which is worth waiting for unless the call is not to wait."""
+        if arguments.recv.nbytes <= self.lowering.sizes.longest_short:
             return 0
         cdef u64 place = self.device.place_of(arguments.recv.address, arguments.recv.nbytes)
         cdef double deadline = now() + MAPPING_SECONDS * may_wait
@@ -103,37 +131,37 @@ cdef class GpuCollectives:
             self.mappings.refresh()
         return place
 
-    cdef Program write(self, Arguments arguments, bint by_host, u64 place):
+    cdef Program write(self, Arguments arguments, u64 call_number, bint may_wait):
+        cdef const Call* call = &arguments.call
+        cdef Lowering lowering = self.lowering
         cdef Program program = Program.__new__(Program)
+        cdef u64 place = self.direct_place(arguments, may_wait)
         cdef GpuCopy unpacking
-        program.device, program.watch = self.device, self.watch
-        program.reduce_kernel = self.context.gpu.kernels["sdmacoll_reduce"]
-        program.route = PUSH if place else STAGED
-        program.owners = arguments.send.owner, arguments.recv.owner, arguments.recv.copies
-        if by_host or self.context.uses_proxy:
-            program.proxy = (<ProxyThread>self.context.proxy.thread).native
-        if by_host:
-            program.stream, program.call_stream = self.device.stream, arguments.recv.order.stream
-            if arguments.call.memory_type != ON_GPU_NONBLOCKING:
-                program.add(FOLLOW)
-            program.add(AWAIT)
-        else:
-            program.stream = arguments.recv.order.stream
-            program.kernel = self.context.gpu.kernels["sdmacoll_run_plan"]
-        write_call(self.rounds_for(program, arguments, place))
+        cdef size_t index
+        kept = None
+        lowering.schedule.begin(call)
+        if lowering.schedule.kept_bytes:
+            kept = self.context.gpu.allocate(lowering.schedule.kept_bytes)
+            lowering.areas[<int>KEPT] = kept.address
+        lowering.areas[<int>INPUT] = arguments.send.address
+        lowering.areas[<int>OUTPUT], lowering.may_grant = arguments.recv.address, place != 0
+        lowering.lower()
+        program.ops = lowering.ops
+        for index in range(lowering.peers.size()):
+            peer = lowering.peers[index]
+            if lowering.contacts[peer].has_grant:
+                program.ops[index].bytes = self.mappings.address_for(peer, place) + (
+                    lowering.contacts[peer].grant - arguments.recv.address)
+        program.route = EAGER if not lowering.has_long else PUSH if place else STAGED
+        program.device, program.watch, program.kernel = self.device, self.watch, self.kernel
+        program.stream = (<Order>arguments.recv.order).resolve()
+        program.owners = kept, arguments.recv.copies
         for unpacking in arguments.recv.copies or ():
-            program.add_copy(unpacking.copy)
+            program.copies.push_back(unpacking.copy)
+        program.header.channels, program.header.grid = self.channels.table, self.channels.grid
+        program.header.status = <Status*>self.watch.for_kernels
+        program.header.call = [
+            kind_of(call), call.total, digest_counts(call), block_bytes(call, call.rank)]
+        program.header.call_number, program.header.ranks = call_number, call.size
+        program.header.reduction = call.reduction
         return program
-
-    cdef Rounds rounds_for(self, Program program, Arguments arguments, u64 place):
-        cdef Rounds rounds = Rounds.__new__(Rounds)
-        cdef Wiring wiring = self.for_kernels if program.kernel else self.for_host
-        rounds.program, rounds.mappings, rounds.model = program, self.mappings, &wiring.model
-        rounds.call, rounds.call_number = &arguments.call, self.call_number
-        rounds.recv_place = place
-        rounds.topology = &self.placement.topology
-        rounds.send, rounds.recv = arguments.send.address, arguments.recv.address
-        rounds.staging, rounds.staging_bytes = self.staging, self.staging_bytes
-        rounds.staging_place = self.device.place_of(self.staging, 0)
-        rounds.traffic.resize(arguments.call.size)
-        return rounds

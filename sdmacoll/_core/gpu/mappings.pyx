@@ -8,7 +8,6 @@ cimport cython
 
 from ..._base.native cimport load_system, store_system
 from ..._gpu.device cimport MOST_ARENAS, OFFSET_BITS, arena_of, offset_of
-from .net_proxy cimport off_node_place
 
 from ..._gpu.remedies import OPEN
 
@@ -19,7 +18,7 @@ cdef class Mappings:
         self.device, self.heaps = context.gpu.device, team.heaps
         self.rank, self.size = team.rank, team.size
         self.opened.resize(self.size)
-        for table in context.share_on_host(boot, lease, self.size * MOST_ARENAS * 8).targets:
+        for table in context.share_on_host(boot, lease, self.size * MOST_ARENAS * 8):
             self.tables.push_back(<u64*><u64>table)
         boot.attempt("map its peers' GPU memory", self.first_refresh)
 
@@ -45,13 +44,12 @@ cdef class Mappings:
     cdef bint is_mapped_by_all(self, u64 place) noexcept:
         cdef int peer
         for peer in range(self.size):
-            if peer != self.rank and self.address_for(peer, place) == offset_of(place):
+            if (peer != self.rank and self.heaps[peer] != NULL
+                    and self.address_for(peer, place) == offset_of(place)):
                 return False
         return True
 
     cdef u64 address_for(self, int peer, u64 place) noexcept:
         """Of one of our places."""
-        if self.heaps[peer] == NULL:  # our own network proxy will find it
-            return off_node_place(self.rank, place)
         cdef const u64* base = self.tables[peer] + self.rank * MOST_ARENAS + arena_of(place)
         return load_system(base) + offset_of(place)

@@ -1,126 +1,99 @@
-"""All that one collective does on the GPU, as a list that can be run without the GIL.
+"""All that one collective does on the GPU, and its launches.
 
-With a kernel, running it only puts work on a stream. Otherwise the host runs the exchanges itself,
-through the proxy engine, and no kernel waits.
+On a caller's stream the launches are all there is. A call that the host sees to its end has a
+kernel that yields instead of waiting long, and is launched again. Streams share a few hardware
+queues, so it could otherwise hold up what its peer needs first.
 """
 
 cimport cython
+from libc.string cimport memcpy
 
-from ..._base.native cimport holds, kOwnEngine, u32
+from ..._base.native cimport load_system, store_system
+from ..._base.reduction cimport element_bytes
 from ..._gpu.copies cimport enqueue_copy
 from ..._gpu.device cimport Visit
 from ..._gpu.native cimport (
-    Reach, advance_exchange, is_stopped, kAllSteps, kBlockedStep, kReduceBlock)
+    Launch, is_stopped, kBlockThreads, kCopy, kMostBlocks, kMostOps, kOperand, kReduce)
 from ..._gpu.runtime cimport kNotReady
 from ..._transport.contract cimport BLOCKED, FAULTED, FINISHED
-
-cdef Watch spinner = None  # of the program that may spin
-
-
-cdef u32 offer_of(void* program) noexcept nogil:
-    """A call without a program has put its kernel on a stream already."""
-    if program == NULL:
-        return BY_KERNEL
-    return BY_HOST | (BY_KERNEL if (<Program>program).may_spin else 0)
+from .net_proxy cimport wake_net_proxies
 
 
-cdef void* agreed_program(void* program, u32 common) noexcept nogil:
-    if program == NULL or common != BY_HOST or (<Program>program).stand_in is None:
-        return program
-    return <void*>(<Program>program).stand_in
+cdef enum:
+    BYTES_FOR_A_BLOCK = 64 << 10
 
 
 @cython.final
 cdef class Program:
     def __del__(self):
-        global spinner
-        if self.may_spin and spinner is self.watch:
-            spinner = None
         if self.event:
             self.watch.context.gpu.spare_events.append(self.event)
 
-    cdef void claim_spin(self) noexcept:
-        """Two threads' kernels could land on one hardware queue, in opposite orders on two ranks.
-        So only one blocking call at a time offers its kernel."""
-        global spinner
-        if spinner is None or spinner.team.refusal is not None:
-            spinner, self.may_spin = self.watch, True
+    cdef int launch_from(self, size_t first) noexcept nogil:
+        cdef Launch launch
+        cdef const Op* op
+        cdef size_t index, end
+        cdef u64 moved
+        cdef int code = 0
+        launch.header = self.header
+        launch.header.ends_call = False
+        while not (code or launch.header.ends_call):
+            end = min(self.ops.size(), first + kMostOps)
+            while end < self.ops.size() and self.ops[end - 1].kind == kOperand:
+                end -= 1
+            moved = launch.header.work_end = 0
+            for index in range(first, end):
+                op = &self.ops[index]
+                if op.kind == kCopy:
+                    moved, launch.header.work_end = moved + op.bytes, index + 1 - first
+                elif op.kind == kReduce:
+                    moved += op.bytes * element_bytes(self.header.reduction) * self.header.ranks
+                    launch.header.work_end = index + 1 - first
+            launch.header.first, launch.header.count = first, end - first
+            launch.header.blocks = min(moved // BYTES_FOR_A_BLOCK + 1, <u64>kMostBlocks)
+            launch.header.ends_call = end == self.ops.size()
+            launch.header.mark = self.header.mark if launch.header.ends_call else NULL
+            memcpy(launch.ops, self.ops.data() + first, (end - first) * sizeof(Op))
+            code = self.device.runtime.native.launch(
+                self.kernel, launch.header.blocks, kBlockThreads, self.stream, &launch,
+                sizeof(Launch))
+            first = end
+        if self.watch.net_proxy is not None:
+            wake_net_proxies()
+        return code
 
-    cdef void add(self, ActionKind kind, size_t index=0) noexcept:
-        self.instructions.push_back(Instruction(kind, index))
-
-    cdef void add_copy(self, Copy copy) noexcept:
-        self.add(COPY, self.copies.size())
-        self.copies.push_back(copy)
-
-    cdef void add_reduce(self, GpuReduce local_reduce) noexcept:
-        self.add(LOCAL_REDUCE, self.reductions.size())
-        self.reductions.push_back(local_reduce)
-
-    cdef void add_fence(self) noexcept:
-        """The host waits here for what is on the stream."""
-        self.add(RECORD)
-        self.add(AWAIT)
-
-    cdef Exchange* add_exchange(self, const Exchange* model) noexcept:
-        self.add(EXCHANGE, self.exchanges.size())
-        self.exchanges.push_back(model[0])
-        return &self.exchanges.back()
+    cdef int unpack(self) noexcept nogil:
+        cdef size_t index
+        cdef int code = 0
+        for index in range(self.copies.size()):
+            code = code or enqueue_copy(self.device, &self.copies[index], self.stream)
+        return code
 
     cdef Progress advance(self) noexcept nogil:
-        cdef Progress progress = FINISHED
         cdef Visit visit = self.device.arrive()
-        while self.next < self.instructions.size():
-            progress = self.run(self.instructions[self.next])
-            if progress != FINISHED:
-                break
-            self.next += 1
-            self.moves += 1
-            self.cursor.index = self.cursor.partial = 0
-            self.cursor.need.word = NULL
+        cdef int code = self.go_on()
         self.device.depart(visit)
-        return FAULTED if is_stopped(self.watch.status) else progress
-
-    cdef Progress run(self, Instruction instruction) noexcept nogil:
-        cdef int code
-        cdef Reach reach
-        cdef u32 index = self.cursor.index
-        cdef u64 partial = self.cursor.partial
-        if instruction.kind == COPY:
-            code = enqueue_copy(self.device, &self.copies[instruction.index], self.stream)
-        elif instruction.kind == LOCAL_REDUCE:
-            code = self.device.runtime.native.launch(
-                self.reduce_kernel, self.reductions[instruction.index].blocks, kReduceBlock,
-                self.stream,
-                &self.reductions[instruction.index], sizeof(GpuReduce))
-        elif instruction.kind == RECORD:
-            code = self.device.runtime.native.event_record(self.event, self.stream)
-        elif instruction.kind == FOLLOW:
-            code = self.device.runtime.native.event_record(self.event, self.call_stream)
-        elif instruction.kind == AWAIT:
-            code = self.device.runtime.native.event_query(self.event)
-            if code == kNotReady:
-                return BLOCKED
-        elif self.kernel:
-            code = self.device.runtime.native.launch(
-                self.kernel, 1, 1, self.stream, &self.exchanges[instruction.index],
-                sizeof(Exchange))
-            if self.proxy != NULL:
-                self.proxy.wake()
-        else:
-            reach = advance_exchange(self.exchanges[instruction.index], self.cursor)
-            if self.cursor.index != index or self.cursor.partial != partial:
-                self.moves += 1
-                self.proxy.wake()
-            if self.proxy.fault() != NULL:
-                return FAULTED
-            return FINISHED if reach == kAllSteps else BLOCKED if reach == kBlockedStep else FAULTED
-        if code:
+        if code and code != kNotReady:
             self.watch.gpu_error = code
-        return FAULTED if code else FINISHED
+        if self.watch.gpu_error or is_stopped(self.watch.status):
+            return FAULTED
+        return BLOCKED if code else FINISHED
 
-    cdef void find_lacking(self, vector[int]& ranks) noexcept nogil:
-        """Of the host's own exchanges. The watch minds the kernels'."""
-        if (self.cursor.need.word != NULL and self.cursor.needed_from != kOwnEngine
-                and not holds(self.cursor.need)):
-            ranks.push_back(self.cursor.needed_from)
+    cdef int go_on(self) noexcept nogil:
+        cdef int code = 0
+        cdef u64 yielded
+        if self.stage == UNSTARTED:
+            self.stage = COMMUNICATING
+            if self.follows_event:
+                code = self.device.runtime.native.stream_wait_event(self.stream, self.event)
+            code = code or self.launch_from(0)
+        elif code := self.device.runtime.native.event_query(self.event):
+            return code
+        elif yielded := load_system(&self.watch.status.yielded):
+            store_system(&self.watch.status.yielded, 0)
+            code = self.launch_from(yielded - 1)
+        elif self.stage == COMMUNICATING and self.copies.size():
+            self.stage, code = UNPACKING, self.unpack()
+        else:
+            return 0
+        return code or self.device.runtime.native.event_record(self.event, self.stream) or kNotReady

@@ -2,6 +2,7 @@ from libcpp.unordered_map cimport unordered_map
 
 from ..._base.native cimport u64
 from ..._gpu.native cimport Status
+from ..call.gpu_order cimport Sequence
 from ..runtime.team cimport Team
 from ..runtime.timer cimport StallTimer
 from .mappings cimport Mappings
@@ -11,7 +12,7 @@ cdef class Watch:
     cdef Team team
     cdef object context
     cdef readonly object lease
-    cdef readonly object sequence
+    cdef Sequence sequence
     cdef Status* status
     cdef u64 for_kernels      # the status's address there
     cdef list exposed         # not empty once kernels that we do not launch may use the status
@@ -21,15 +22,14 @@ cdef class Watch:
     cdef u64 last_stall
     cdef object suspected     # a loss that was seen before the stall word was last cleared
     cdef Mappings mappings    # kept up to date, if there are any
-    cdef object net_proxy        # to other machines, or None
-    cdef list net_proxies         # the same, for the condition that ends the lease
+    cdef object net_proxy     # to other machines, or None
+    cdef list net_proxies     # the same, for the condition that ends the lease
     cdef dict unanswered      # how often in a row each rank that it awaits was found gone
     cdef object __weakref__
 
     cdef int check(self) except -1
     cdef int examine(self) except -1
     cdef int examine_net_proxy(self) except -1
-    cdef object engine_fault(self)
     cdef int examine_stall(self) except -1
     cdef str doing(self, u64 stall)
     cdef dict own_call(self)

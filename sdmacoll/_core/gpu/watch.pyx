@@ -25,48 +25,45 @@ from ..runtime.wait cimport is_warning_due
 from ..._base import lifecycle
 from ..._base.errors import Error, MismatchError, TimeoutError
 from ..._base.threads import start_thread
-from ..._gpu import engine
+from ..._gpu import hardware
 from ..call import explain
-from ..call.gpu_order import Sequence
 from ..runtime import wait
-from .net_proxy import NetProxy
+from .net_proxy import NetProxy, stop_thread
 
 PERIOD = 0.05
 EXIT_SECONDS = 2.0
 
 cdef object watches = weakref.WeakSet()
-cdef object lock = threading.Lock()  # guards that set and the thread's start and end
-cdef bint has_thread = False
+cdef object lock = threading.Lock()  # guards that set and the threads' start and end
+cdef set running = set()
 
 
 cdef class Watch:
     """What the team takes from `lease` is given back once all its ranks have left."""
 
     def __init__(self, Team team, context):
-        global has_thread
         gpu = context.gpu
         pinned = gpu.take_pinned(sizeof(Status))
         self.team, self.context, self.sequence = team, context, Sequence(gpu)
         self.status, self.for_kernels = <Status*><u64>pinned.block.address, pinned.for_kernels
         self.lease, self.exposed = ExitStack(), []
-        self.lease.callback(_give_back, gpu, pinned, self.exposed)
+        self.lease.callback(_let_go, pinned, self.exposed)
         self.net_proxies, self.unanswered = [], {}
-        gpu.when(partial(_is_unused, team.departures(), context.proxy.thread, self.net_proxies),
-                 self.lease.close)
+        gpu.when(partial(_is_unused, team.departures(), self.net_proxies), self.lease.close)
         team.abort = &self.status.abort
         with lock:
             watches.add(self)
-            if not has_thread:
-                start_thread(_watch_all, "watchdog", gpu)
-                has_thread = True
+            for job in {"watchdog", "housekeeping"} - running:
+                start_thread(_repeat, job, job, gpu)
+                running.add(job)
 
-    def open_net_proxy(self, boot, post_bytes, stays_mapped):
+    def open_net_proxy(self, boot, nbytes):
         """Collective."""
         self.net_proxies.append(NetProxy.__new__(NetProxy))  # so a half-made one is never reused
         self.net_proxies[0].__init__(
-            boot, self.team, self.context, self.lease, post_bytes, <u64>&self.status.abort,
-            stays_mapped)
+            boot, self.team, self.context, self.lease, nbytes, <u64>&self.status.abort)
         self.net_proxy = self.net_proxies[0]
+        return self.net_proxy
 
     cdef int check(self) except -1:
         """At the start of a call: raise what went wrong in earlier ones."""
@@ -84,20 +81,15 @@ cdef class Watch:
             return 0
         if load_system(&self.status.failure):
             return self.give_up(self.failure())
-        if (fault := self.engine_fault()) is not None:
-            return self.give_up(Error(f"the GPU's copy engine has stopped: {fault}"))
-        if self.mappings is not None:
-            self.mappings.refresh()
         if self.net_proxy is not None:
             self.examine_net_proxy()
         return self.examine_stall()
 
-    cdef object engine_fault(self):
-        return self.context.fault() or (None if self.net_proxy is None else self.net_proxy.fault())
-
     cdef int examine_net_proxy(self) except -1:
         """A rank that has left the team still answers, for as long as its process runs."""
         cdef int peer
+        if (fault := self.net_proxy.fault()) is not None:
+            return self.give_up(Error(f"the GPU's network proxy has stopped: {fault}"))
         before, self.unanswered = self.unanswered, {}
         for peer in self.net_proxy.awaited():
             if (not self.team.is_running(peer)
@@ -185,7 +177,7 @@ cdef class Watch:
             return (<Device>self.context.gpu.device).error(self.gpu_error, doing)
         if load_system(&self.status.failure):
             return self.failure()
-        return Error(f"{doing} failed: {self.engine_fault() or 'the process is exiting'}")
+        return Error(f"{doing} failed: the process is exiting")
 
     cdef str awaited(self):
         cdef u64 stall = load_system(&self.status.stall) or self.last_stall
@@ -221,18 +213,14 @@ cdef dict fingerprint(const u64* words, u64 number):
             "total": words[1], "counts_digest": words[2], "own_bytes": words[3]}
 
 
-def _is_unused(have_all_left, proxy, net_proxies):
-    """A window that was dropped may have left signals in the proxy's rings."""
-    return (have_all_left() and all([net_proxy.is_unused() for net_proxy in net_proxies])
-            and (proxy.stopped() or proxy.idle()))  # stopped, it has no rings
+def _is_unused(have_all_left, net_proxies):
+    return have_all_left() and all([net_proxy.is_unused() for net_proxy in net_proxies])
 
 
-def _give_back(gpu, pinned, exposed):
+def _let_go(pinned, exposed):
     """A graph or a handle can outlive its team, and must then find the status still aborted."""
     if exposed:
         lifecycle.keep(pinned)
-    else:
-        gpu.give_back(pinned)
 
 
 cdef list current_watches():
@@ -240,22 +228,28 @@ cdef list current_watches():
         return list(watches)
 
 
-cdef bint watch_once(gpu) except -1:
-    global has_thread
+cdef bint visit_all(str job, gpu) except -1:
+    """The watchdog must never call the runtime, which may be held up by a kernel that it is to end.
+    Housekeeping does."""
     cdef Watch watch
     for watch in current_watches():
         try:
-            watch.examine()
+            if job == "watchdog":
+                watch.examine()
+            elif watch.mappings is not None and watch.team.refusal is None:
+                watch.mappings.refresh()
         except Exception as error:
             watch.give_up(error)
-    gpu.reclaim()
+    if job != "watchdog":
+        gpu.reclaim()
     with lock:
-        has_thread = bool(watches)
-        return has_thread
+        if not watches:
+            running.discard(job)
+        return job in running
 
 
-def _watch_all(gpu):
-    while watch_once(gpu):
+def _repeat(job, gpu):
+    while visit_all(job, gpu):
         time.sleep(PERIOD)
 
 
@@ -265,7 +259,8 @@ def _stop_kernels():
     deadline = now() + EXIT_SECONDS
     for watch in current_watches():
         while watch.team.refusal is None and now() < deadline and (
-                watch.sequence or watch.net_proxy is not None and watch.net_proxy.is_busy()):
+                watch.sequence.is_busy()
+                or watch.net_proxy is not None and watch.net_proxy.is_busy()):
             time.sleep(PERIOD / 10)
         if watch.team.abort != NULL:
             store_system(watch.team.abort, True)
@@ -275,7 +270,8 @@ def _stop_using_gpu():
     _stop_kernels()
     with lock:
         watches.clear()
-    engine.close_all()
+    stop_thread()
+    hardware.close_all()
 
 
 def _forget_parent():

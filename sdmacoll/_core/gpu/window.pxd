@@ -14,18 +14,18 @@ cdef class GpuWindow:
     cdef object context, local
     cdef Device device
     cdef Watch watch
-    cdef bint uses_kernels
     cdef Handle handle
     cdef vector[WindowPeer] peers
     cdef vector[u64] host_inboxes  # each peer's counters here, or 0 if they are in GPU memory
     cdef list pending    # the sources of puts that no quiet has followed
     cdef bint has_puts
 
+    cdef int place_on_gpus(self, boot, list sizes, u64 row) except -1
+    cdef int place_on_hosts(self, boot, list sizes, u64 row) except -1
     cdef object adopt(self, local, order)
     cdef int transfer(self, u8 kind, Buffer buffer, int peer, u64 offset, int signal) except -1
     cdef int put(self, Buffer buffer, int peer, u64 offset, int signal) except -1
-    cdef int get(self, Buffer buffer, u64 source) except -1
-    cdef int get_off_node(self, Buffer buffer, int peer, u64 offset) except -1
+    cdef int get(self, Buffer buffer, int peer, u64 offset, u64 source) except -1
     cdef int quiet(self, order) except -1
     cdef int wait_signal(self, int peer, u64 count, int signal, double timeout, order) except -1
     cdef object device_handle(self)

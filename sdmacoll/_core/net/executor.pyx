@@ -25,7 +25,6 @@ from ..collective.call_log cimport MOST_UNCHECKED, CallLog, SharedLog, record
 from ..collective.fifo cimport (
     DISAGREED, DONE, FAULT, IDLE, IN_SCHEDULE, LONG_COPY, ON_THE_GPU, WAITING, CollectiveQueue,
     Outcome, signature_mismatch)
-from ..gpu.program cimport Program, offer_of
 from ..p2p.channels cimport Channels, channels_bytes, next_arrival
 from ..p2p.message cimport EXACT, PROBING, RECEIVING, ROOMY, SENDING, Message, Role
 from ..p2p.messenger cimport Messenger
@@ -65,7 +64,7 @@ cdef class NetExecutor(CollectiveQueue):
     cdef char* areas[4]
     cdef int tag
     cdef Call aggregated  # a Scatter, with empty blocks if they are too long to be aggregated
-    cdef u32 note  # goes with each message: see begin_scatter, or what all ranks so far offer
+    cdef u32 note  # goes with each message: see begin_scatter
     cdef u64 heard  # the merged signatures of the blocks so far, but for those sent pairwise
     cdef int informant  # the last rank that added to it, or -1
     cdef u64 round
@@ -154,11 +153,7 @@ cdef class NetExecutor(CollectiveQueue):
             self.areas[<int>OUTPUT] = <char*>self.precheck.heard.data()
             self.begin(&self.precheck.call)
         else:
-            self.compare_offers()
-
-    cdef void compare_offers(self) noexcept nogil:
-        self.note = offer_of(self.program)
-        self.begin(&self.barrier)
+            self.begin(&self.barrier)
 
     cdef void begin_scatter(self) noexcept nogil:
         """Only the root knows the size of a block, so aggregates always go down the tree. Their
@@ -228,7 +223,7 @@ cdef class NetExecutor(CollectiveQueue):
                 if peer >= 0:
                     self.culprit = peer
                     return DISAGREED
-                self.compare_offers()
+                self.begin(&self.barrier)
             elif self.schedule.call == &self.aggregated and self.note == 0:
                 self.informant, self.round = -1, 0
                 self.schedule.begin_pairwise(self.call)
@@ -239,7 +234,6 @@ cdef class NetExecutor(CollectiveQueue):
             elif self.call.memory_type == ON_HOST:
                 return self.complete()
             else:
-                self.common = self.note
                 return self.begin_program(most)
 
     cdef bint start_round(self) noexcept nogil:
@@ -348,8 +342,6 @@ cdef class NetExecutor(CollectiveQueue):
 
     cdef inline void hear(self, const Message* message) noexcept nogil:
         cdef u64 theirs = message.sent_signature
-        if self.call.memory_type != ON_HOST:
-            self.note &= message.note
         if self.schedule.algorithm != PAIRWISE_EXCHANGE:
             self.heard = theirs if self.informant < 0 else merged(self.heard, theirs)
             self.informant = message.peer
@@ -384,8 +376,6 @@ cdef class NetExecutor(CollectiveQueue):
             for index in range(self.message_count):
                 if not self.messages[index].job.done and not self.has_news(&self.messages[index]):
                     ranks.push_back(self.messages[index].peer)
-        elif self.phase == ON_THE_GPU and not self.team.stopped and self.program != NULL:
-            (<Program>self.program).find_lacking(ranks)
         release(self)
         return sorted(set(<list>ranks))
 

@@ -5,7 +5,7 @@
 from ..._base.native cimport u64
 from ..call.operation cimport Call, block_bytes, block_offset, has_own_counts, has_root
 from .moves cimport add, add_copy
-from .schedule cimport INPUT, OUTPUT, RECEIVE, SEND, WORK, WORK_BYTES, Act, Schedule, Spot
+from .schedule cimport INPUT, OUTPUT, RECEIVE, SEND, WORK, Act, Schedule, Spot
 from .topology cimport machine_at, member, node_of, span_of
 
 
@@ -13,10 +13,11 @@ cdef enum:
     LONGEST_AGGREGATED = 8 << 10
 
 
-cdef inline bint is_worth_aggregating(const Call* call) noexcept nogil:
+cdef inline bint is_worth_aggregating(Schedule schedule) noexcept nogil:
     """In a personalized v-form, no rank knows the size of a machine's aggregate."""
-    return (not has_own_counts(call.operation) and call.largest <= LONGEST_AGGREGATED
-            and call.total <= WORK_BYTES)
+    cdef const Call* call = schedule.call
+    return (schedule.topology.machines > 1 and not has_own_counts(call.operation)
+            and call.largest <= LONGEST_AGGREGATED and call.total <= schedule.limits.work_bytes)
 
 
 cdef inline void place_blocks(Schedule schedule) noexcept nogil:

@@ -1,13 +1,18 @@
 # Helpers that write a round.
 
 from ..._base.native cimport u64
-from .schedule cimport COPY, OPERAND, RECEIVE, SEND, Act, Move, Schedule, Spot
+from .schedule cimport COPY, OPERAND, RECEIVE, SEND, Act, Move, Schedule, Spot, kNoLanding
 from .topology cimport NOBODY, Edge, edge_of, member, population
 
 
 cdef inline Move* add(Schedule schedule, Act act, int peer, Spot spot, u64 nbytes) noexcept nogil:
-    schedule.moves.push_back(Move(act, peer, spot, nbytes, False, False))
+    schedule.moves.push_back(Move(act, peer, spot, nbytes, False, False, False, kNoLanding))
     return &schedule.moves.back()
+
+
+cdef inline void add_operand_receive(Schedule schedule, int peer, Spot spot,
+                                     u64 nbytes) noexcept nogil:
+    add(schedule, RECEIVE, peer, spot, nbytes).is_operand = True
 
 
 cdef inline void add_copy(Schedule schedule, Spot source, Spot target, u64 nbytes) noexcept nogil:
@@ -17,16 +22,16 @@ cdef inline void add_copy(Schedule schedule, Spot source, Spot target, u64 nbyte
 
 
 cdef inline void hand_round(Schedule schedule, int local_rank, Spot source, Spot target,
-                            u64 nbytes) noexcept nogil:
+                            u64 nbytes, u64 landing) noexcept nogil:
     """From one rank of this machine to the others."""
-    cdef int other
+    cdef int other, peer = member(&schedule.topology, schedule.machine, local_rank)
     if local_rank != schedule.local_rank:
-        add(schedule, RECEIVE, member(&schedule.topology, schedule.machine, local_rank), target,
-            nbytes)
+        add(schedule, RECEIVE, peer, target, nbytes).landing = landing
         return
     for other in range(population(&schedule.topology, schedule.machine)):
         if other != local_rank:
-            add(schedule, SEND, member(&schedule.topology, schedule.machine, other), source, nbytes)
+            peer = member(&schedule.topology, schedule.machine, other)
+            add(schedule, SEND, peer, source, nbytes).landing = landing
 
 
 cdef inline void pass_down(Schedule schedule, int level, int owner, Spot source, Spot target,

@@ -5,7 +5,7 @@ from ..._base.native cimport u64
 from ..call.operation cimport Call
 from .aggregation cimport leader, leads
 from .moves cimport add, add_copy
-from .schedule cimport INPUT, OUTPUT, RECEIVE, SEND, WORK, WORK_BYTES, Schedule, Spot
+from .schedule cimport INPUT, OUTPUT, RECEIVE, SEND, WORK, Schedule, Spot
 from .topology cimport Topology, member, population
 
 
@@ -14,8 +14,9 @@ cdef enum:
 
 
 cdef inline bint is_worth_transposing(Schedule schedule) noexcept nogil:
-    return (schedule.topology.widest > 1 and schedule.call.largest <= LONGEST_TRANSPOSED
-            and 3 * schedule.topology.widest * schedule.call.total <= WORK_BYTES)
+    cdef u64 widest = schedule.topology.widest
+    return (schedule.limits.transposes and widest > 1 and schedule.call.largest <= LONGEST_TRANSPOSED
+            and 3 * widest * schedule.call.total <= schedule.limits.work_bytes)
 
 
 cdef inline void transpose(Schedule schedule, int stage) noexcept nogil:

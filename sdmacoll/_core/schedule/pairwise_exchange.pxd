@@ -18,10 +18,11 @@ cdef inline void exchange_pairwise(Schedule schedule) noexcept nogil:
         peer = (call.rank + call.size - distance) % call.size
         if to_all or call.root == (call.rank if gathers else peer):
             add(schedule, RECEIVE, peer, Spot(OUTPUT, received_offset(call, peer)),
-                received_bytes(call, peer))
+                received_bytes(call, peer)).landing = 0
         peer = (call.rank + distance) % call.size
         if to_all or call.root == (peer if gathers else call.rank):
-            add(schedule, SEND, peer, Spot(INPUT, sent_offset(call, peer)), sent_bytes(call, peer))
+            add(schedule, SEND, peer, Spot(INPUT, sent_offset(call, peer)),
+                sent_bytes(call, peer)).landing = 0
     if not call.in_place and (to_all or call.root == call.rank):
         add_copy(schedule, Spot(INPUT, sent_offset(call, call.rank)),
                  Spot(OUTPUT, received_offset(call, call.rank)), sent_bytes(call, call.rank))

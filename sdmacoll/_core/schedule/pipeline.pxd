@@ -5,6 +5,7 @@
 
 from ..._base.lines cimport CACHE_LINE
 from ..._base.native cimport u64
+from .schedule cimport WORK_BYTES, Limits
 
 
 cdef enum:
@@ -18,7 +19,13 @@ cdef inline u64 how_many(u64 nbytes, u64 each) noexcept nogil:
     return 1 if nbytes <= each else (nbytes - 1) // each + 1
 
 
-cdef inline u64 piece_for(u64 nbytes, int rails) noexcept nogil:
-    cdef u64 step = max(nbytes // STEPS, <u64>SHORTEST_STEP)
+cdef inline Limits host_limits() noexcept nogil:
+    return Limits(WORK_BYTES, SHORTEST_PIECE, LONGEST_PIECE, SHORTEST_STEP, False, True)
+
+
+cdef inline u64 piece_for(const Limits* limits, u64 nbytes, int rails) noexcept nogil:
+    cdef u64 step = max(nbytes // STEPS, limits.shortest_step)
+    if limits.uses_all_rails:
+        step = min(step, nbytes)
     cdef u64 even = how_many(step, rails * CACHE_LINE) * CACHE_LINE
-    return min(max(even, <u64>SHORTEST_PIECE), <u64>LONGEST_PIECE)
+    return min(max(even, limits.shortest_piece), limits.longest_piece)

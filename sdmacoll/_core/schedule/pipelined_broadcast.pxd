@@ -1,12 +1,12 @@
 # A pipelined broadcast down a binomial tree, or down a chain once it has more pipeline steps than
-# machines. It is for Bcast of any size, and for each block of an Allgather(v) above 8 KiB. It needs
+# machines. Within one machine it is a flat tree. It is for Bcast of any size, and for each block of an Allgather(v) above 8 KiB. It needs
 # no work space.
 
 from ..._base.native cimport u64
-from ..call.operation cimport ALLGATHER, BCAST, Call, block_bytes, block_offset
+from ..call.operation cimport ALLGATHER, ALLGATHERV, BCAST, Call, block_bytes, block_offset
 from .moves cimport add, add_copy, hand_round, pass_down
 from .pipeline cimport how_many, piece_for
-from .schedule cimport INPUT, OUTPUT, RECEIVE, SEND, Schedule, Spot
+from .schedule cimport INPUT, OUTPUT, RECEIVE, SEND, Schedule, Spot, kNoLanding
 from .topology cimport Topology, member
 
 
@@ -14,8 +14,8 @@ cdef inline void begin_pipelined_broadcast(Schedule schedule) noexcept nogil:
     cdef const Call* call = schedule.call
     schedule.hears_all = call.operation == ALLGATHER
     schedule.rails = schedule.topology.rails if call.operation == BCAST else 1
-    schedule.piece = piece_for(call.largest, schedule.rails)
-    if call.size <= 2:  # nothing is passed on
+    schedule.piece = piece_for(&schedule.limits, call.largest, schedule.rails)
+    if call.size <= 2 or schedule.topology.machines == 1:  # nothing is passed on
         schedule.piece = max(call.largest, <u64>1)
     schedule.pieces = how_many(call.largest, schedule.piece)
     schedule.steps = how_many(schedule.pieces, schedule.rails)
@@ -24,7 +24,7 @@ cdef inline void begin_pipelined_broadcast(Schedule schedule) noexcept nogil:
         call.operation == BCAST and schedule.steps >= <u64>schedule.topology.machines)
     schedule.depth = (
         schedule.topology.machines - 1 if schedule.is_chain else schedule.topology.levels)
-    schedule.stages = schedule.depth + 2
+    schedule.stages = schedule.depth + 2 if schedule.depth else 1
     schedule.rounds = schedule.steps + schedule.stages - 1
 
 
@@ -52,12 +52,14 @@ cdef inline void broadcast_piece(Schedule schedule, int origin, u64 piece, int r
     cdef Spot source = Spot(INPUT, done) if origin == schedule.call.rank else target
     cdef int owner = topology.machine_of[origin], count = topology.machines
     cdef int hops = (schedule.machine + count - owner) % count
+    cdef u64 landing = done if count == 1 else (  # ranks' displacements may differ
+        kNoLanding if schedule.call.operation == ALLGATHERV else target.offset)
     if stage == 0:
         if hops == 0:
-            hand_round(schedule, topology.local_rank_of[origin], source, target, nbytes)
+            hand_round(schedule, topology.local_rank_of[origin], source, target, nbytes, landing)
     elif stage > schedule.depth:
         if hops:
-            hand_round(schedule, rail, source, target, nbytes)
+            hand_round(schedule, rail, source, target, nbytes, landing)
     elif rail != schedule.local_rank:
         pass
     elif not schedule.is_chain:

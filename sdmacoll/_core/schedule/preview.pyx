@@ -24,6 +24,7 @@ def rounds_of(Schedule schedule, Operation operation, int rank, int root, *, u64
         schedule.plan_round(round)
         rounds.append([
             (<int>move.act, move.peer, <int>move.spot.area, move.spot.offset, move.nbytes,
-             move.from_partials, move.to_partials) for move in schedule.moves])
+             move.from_partials, move.to_partials, move.is_operand, move.landing)
+            for move in schedule.moves])
     schedule.call = NULL
     return rounds

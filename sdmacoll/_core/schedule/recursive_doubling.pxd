@@ -6,7 +6,7 @@
 from .aggregation cimport (
     leads, move_aggregates, move_branch, move_own_aggregate, place_blocks, unpack)
 from .moves cimport hand_round
-from .schedule cimport RECEIVE, SEND, WORK, Act, Schedule, Spot
+from .schedule cimport RECEIVE, SEND, WORK, Act, Schedule, Spot, kNoLanding
 from .topology cimport NOBODY, Edge, Topology, edge_of, span_of
 
 
@@ -24,7 +24,7 @@ cdef inline void allgather(Schedule schedule, int stage) noexcept nogil:
     if stage == 0:
         move_own_aggregate(schedule, True)
     elif stage == levels + 2:
-        hand_round(schedule, 0, Spot(WORK, 0), Spot(WORK, 0), schedule.call.total)
+        hand_round(schedule, 0, Spot(WORK, 0), Spot(WORK, 0), schedule.call.total, kNoLanding)
     elif stage == levels + 3:
         unpack(schedule)
     elif not leads(schedule):

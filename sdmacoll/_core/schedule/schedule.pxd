@@ -7,7 +7,19 @@ from .topology cimport Topology
 
 
 cpdef enum:
-    WORK_BYTES = 16 << 20
+    WORK_BYTES = 16 << 20  # on the host
+
+cdef extern from "sdmacoll/launch.h" namespace "sdmacoll":
+    const u64 kNoLanding
+
+
+# What differs between the host and GPUs.
+cdef struct Limits:
+    u64 work_bytes
+    u64 shortest_piece, longest_piece
+    u64 shortest_step  # of a pipeline
+    bint uses_all_rails  # even for less than a step
+    bint transposes    # short Alltoalls
 
 
 cpdef enum Area:
@@ -37,6 +49,11 @@ cdef struct Move:
     u64 nbytes
     bint from_partials
     bint to_partials
+    # These let a GPU skip a copy. A receive is an operand if only the next round's reduction reads
+    # it. A landing is the same at both ends of a message to OUTPUT within a machine. It differs from
+    # the receive's offset by one amount in all that pair's messages.
+    bint is_operand
+    u64 landing  # or kNoLanding
 
 
 cdef struct Piece:  # of a reduction
@@ -50,6 +67,7 @@ cdef struct Piece:  # of a reduction
 
 cdef enum Algorithm:  # each has its file
     BINOMIAL_TREE
+    DIRECT_REDUCTION
     NODE_AWARE_ALLTOALL
     PAIRWISE_EXCHANGE
     PIPELINED_BROADCAST
@@ -60,6 +78,7 @@ cdef enum Algorithm:  # each has its file
 @cython.final
 cdef class Schedule:
     cdef Topology topology
+    cdef public Limits limits
     cdef vector[int] machine_of, local_rank_of, members, starts
     cdef vector[u64] places  # of the members' blocks in an aggregate
 

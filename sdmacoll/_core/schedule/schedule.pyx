@@ -1,4 +1,4 @@
-"""Turns a call into rounds of messages between ranks, for a communicator that spans machines.
+"""Turns a call into rounds of messages between ranks, across machines or between GPUs.
 
 A rank makes a round's moves in order, and then waits for its messages. A message is sent and
 received in the same round, and two ranks list theirs with each other in the same order. Rounds are
@@ -10,8 +10,10 @@ cimport cython
 from ..call.operation cimport ALLTOALL, ALLTOALLV, BCAST, GATHER, is_personalized, is_reduction
 from .aggregation cimport is_worth_aggregating
 from .binomial_tree cimport begin_binomial_tree, gather, scatter
+from .direct_reduction cimport begin_direct_reduction, is_worth_one_shot, reduce_directly
 from .node_aware_alltoall cimport is_worth_transposing, transpose
 from .pairwise_exchange cimport exchange_pairwise
+from .pipeline cimport host_limits
 from .pipelined_broadcast cimport begin_pipelined_broadcast, broadcast_step, place_own_block
 from .recursive_doubling cimport allgather, begin_recursive_doubling
 from .tree_reduction cimport begin_tree_reduction, reduce_step, return_kept
@@ -31,7 +33,7 @@ cdef class Schedule:
             for rank in group:
                 self.members.push_back(rank)
             self.starts.push_back(self.members.size())
-        self.machine_of = machine_of
+        self.machine_of, self.limits = machine_of, host_limits()
         self.places.resize(len(machine_of) + 1)
         self.topology = Topology(
             size=len(machine_of), machines=count, rails=min(map(len, groups)),
@@ -44,18 +46,21 @@ cdef class Schedule:
         """Every choice here follows from what all ranks must agree on."""
         self.call, self.kept_bytes = call, 0
         self.machine, self.local_rank = self.machine_of[call.rank], self.local_rank_of[call.rank]
-        if is_reduction(call.operation):
+        if is_reduction(call.operation) and is_worth_one_shot(self):
+            self.algorithm = DIRECT_REDUCTION
+            begin_direct_reduction(self)
+        elif is_reduction(call.operation):
             self.algorithm = TREE_REDUCTION
             begin_tree_reduction(self)
         elif call.operation == ALLTOALL and is_worth_transposing(self):
             self.algorithm, self.hears_all, self.rounds = NODE_AWARE_ALLTOALL, True, 3
         elif is_personalized(call.operation):
-            if call.operation == ALLTOALL or not is_worth_aggregating(call):
+            if call.operation == ALLTOALL or not is_worth_aggregating(self):
                 self.begin_pairwise(call)
             else:
                 self.algorithm = BINOMIAL_TREE
                 begin_binomial_tree(self)
-        elif call.operation != BCAST and is_worth_aggregating(call):
+        elif call.operation != BCAST and is_worth_aggregating(self):
             self.algorithm = RECURSIVE_DOUBLING
             begin_recursive_doubling(self)
         else:
@@ -76,6 +81,8 @@ cdef class Schedule:
             scatter(self, round)
         elif self.algorithm == NODE_AWARE_ALLTOALL:
             transpose(self, round)
+        elif self.algorithm == DIRECT_REDUCTION:
+            reduce_directly(self, round)
         elif self.algorithm == PAIRWISE_EXCHANGE:
             exchange_pairwise(self)
         else:

@@ -3,14 +3,13 @@
 # A piece's leader on each machine collects it from the others there, and reduces it in rank order.
 # These partial values go up the tree to the piece's owner, and the result to the ranks that want
 # it. Owners take turns, so a long Allreduce moves what a reduce-scatter and an allgather would. Up
-# to 32 KiB, partners exchange their values instead, which is recursive doubling. It fits
-# WORK_BYTES.
+# to 32 KiB, partners exchange their values instead, which is recursive doubling. Its pieces are cut to fit the work space.
 
 from ..._base.lines cimport CACHE_LINE
 from ..._base.native cimport u64
 from ..._base.reduction cimport element_bytes, partial_bytes
 from ..call.operation cimport ALLREDUCE, REDUCE, REDUCE_SCATTER, Call, block_offset, result_bytes
-from .moves cimport add, add_copy, hand_round, pass_down
+from .moves cimport add, add_copy, add_operand_receive, hand_round, pass_down
 from .pipeline cimport how_many, piece_for
 from .schedule cimport (
     INPUT, KEPT, LOCAL_REDUCE, OPERAND, OUTPUT, RECEIVE, SEND, WORK, WORK_BYTES, Move, Piece,
@@ -35,9 +34,9 @@ cdef inline void begin_tree_reduction(Schedule schedule) noexcept nogil:
     schedule.stages = levels + schedule.depth + 2
     # There is a slot for each step under way, for each level, and for each rank of a machine.
     schedule.piece = min(
-        piece_for(call.total, schedule.rails),
-        WORK_BYTES // (schedule.stages + levels + schedule.topology.widest) // CACHE_LINE
-        * schedule.width // schedule.partial_width * CACHE_LINE)
+        piece_for(&schedule.limits, call.total, schedule.rails),
+        schedule.limits.work_bytes // (schedule.stages + levels + schedule.topology.widest)
+        // CACHE_LINE * schedule.width // schedule.partial_width * CACHE_LINE)
     schedule.slot = how_many(min(schedule.piece, call.total), CACHE_LINE) * CACHE_LINE * (
         schedule.partial_width // schedule.width)
     schedule.pieces = how_many(call.total, schedule.piece)
@@ -112,7 +111,7 @@ cdef inline void advance(Schedule schedule, const Piece* piece, int stage) noexc
     if stage < schedule.stages - 1:
         pass
     elif schedule.call.operation == ALLREDUCE:
-        hand_round(schedule, piece.rail, piece.result, piece.result, piece.nbytes)
+        hand_round(schedule, piece.rail, piece.result, piece.result, piece.nbytes, piece.start)
     else:
         deliver(schedule, piece)
 
@@ -126,7 +125,7 @@ cdef inline void collect(Schedule schedule, const Piece* piece) noexcept nogil:
         return
     for local_rank in range(population(topology, schedule.machine)):
         if local_rank != schedule.local_rank:
-            add(schedule, RECEIVE, member(topology, schedule.machine, local_rank),
+            add_operand_receive(schedule, member(topology, schedule.machine, local_rank),
                 local_rank_slot(schedule, local_rank), piece.nbytes)
 
 
@@ -168,7 +167,7 @@ cdef inline void pass_up(Schedule schedule, const Piece* piece, int level) noexc
         return
     cdef int peer = member(topology, edge.partner, piece.rail)
     if edge.is_parent:
-        add(schedule, RECEIVE, peer, level_slot(schedule, level), nbytes)
+        add_operand_receive(schedule, peer, level_slot(schedule, level), nbytes)
     if not edge.is_parent or (schedule.exchanges and span_of(topology, level)):
         add(schedule, SEND, peer, value_at(schedule, piece, level), nbytes)
 

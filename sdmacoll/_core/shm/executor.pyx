@@ -20,7 +20,6 @@ from ..collective.call_log cimport SharedLog, entry_of
 from ..collective.fifo cimport (
     BODY, DISAGREED, DONE, FAULT, HANDSHAKE, IDLE, LONG_COPY, ON_THE_GPU, TAKEN_BACK, UNMAPPABLE,
     WAITING)
-from ..gpu.program cimport Program, offer_of
 from ..runtime cimport progress_queue as queues
 from ..runtime.executor cimport GIL_FREE_BYTES, advance_plan, rewind
 from ..runtime.fences cimport full_fence
@@ -145,7 +144,7 @@ cdef class ShmExecutor(CollectiveQueue):
             if call.operation == ALLGATHER:
                 self.try_staging()
         else:  # the header only says which call it is
-            self.offer, places = offer_of(self.program), Places(0, 0)
+            self.offer, places = 0, Places(0, 0)
         self.unchecked = plan_handshake(&self.handshake, call, self.offer, self.unchecked)
         if has_own_counts(call.operation):  # on the GPU, where only the counts are of use
             header = next_header(self.control, call)
@@ -502,8 +501,6 @@ cdef class ShmExecutor(CollectiveQueue):
             ranks.push_back(self.culprit)
         elif self.phase == BODY:
             self.find_lacking(ranks)
-        elif self.phase == ON_THE_GPU and not self.team.stopped and self.program != NULL:
-            (<Program>self.program).find_lacking(ranks)
         elif self.phase == HANDSHAKE:
             for step in self.handshake.steps[:self.handshake.count]:
                 if (load_system(&header_of(self.control, step.peer).sequence)

@@ -10,7 +10,7 @@ from ..._base.bootstrap import Bootstrap
 from ..._base.errors import Error, MismatchError, SetupError
 from ..contract import Transport
 from . import mpi, ucx
-from .networks import Network, UcxNetwork
+from .networks import Network
 from .transport import NetTransport, release_memory
 
 
@@ -54,11 +54,6 @@ def connect(
     return NetTransport(
         choice.network, on_node, choice.peers, is_off_node, fresh_ids(boot), choice.reason
     )
-
-
-def reaches_gpu_memory(transport: NetTransport, vendor: str) -> bool:
-    network, name = transport.network, {"amd": "rocm", "nvidia": "cuda"}[vendor]
-    return isinstance(network, UcxNetwork) and name in network.context.memory_types()
 
 
 def fresh_ids(boot: Bootstrap) -> Iterator[int]:

@@ -9,6 +9,7 @@
 #include <map>
 #include <mutex>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "decoder.h"
@@ -66,6 +67,8 @@ void land_copies(Queue& queue) {
   for (const Command& copy : queue.copies) {
     range_of(queue, copy.source, copy.bytes);
     note_write(queue, copy);
+    static const bool deaf = enabled("DEAF_TO_PEERS");
+    if (deaf && range_of(queue, copy.target, copy.bytes).is_imported) continue;
     memcpy(at(copy.target), at(copy.source), copy.bytes);
   }
   queue.copies.clear();
@@ -123,9 +126,30 @@ void fetch(Queue& queue) {
   __atomic_store_n(at<u64>(queue.rptr), queue.fetched, __ATOMIC_RELEASE);
 }
 
+// So each start is a round trip that the kernels could not do without.
+bool wait_for_more_doorbells() {
+  using Clock = std::chrono::steady_clock;
+  static const std::chrono::milliseconds patience(std::stoi(option("PATIENT_ENGINES", "0")));
+  static Clock::time_point rung_at;
+  static u64 seen;
+  u64 total = 0, busy = 0;
+  for (auto& [id, queue] : queues) {
+    const u64 rung = queue.deaf || !doorbells[queue.gpu] ? 0 : load(doorbells[queue.gpu] + queue.doorbell);
+    total += rung;
+    busy += rung != queue.fetched;
+  }
+  if (!patience.count() || !busy) return false;
+  if (std::exchange(seen, total) != total) rung_at = Clock::now();
+  if (Clock::now() < rung_at + patience) return true;
+  ++shared->counters[kRoundTrips];
+  shared->counters[kBusyEngines] += busy;
+  return false;
+}
+
 // Returns whether work is left.
 bool serve_queues() try {
   bool busy = false;
+  if (wait_for_more_doorbells()) return true;
   for (auto& [id, queue] : queues) {
     fetch(queue);
     busy |= queue.fetched != queue.rung || !queue.copies.empty();
@@ -138,6 +162,7 @@ bool serve_queues() try {
 bool misses_shader_stores(u64 doorbell, int engine) {
   const std::string mode = option("DOORBELLS", "erratum");
   const bool misrouted = doorbell % kPage / 32 * 32 < kFirstDoorbell + kDoorbellsOfEngine * engine;
+  if (std::stoul(option("DEAD_ENGINES", "0")) >> engine & 1) return true;
   return mode == "dead" || (mode == "erratum" && misrouted);
 }
 

@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "device.h"
@@ -15,7 +16,7 @@
 namespace simgpu {
 namespace {
 
-constexpr size_t kStackBytes = 256 << 10, kResidentBlocks = 64;
+constexpr size_t kStackBytes = 64 << 10, kResidentBlocks = 64;
 constexpr u64 kEagerPolls = 2000;
 
 u64 volume(Dim3 size) { return u64{size.x} * size.y * size.z; }
@@ -32,24 +33,35 @@ struct Grid {
   std::list<std::thread> helpers{};
 };
 
+// It is started by setcontext, and then switched by jumps, which make no system call.
+using Jump = void* [5];
+
 struct Fiber {
-  ucontext_t context;
+  Jump resumption;
   Place place;
-  bool at_barrier, finished;
+  bool is_started = false, at_barrier, finished;
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
 };
+
+[[noreturn]] __attribute__((noinline)) void jump(Jump to) { __builtin_longjmp(to, 1); }
+
+__attribute__((noinline)) void switch_to(Jump from, Jump to) {
+  if (!__builtin_setjmp(from)) jump(to);
+}
 
 struct Block {
   Grid& grid;
   u64 index, next_thread = 0, polls = 0;
   Fiber* running = nullptr;
-  ucontext_t scheduler{};
+  Jump scheduler{};
 };
 
 thread_local Block* block;
-thread_local std::list<Fiber> spare_fibers;
+std::mutex spares_mutex;
+std::list<std::list<Fiber>> spares;  // those that earlier blocks had
 
-void run_threads() {
+// It is a call of its own, as a fiber may go on in another thread, which has another `block`.
+__attribute__((noinline)) void run_threads() {
   Fiber& fiber = *block->running;
   const Launch& launch = block->grid.launch;
   while (block->next_thread < volume(launch.block)) {
@@ -58,22 +70,21 @@ void run_threads() {
     at<Entry>(launch.entry)->run(block->grid.arguments);
   }
   fiber.finished = true;
+  switch_to(fiber.resumption, block->scheduler);
 }
 
-void add_fiber(std::list<Fiber>& fibers) {
-  if (spare_fibers.empty()) spare_fibers.emplace_back();
-  fibers.splice(fibers.end(), spare_fibers, spare_fibers.begin());
-  Fiber& fiber = fibers.back();
-  fiber.at_barrier = fiber.finished = false;
-  getcontext(&fiber.context);
-  fiber.context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
-  fiber.context.uc_link = &block->scheduler;
-  makecontext(&fiber.context, run_threads, 0);
+void run_fiber() {
+  for (;;) run_threads();
 }
 
-void resume(Fiber& fiber) {
+__attribute__((noinline)) void resume(Fiber& fiber) {
   block->running = &fiber;
-  swapcontext(&block->scheduler, &fiber.context);
+  if (std::exchange(fiber.is_started, true)) return switch_to(block->scheduler, fiber.resumption);
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
+  makecontext(&context, run_fiber, 0);
+  if (!__builtin_setjmp(block->scheduler)) setcontext(&context);
 }
 
 void run_blocks(Grid& grid);
@@ -92,9 +103,15 @@ void let_others_run(Grid& grid) {
 }
 
 void run_block() {
-  std::list<Fiber> fibers;
+  std::list<Fiber> fibers, idle;
+  if (std::lock_guard lock(spares_mutex); !spares.empty()) {
+    idle = std::move(spares.back());
+    spares.pop_back();
+  }
   while (block->next_thread < volume(block->grid.launch.block)) {
-    add_fiber(fibers);
+    if (idle.empty()) idle.emplace_back();
+    fibers.splice(fibers.end(), idle, idle.begin());
+    fibers.back().at_barrier = fibers.back().finished = false;
     resume(fibers.back());
   }
   for (;;) {
@@ -110,7 +127,9 @@ void run_block() {
       if (!fiber.finished && !fiber.at_barrier) resume(fiber);
     }
   }
-  spare_fibers.splice(spare_fibers.end(), fibers);
+  fibers.splice(fibers.end(), idle);
+  std::lock_guard lock(spares_mutex);
+  spares.push_back(std::move(fibers));
 }
 
 void run_blocks(Grid& grid) {
@@ -143,7 +162,8 @@ extern "C" const simgpu::Place* simgpu_place() { return &block->running->place; 
 
 // What back_off() calls in a kernel that was built for the host.
 extern "C" int sched_yield() noexcept {
-  return block ? swapcontext(&block->running->context, &block->scheduler) : 0;
+  if (block) simgpu::switch_to(block->running->resumption, block->scheduler);
+  return 0;
 }
 
 extern "C" void simgpu_barrier() {

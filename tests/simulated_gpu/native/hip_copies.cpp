@@ -38,7 +38,7 @@ void copy(void* to, const void* from, u64 bytes, int kind, Stream* stream, bool 
       memmove(into, out_of, bytes);
     }
   };
-  enqueue(stream, work, wait);
+  enqueue(stream, work, wait, true);
 }
 
 struct Axis {
@@ -103,7 +103,7 @@ API int simgpu_assign(char* to, const char* from, const Axis* first, int count, 
       copy_along(axes.data(), axes.data() + count, target.reach(),
                  staged ? stage->data() : source.reach(), bytes);
     };
-    enqueue(stream, work, !target.allocation);
+    enqueue(stream, work, !target.allocation, !target.allocation);
   });
 }
 

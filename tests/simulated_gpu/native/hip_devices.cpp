@@ -2,6 +2,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
+#include <condition_variable>
 #include <sstream>
 #include <utility>
 #include <vector>
@@ -45,9 +47,21 @@ int gpu_at(int index) {
 
 std::mutex& big_lock = immortal<std::mutex>();
 
+static bool is_locked;
+static auto& unlocked = immortal<std::condition_variable_any>();
+
+void synchronize_with_runtime_locked(int gpu) {
+  is_locked = true;
+  synchronize(gpu);
+  is_locked = false;
+  unlocked.notify_all();
+}
+
 int api(const std::function<void()>& body) try {
+  const auto start = std::chrono::steady_clock::now();
   require(!is_forked_child(), kNotInitialized);
-  std::lock_guard lock(big_lock);
+  std::unique_lock lock(big_lock);
+  while (is_locked) unlocked.wait(big_lock);
   if (!owner) {
     list_devices();
     require(!visible.empty(), kNoDevice);
@@ -55,6 +69,10 @@ int api(const std::function<void()>& body) try {
     owner = getpid();
   }
   body();
+  lock.unlock();
+  if (gettid() == owner) {
+    shared().counters[kRuntimeNanoseconds] += (std::chrono::steady_clock::now() - start).count();
+  }
   return 0;
 } catch (Error error) {
   if (error != kNotReady) last_error = error;

@@ -109,7 +109,7 @@ int change_mapping(Map& args, bool map) {
     if (!before && buffer.mapped_on) {
       const bool doorbells = buffer.flags & kDoorbell;
       Request request{Verb::kMap, {}, {}};
-      request.mapping = {buffer.address, buffer.bytes, 0, buffer.gpu, false, doorbells};
+      request.mapping = {buffer.address, buffer.bytes, 0, buffer.gpu, false, doorbells, false};
       ask(request, buffer.fd);
     }
   }

@@ -72,7 +72,7 @@ std::shared_ptr<Allocation> add(Allocation::Kind kind, u64 bytes, bool cached, i
   require(made->alias != MAP_FAILED, kOutOfMemory);
   made->inode = inode_of(fd);
   Request request{Verb::kMap, {}, {}};
-  request.mapping = {made->address, bytes, offset, gpu, cached && kind == made->kImported, false};
+  request.mapping = {made->address, bytes, offset, gpu, cached && kind == made->kImported, false, kind == made->kImported};
   made->device_fd = ask(request, fd).handle;
   ++shared().counters[counter_of(kind)];
   return allocations[made->address] = made;
@@ -94,7 +94,7 @@ void release(const void* pointer, Allocation::Kind kind, Error otherwise = kInva
   const auto allocation = entry->second;
   allocation->freed = true;
   ask(Verb::kUnmap, allocation->address);
-  if (kind == Allocation::kPinned || (kind == Allocation::kDevice && enabled("HOST_VISIBLE"))) {
+  if (kind == Allocation::kPinned) {
     const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
     mmap(at(allocation->address), allocation->bytes, PROT_NONE, flags, -1, 0);
   }
@@ -114,7 +114,7 @@ int allocate(void** pointer, u64 bytes, Allocation::Kind kind, bool cached) {
     const auto made = add(kind, bytes, cached, file.fd);
     fill_with_garbage(made->alias, bytes);
     if (kind == Allocation::kPinned) made->host = made->address;
-    if (kind == Allocation::kPinned || enabled("HOST_VISIBLE")) {
+    if (kind == Allocation::kPinned) {
       mmap(at(made->address), bytes, kReadWrite, MAP_SHARED | MAP_FIXED, file.fd, 0);
     }
     *pointer = at(made->address);

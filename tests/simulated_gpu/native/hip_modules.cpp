@@ -21,6 +21,7 @@ struct Function {
   Module* module;
   u64 entry;
   Layout layout;
+  bool is_loaded = !enabled("LAZY_LOADING");
 };
 
 // Never freed, so that work still queued can see that its module has gone.
@@ -104,6 +105,8 @@ API int hipModuleLaunchKernel(void* handle, u32 grid_x, u32 grid_y, u32 grid_z, 
     const u64 threads = u64{block_x} * block_y * block_z;
     require(grid_x && grid_y && grid_z && threads && shared_bytes <= 64 << 10);
     require(threads <= 1024, kInvalidConfiguration);
+    if (!function->is_loaded) synchronize_with_runtime_locked(module->gpu);
+    function->is_loaded = true;
     const auto request = std::make_shared<Request>();
     request->verb = Verb::kLaunch;
     request->launch = {function->entry, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}};

@@ -188,10 +188,14 @@ Marker outstanding(Event* handle) {
 
 }  // namespace
 
-void enqueue(Stream* handle, Work work, bool wait) {
+void enqueue(Stream* handle, Work work, bool wait, bool is_copy) {
+  static const bool has_one_copy_engine = enabled("ONE_COPY_ENGINE");
+  static Marker last_copy;
   Stream& stream = stream_of(handle);
   if (!stream.capture) {
-    submit(stream, std::move(work));
+    const bool takes_turn = is_copy && has_one_copy_engine;
+    submit(stream, std::move(work), takes_turn ? last_copy : Marker{});
+    if (takes_turn) last_copy = stream.last;
     if (wait) wait_for(stream.last);
     return;
   }

@@ -30,6 +30,9 @@ enum Counter {
   kIpcMappings,
   kLiveAllocations,
   kPeerBytesIntoCached,
+  kRoundTrips,
+  kBusyEngines,
+  kRuntimeNanoseconds,
   kCounters
 };
 
@@ -43,7 +46,7 @@ enum class Verb { kStart, kChannel, kMap, kUnmap, kLoad, kFind, kLaunch, kCreate
 struct Mapping {
   u64 address, bytes, offset;
   int gpu;
-  bool peers_cached, doorbells;
+  bool peers_cached, doorbells, is_imported;
 };
 
 struct QueueSpec {

@@ -105,9 +105,10 @@ bool is_kfd_buffer(u64 address);
 
 struct Stream;
 using Work = std::function<void()>;
-void enqueue(Stream* handle, Work work, bool wait = false);
+void enqueue(Stream* handle, Work work, bool wait = false, bool is_copy = false);
 int gpu_of(Stream* handle);
 void refuse_during_capture();
 void synchronize(int gpu);
+void synchronize_with_runtime_locked(int gpu);  // other threads' calls wait meanwhile
 
 }  // namespace simgpu

@@ -1,0 +1,1 @@
+cdef object view_known_array(memory, str role, order)
