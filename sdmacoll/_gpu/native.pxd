@@ -7,14 +7,14 @@ from .._base.native cimport Queue, Reduction, u32, u64, u8
 
 cdef extern from "sdmacoll/watch.h" namespace "sdmacoll" nogil:
     const u64 kDisagreement, kOtherCounts, kNoSuchPeer, kNoSuchSignal, kOutOfRange
-    const u32 kStallPeerBits, kStallSignalBits
+    const u32 kStallPeerBits, kStallSignalBits, kStallSlots
 
     cdef struct Status:
         u64 abort
         u64 failure
         u64 peer
         u64 detail[4]
-        u64 stall
+        u64 stalls[8]
         u64 stall_milliseconds
         u64 call[4]
         u64 call_number

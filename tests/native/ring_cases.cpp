@@ -216,7 +216,7 @@ void collective_kernel() {
       CHECK(!status.failure && rig.target == rig.source && data.consumed == replay);
     }
     std::thread host([&] {
-      while (load_system(&status.stall) % (1 << kStallPeerBits) != 2) back_off();
+      while (load_system(status.stalls) % (1 << kStallPeerBits) != 2) back_off();
       store_system(&status.abort, 1);
     });
     run({post, {Op::kAwait, 0, kBySdma, 0, 0, 1}});  // a wait that nothing ends but the host

@@ -27,7 +27,7 @@ def filled(nbytes, dtype):
 
 
 def assert_names(error, *dtypes):
-    assert all(f" {np.dtype(dtype)}" in str(error) for dtype in dtypes), error
+    assert all(f" {np.dtype(dtype)}" in str(error) for dtype in dtypes), str(error)
     assert "MPI.BYTE" in str(error)
 
 

@@ -82,7 +82,7 @@ def test_a_timeout_names_the_missing_ranks_and_reaches_them(path):
             ):
                 gather_as_latecomer()
         WORLD.Barrier()
-        if path in NETWORK_PATHS:
+        if path in (*NETWORK_PATHS, "gpu"):  # where latecomers may send to each other
             assert comm.rank or not host(recv)[20_000:].any()
         else:
             assert not host(recv).any()  # latecomers did not use the grant that rank 0 took back

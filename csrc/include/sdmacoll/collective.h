@@ -29,8 +29,7 @@ struct Collective {
       block.word = load_agent(&launch.grid->cursor);
       block.is_halted = is_stopped(launch.status);  // and then the memory may be someone else's
     }
-    sync_block();
-    if (!block.is_halted) block_index() ? follow() : lead();
+    if (!is_halted()) block_index() ? follow() : lead();
     if (launch.mark && block_index() == 0 && thread == 0) store_system(launch.mark, 0);
   }
 

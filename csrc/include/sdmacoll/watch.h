@@ -18,6 +18,7 @@ enum Failure : u64 {
 };
 
 constexpr u32 kCallWords = 4;  // all but the last must be the same on every rank
+constexpr u32 kStallSlots = 8;
 
 // In pinned host memory. Once `abort` or `failure` is set, it stays set.
 struct Status {
@@ -25,15 +26,16 @@ struct Status {
   u64 failure;  // kernels write this and all below; this one after its peer and detail
   u64 peer;
   u64 detail[4];
-  u64 stall;  // a wait that is going on, or 0; the host clears it to see whether it comes back
-  u64 stall_milliseconds;  // that wait's own timeout, or 0
+  // Waits that are going on, by peer, or 0. The host clears each to see whether it comes back.
+  u64 stalls[kStallSlots];
+  u64 stall_milliseconds;  // the last one's own timeout, or 0
   u64 call[kCallWords];    // the collective that has stalled or failed; only one runs at a time
   u64 call_number;
   u64 yielded;  // 1 + the op from which a collective must be launched again; the host clears it
 };
 
 constexpr u32 kPollsBetweenReports = 128;
-// From the top, `stall` has a name for the wait, 1 + a window's signal, and 2 + the peer.
+// From the top, a stall has a name for the wait, 1 + a window's signal, and 2 + the peer.
 constexpr u32 kStallPeerBits = 16;
 constexpr u32 kStallSignalBits = 17;
 
@@ -63,7 +65,7 @@ SDMACOLL_FN bool report_stall(const Condition& need, int peer, Status* status, u
   if (is_stopped(status)) return false;
   const u64 name = address_of(need.word) * 0x9E3779B97F4A7C15ull + need.value;
   store_system(&status->stall_milliseconds, milliseconds);
-  store_system(&status->stall,
+  store_system(status->stalls + static_cast<u32>(peer) % kStallSlots,
                (name << kStallSignalBits | static_cast<u64>(signal + 1)) << kStallPeerBits |
                    static_cast<u64>(peer + 2));
   doze();

@@ -19,8 +19,8 @@ cdef class Watch:
     cdef object error         # the first, until a call has raised it
     cdef int gpu_error        # from a call without the GIL
     cdef unordered_map[u64, StallTimer] stalls
-    cdef u64 last_stall
-    cdef object suspected     # a loss that was seen before the stall word was last cleared
+    cdef list last_stalls     # those of the last examination that found any
+    cdef dict suspected       # how often each stall has come back since its peer was found gone
     cdef Mappings mappings    # kept up to date, if there are any
     cdef object net_proxy     # to other machines, or None
     cdef list net_proxies     # the same, for the condition that ends the lease
@@ -30,7 +30,8 @@ cdef class Watch:
     cdef int check(self) except -1
     cdef int examine(self) except -1
     cdef int examine_net_proxy(self) except -1
-    cdef int examine_stall(self) except -1
+    cdef list current_stalls(self)
+    cdef int examine_stall(self, u64 stall) except -1
     cdef str doing(self, u64 stall)
     cdef dict own_call(self)
     cdef int give_up(self, error) except -1

@@ -16,7 +16,8 @@ from libc.math cimport INFINITY
 from ..._base.native cimport kOwnEngine, load_system, store_system
 from ..._gpu.device cimport Device
 from ..._gpu.native cimport (
-    kDisagreement, kNoSuchPeer, kNoSuchSignal, kOtherCounts, kStallPeerBits, kStallSignalBits)
+    kDisagreement, kNoSuchPeer, kNoSuchSignal, kOtherCounts, kStallPeerBits, kStallSignalBits,
+    kStallSlots)
 from ..runtime.clock cimport now
 from ..runtime.team cimport FAILED, MISMATCHED
 from ..runtime.timer cimport stalled_for
@@ -48,7 +49,7 @@ cdef class Watch:
         self.status, self.for_kernels = <Status*><u64>pinned.block.address, pinned.for_kernels
         self.lease, self.exposed = ExitStack(), []
         self.lease.callback(_let_go, pinned, self.exposed)
-        self.net_proxies, self.unanswered = [], {}
+        self.net_proxies, self.unanswered, self.last_stalls, self.suspected = [], {}, [], {}
         gpu.when(partial(_is_unused, team.departures(), self.net_proxies), self.lease.close)
         team.abort = &self.status.abort
         with lock:
@@ -83,7 +84,15 @@ cdef class Watch:
             return self.give_up(self.failure())
         if self.net_proxy is not None:
             self.examine_net_proxy()
-        return self.examine_stall()
+        stalls = self.current_stalls()
+        self.last_stalls = stalls or self.last_stalls
+        for stall in stalls:
+            self.examine_stall(stall)
+        return 0
+
+    cdef list current_stalls(self):
+        words = [load_system(self.status.stalls + slot) for slot in range(kStallSlots)]
+        return [word for word in words if word]
 
     cdef int examine_net_proxy(self) except -1:
         """A rank that has left the team still answers, for as long as its process runs."""
@@ -100,25 +109,19 @@ cdef class Watch:
                         peer, f"a GPU transfer of the {self.team.noun} on rank {self.team.rank}"))
         return 0
 
-    cdef int examine_stall(self) except -1:
-        cdef u64 stall = load_system(&self.status.stall)
+    cdef int examine_stall(self, u64 stall) except -1:
         cdef u64 milliseconds = load_system(&self.status.stall_milliseconds)
         cdef double timeout = milliseconds * 1e-3 if milliseconds else self.team.timeout
-        cdef int peer = <int>(stall % (<u64>1 << kStallPeerBits)) - 2
-        if stall == 0:
-            return 0
+        cdef int peer = peer_of(stall)
         doing = self.doing(stall)
         if self.stalls.size() > 1024:
             self.stalls.clear()
         cdef double waited = stalled_for(&self.stalls[stall], now())
-        self.last_stall = stall
-        if self.suspected is not None and self.suspected[0] == stall:
-            self.suspected[1] += 1
-            if self.suspected[1] == 2:  # the first report may have been on its way already
+        if peer != kOwnEngine and self.team.is_gone(peer):
+            self.suspected[stall] = self.suspected.get(stall, -1) + 1
+            if self.suspected[stall] == 2:  # the first report may have been on its way already
                 return self.give_up(self.team.loss_of(peer, doing))
-        elif peer != kOwnEngine and self.team.is_gone(peer):
-            self.suspected = [stall, 0]
-        store_system(&self.status.stall, 0)
+        store_system(self.status.stalls + <unsigned>peer % kStallSlots, 0)
         if waited >= timeout:
             return self.give_up(TimeoutError(
                 f"timed out after {timeout:g} s: {doing} is waiting for {self.awaited()}. Check "
@@ -180,14 +183,12 @@ cdef class Watch:
         return Error(f"{doing} failed: the process is exiting")
 
     cdef str awaited(self):
-        cdef u64 stall = load_system(&self.status.stall) or self.last_stall
-        cdef int peer = <int>(stall % (<u64>1 << kStallPeerBits)) - 2
-        if self.net_proxy is not None and (stall == 0 or peer == kOwnEngine):
-            for peer in self.net_proxy.awaited():
-                return f"an ack from {self.team.name(peer)}"
-        if stall == 0:
-            return "the GPU work that comes before it"
-        return "its own copy engine" if peer == kOwnEngine else f"the GPU of {self.team.name(peer)}"
+        peers = {peer_of(stall) for stall in self.current_stalls() + self.last_stalls}
+        if ranks := sorted(peers - {kOwnEngine}):
+            return " and ".join([f"the GPU of {self.team.name(peer)}" for peer in ranks])
+        for peer in self.net_proxy.awaited() if self.net_proxy is not None else ():
+            return f"an ack from {self.team.name(peer)}"
+        return "its own copy engine" if peers else "the GPU work that comes before it"
 
     cdef int finish(self) except -1:
         """Wait for the team's kernels, before it closes and so ends them."""
@@ -203,6 +204,10 @@ cdef class Watch:
         if self.error is not None:
             raise self.take_error()
         return 0
+
+
+cdef int peer_of(u64 stall) noexcept:
+    return <int>(stall % (<u64>1 << kStallPeerBits)) - 2
 
 
 cdef dict fingerprint(const u64* words, u64 number):

@@ -302,7 +302,8 @@ cdef class NetExecutor(CollectiveQueue):
             message.signature = self.passed_on()
         elif is_reduction(self.call.operation):
             message.signature = self.call.signature
-        elif move.nbytes or (goes_to_all(self.call.operation) and self.call.total):
+        elif move.nbytes or (self.call.total and (goes_to_all(self.call.operation) or (
+                self.call.operation == GATHER and self.call.rank == self.call.root))):
             message.signature = (<Arguments>self.arguments).wanted
         self.messenger.submit(message)
 
