@@ -1,9 +1,9 @@
 """The shared headers compile for GPUs, and the host code for Arm. Nothing here runs the result."""
 
 import re
-import sys
 
 import pytest
+from support.assembly import FLAGS, ZIG, assembly, float_sum_loop
 from support.launch import ROOT, run, succeeded
 from support.references import CUDA
 
@@ -11,17 +11,9 @@ from sdmacoll._gpu.program import kernel_names
 
 pytestmark = pytest.mark.full
 
-ZIG = [sys.executable, "-m", "ziglang"]
-FLAGS = ["-std=c++17", "-O2", "-Wall", "-Werror", "-Icsrc/include"]
 PRODUCERS = {"queue_setup", "collective", "window"}  # files that must be seen to write to rings
 KERNELS = sorted(ROOT.glob("csrc/kernels/*.cpp"))
 each_file = pytest.mark.parametrize("source", KERNELS, ids=lambda path: path.stem)
-
-
-def assembly(tmp_path, source, *flags):
-    command = [*ZIG, "clang", *flags, *FLAGS, "--cuda-device-only", "-nogpuinc", "-nogpulib", "-S"]
-    succeeded(run([*command, source, "-o", tmp_path / "kernel.s"]))
-    return (tmp_path / "kernel.s").read_text()
 
 
 def store_order(text, drain, stores):
@@ -37,30 +29,38 @@ def store_order(text, drain, stores):
 
 @each_file
 @pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950"])
-def test_kernels_compile_as_hip_and_publish_in_order(tmp_path, source, target):
-    text = assembly(tmp_path, source, "-x", "hip", f"--offload-arch={target}")
+def test_kernels_compile_as_hip_and_publish_in_order(source, target):
+    text = assembly(source, "-x", "hip", f"--offload-arch={target}")
     assert f"amdhsa--{target}" in text.replace("unknown", "")
     assert re.findall(r"\.amdhsa_kernel (\w+)", text) == kernel_names(source.read_text())
     assert set(re.findall(r"\.amdhsa_private_segment_fixed_size (\d+)", text)) == {"0"}
-    if source.stem not in PRODUCERS and "ASMSTART" not in text:
+    text = re.sub(r"ASMSTART\s+s_waitcnt", "DRAIN", text)
+    if source.stem not in PRODUCERS and "DRAIN" not in text:
         return
     if target == "gfx90a":  # its stores carry no scope
-        order = store_order(text, "ASMSTART", {"a": "_store_dwordx2 "})
+        order = store_order(text, "DRAIN", {"a": "_store_dwordx2 "})
         publish, fences = "|a|a|a", ["buffer_wbl2", "buffer_invl2"]
     else:
         stores = {"S": "_store_dwordx2 .* sc0 sc1$", "a": "_store_dwordx2 .*(?<! sc0) sc1$"}
-        order = store_order(text, "ASMSTART", stores)
+        order = store_order(text, "DRAIN", stores)
         publish, fences = "|a|S|a", ["buffer_wbl2 sc0 sc1", "buffer_inv sc0 sc1"]
-    assert 3 * order.count(publish) == order.count("|") > 0  # wptr, doorbell, committed
+    drains = order.count("|") - (source.stem == "collective")  # which has one before a barrier
+    assert 3 * order.count(publish) == drains > 0  # wptr, doorbell, committed
     # The compiler may place blocks in any order, but each publication has its slot's four stores.
     assert order.replace(publish, "-").count("aaaa") >= order.count(publish)
     assert all(fence in text for fence in fences)
 
 
+def test_a_float32_sum_of_eight_ranks_is_a_short_loop_of_vector_loads():
+    names = float_sum_loop()
+    assert names.count("global_store_dwordx4") == 1
+    assert len(names) < 100
+
+
 @each_file
-def test_kernels_compile_as_cuda(tmp_path, source):
+def test_kernels_compile_as_cuda(source):
     flags = ["-x", "cuda", "--cuda-gpu-arch=sm_80", "-Wno-unknown-cuda-version"]
-    text = assembly(tmp_path, source, *flags)
+    text = assembly(source, *flags)
     assert re.findall(r"\.entry (\w+)", text) == kernel_names(source.read_text())
 
 
@@ -73,7 +73,7 @@ def test_kernels_compile_with_nvcc_and_publish_in_order(tmp_path, source):
     assert "fma." not in text  # it would round unlike the CPU's reductions
     if source.stem in PRODUCERS:
         order = store_order(text, "fence.acq_rel.sys", {"S": "st.relaxed.sys", "c": "atom.*cas"})
-        claims = order.count("c")
+        claims = order.count("cSSSS")  # other swaps take locks
         assert len(re.findall(r"cS{4,}\|S\|S\|S", order)) == claims > 0
 
 

@@ -51,7 +51,7 @@ def test_selftest_passes_without_cupy(simulate, report, ranks, reach):
     assert report() in output
     assert stages_with("PASS", output) == [stage.name for stage in STAGES]
     assert reach in output
-    assert "GB/s of output; hardware engine" in output
+    assert re.search("us by stores, and .* us for 16 bytes more by SDMA.*hardware engine", output)
 
 
 def test_selftest_exits_77_with_no_gpu(simulate, report):
@@ -119,6 +119,12 @@ def test_a_command_takes_the_gpu_and_says_what_ran(simulate, command, engine, tr
     assert f"transport: sdma, {transport}" in output
     assert "staged by hand" in output
     assert output.count("PASS") == 1
+
+
+def test_a_command_says_what_carries_gpu_arrays_between_machines(simulate):
+    output = succeeded(simulate(2, "-m", "sdmacoll.allgather", "--rounds", "2", env=BY_MPI))
+    assert "hardware engine" in output
+    assert "between machines, through pinned host memory" in output
 
 
 def test_a_command_says_when_gpu_arrays_pass_through_the_host(simulate):

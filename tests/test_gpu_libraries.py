@@ -93,6 +93,13 @@ def test_a_hip_that_is_already_loaded_wins(tmp_path):
     assert str(tmp_path) not in output
 
 
+def test_of_two_hips_that_are_loaded_torchs_wins(monkeypatch):
+    system, torchs = "/opt/rocm/lib/libamdhip64.so.7", "/site-packages/torch/lib/libamdhip64.so"
+    for loaded in ([system, torchs], [torchs, system]):
+        monkeypatch.setattr(libraries, "mapped", lambda stem, loaded=loaded: loaded)
+        assert libraries.hip_runtime() == [torchs, system]
+
+
 def test_missing_and_unsuitable_libraries_are_explained(tmp_path, monkeypatch):
     monkeypatch.setattr(discovery, "_runtime", None)
     monkeypatch.setattr(discovery, "_owner", 0)

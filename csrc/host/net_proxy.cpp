@@ -101,7 +101,7 @@ bool NetProxy::is_busy() {
 bool NetProxy::serve() try {
   if (has_left_) return false;
   const bool is_closed = load_system(layout_.closed);
-  const bool moved = fetch() | settle();
+  const bool fetched = fetch(), moved = settle() || fetched;
   if (packets_ && (is_closed || wants_quiet_.exchange(false))) begin_quiet(false);
   if (!packets_ && quiets_.empty()) settled_ = ring_.rptr;
   if (is_closed && settled_ == load_system(&ring_.doorbell)) {

@@ -8,6 +8,7 @@ from mpi4py import MPI
 
 from .._api.arrays import empty
 from .._api.comm import Comm
+from .._core.gpu.collective import GpuCollectives
 from .._core.gpu.context import GpuContext
 from .._gpu.context import Gpu, this_gpu
 from .._gpu.discovery import load
@@ -66,12 +67,16 @@ def why_no_gpu() -> str | None:
     return next(filter(None, MPI.COMM_WORLD.allgather(reason)), None)
 
 
-def gpu_context_of(comm: Comm) -> GpuContext:
+def gpu_collectives_of(comm: Comm) -> GpuCollectives:
     """Collective: set the communicator up for GPU arrays, as its first call on them does."""
     comm.Bcast(gpu_bytes.ordinary(8))
     collectives = comm._connected().calls.gpu
     assert collectives
-    return collectives.context
+    return collectives
+
+
+def gpu_context_of(comm: Comm) -> GpuContext:
+    return gpu_collectives_of(comm).context
 
 
 class Cpu:
@@ -117,9 +122,9 @@ class Gpus(Cpu):
         if comm._connected().serves_gpus:
             context = gpu_context_of(comm)
             facts["transport"] = f"sdma, {context.describe()}"
-            if context.spans_machines:
-                facts["transport"] += "; UCX between machines, through pinned host memory"
-            facts["copies"] = "the host drives p2p and nonblocking calls, with the runtime's copies"
+            if context.off_node_ranks:
+                facts["transport"] += "; between machines, through pinned host memory"
+            facts["copies"] = "the host drives p2p, with the runtime's copies"
         else:
             facts["transport"] += "; GPU arrays pass through a host copy, and windows are on hosts"
         facts["mpi4py"] = (

@@ -20,47 +20,99 @@ struct BlockState {
 };
 
 struct Collective {
+  static constexpr u64 kLastTask = 1 << 16, kSerialUnit = 1 << 17;
+
   const LaunchHeader& launch;
   BlockState& block;
   const u32 thread = thread_index();
+  u64 task = 0;  // a serial number, and under that kLastTask and 8 bits for each end of its ops
+  // Block 0's.
+  u32 next_op = 0;
+  u64 resume = 0;  // the index in the call below which this wave has done its control ops
+  bool has_halted = false;
 
-  SDMACOLL_FN void run() const {
+  SDMACOLL_FN void run() {
     if (thread == 0) {
       block.word = load_agent(&launch.grid->cursor);
       block.is_halted = is_stopped(launch.status);  // and then the memory may be someone else's
     }
-    if (!is_halted()) block_index() ? follow() : lead();
+    if (!is_halted()) run_ops();
     if (launch.mark && block_index() == 0 && thread == 0) store_system(launch.mark, 0);
   }
 
  private:
-  SDMACOLL_FN void lead() const {
-    GridState& grid = *launch.grid;
-    const u64 cursor = block.word;
-    const bool is_next = cursor >= launch.first;  // or else an earlier launch has yielded
-    u64 resume = load_agent(grid.resume + thread / kWaveThreads);
-    u32 at = is_next ? static_cast<u32>(cursor - launch.first) : launch.count;
-    bool has_followers = true;
-    while (at < launch.count) {
-      const u32 end = end_of_run(at);
-      if (block.ops[at].kind >= Op::kCopy) {
-        has_followers = end < launch.work_end;
-        run_task(at, end, !has_followers);
-      } else if (thread % kWaveThreads == 0) {
-        resume = run_controls(at, end, resume);
-      }
-      if (is_halted()) break;
-      at = end;
+  // `work` is large. With one caller it is inlined, and the kernel needs no scratch memory.
+  SDMACOLL_FN void run_ops() {
+    const bool leads = block_index() == 0;
+    const bool is_next = leads && block.word >= launch.first;  // or an earlier launch has yielded
+    next_op = is_next ? static_cast<u32>(block.word - launch.first) : launch.count;
+    if (is_next) resume = load_agent(launch.grid->resume + thread / kWaveThreads);
+    while (leads ? lead_to_task() : await_task()) {
+      work(task >> 8 & 255, task & 255);
+      leads ? await_followers() : report_task();
     }
-    if (has_followers) run_task(0, 0, true);
-    const bool is_finished = !is_halted();
-    if (!is_next || thread % kWaveThreads) return;
-    store_agent(grid.resume + thread / kWaveThreads, is_finished ? 0 : resume);
+    if (is_next && thread % kWaveThreads == 0) save_position();
+  }
+
+  SDMACOLL_FN bool lead_to_task() {
+    while (next_op < launch.count && !has_halted) {
+      const u32 first = next_op, end = end_of_run(first);
+      if (block.ops[first].kind >= Op::kCopy) {
+        next_op = end;
+        return announce((end >= launch.work_end) * kLastTask | first << 8 | end);
+      }
+      if (thread % kWaveThreads == 0) resume = run_controls(first, end);
+      if (!(has_halted = is_halted())) next_op = end;
+    }
+    return !(task & kLastTask) && announce(kLastTask);
+  }
+
+  SDMACOLL_FN bool has_follower() const { return thread && thread < launch.blocks; }
+
+  SDMACOLL_FN bool announce(u64 next) {
+    task = next;
+    if (has_follower()) {
+      task |= (load_agent(launch.grid->tasks + thread) / kSerialUnit + 1) * kSerialUnit;
+      release_system();  // the channels' counters before the task
+      store_system(launch.grid->tasks + thread, task);
+    }
+    return true;
+  }
+
+  SDMACOLL_FN void await_followers() {
+    if (has_follower() && !wait_silently({launch.grid->done + thread, task}, launch.status)) {
+      block.is_halted = true;
+    }
+    has_halted = is_halted();
+  }
+
+  SDMACOLL_FN void save_position() const {
+    GridState& grid = *launch.grid;
+    store_agent(grid.resume + thread / kWaveThreads, has_halted ? resume : 0);
     if (thread) return;
-    store_agent(&grid.cursor, is_finished && launch.ends_call ? 0 : launch.first + at);
-    if (is_finished) return;
+    const u64 position = launch.first + next_op;
+    store_agent(&grid.cursor, !has_halted && launch.ends_call ? 0 : position);
+    if (!has_halted) return;
     is_stopped(launch.status) ? revoke_grants()
-                              : store_system(&launch.status->yielded, launch.first + at + 1);
+                              : store_system(&launch.status->yielded, position + 1);
+  }
+
+  SDMACOLL_FN bool await_task() {
+    if (task & kLastTask) return false;
+    if (thread == 0) {
+      const Condition need{launch.grid->tasks + block_index(),
+                           load_agent(launch.grid->done + block_index()) + 1};
+      block.is_halted = !wait_silently(need, launch.status);
+      block.word = load_system(need.word);
+    }
+    if (is_halted()) return false;
+    task = block.word;
+    return true;
+  }
+
+  SDMACOLL_FN void report_task() const {
+    sync_block();
+    if (thread == 0) store_system(launch.grid->done + block_index(), task);
   }
 
   SDMACOLL_FN bool is_halted() const {
@@ -80,38 +132,6 @@ struct Collective {
       if (kind == Op::kCopy ? block.ops[at].kind != kind : block.ops[at].kind >= Op::kCopy) break;
     }
     return at;
-  }
-
-  // A task is a serial number, and under that 1 bit for the last task and 8 for each end.
-  SDMACOLL_FN void run_task(u32 first, u32 end, bool is_last) const {
-    const bool has_follower = thread && thread < launch.blocks;
-    u64 task = 0;
-    if (has_follower) {
-      task = ((load_agent(launch.grid->tasks + thread) >> 17) + 1) << 17;
-      task |= u32{is_last} << 16 | first << 8 | end;
-      release_system();  // the channels' counters before the task
-      store_system(launch.grid->tasks + thread, task);
-    }
-    work(first, end);
-    if (has_follower && !wait_silently({launch.grid->done + thread, task}, launch.status)) {
-      block.is_halted = true;
-    }
-  }
-
-  SDMACOLL_FN void follow() const {
-    u64* const done = launch.grid->done + block_index();
-    for (u64 task = 0; !(task >> 16 & 1);) {
-      if (thread == 0) {
-        const Condition need{launch.grid->tasks + block_index(), load_agent(done) + 1};
-        block.is_halted = !wait_silently(need, launch.status);
-        block.word = load_system(need.word);
-      }
-      if (is_halted()) return;
-      task = block.word;
-      work(task >> 8 & 255, task & 255);
-      sync_block();
-      if (thread == 0) store_system(done, task);
-    }
   }
 
   SDMACOLL_FN void work(u32 first, u32 end) const {
@@ -165,8 +185,8 @@ struct Collective {
     return *reinterpret_cast<Handshake*>(address);
   }
 
-  // One lane's. Returns the index in the call below which it has done all its ops.
-  SDMACOLL_FN u64 run_controls(u32 at, u32 end, u64 resume) const {
+  // One lane's. Returns the new `resume`.
+  SDMACOLL_FN u64 run_controls(u32 at, u32 end) const {
     for (; at < end; ++at) {
       const Op& op = block.ops[at];
       if (op.channel / kChannelKinds % kWaves != thread / kWaveThreads) continue;

@@ -48,7 +48,7 @@ struct GridState {
   u64 cursor;              // where the current call goes on
   u64 has_failed;
   u64 resume[kWaves];      // after a yield: each wave has done its control ops below this
-  u64 tasks[kMostBlocks];  // block 0 writes: see run_task
+  u64 tasks[kMostBlocks];  // block 0 writes: see Collective::task
   u64 done[kMostBlocks];   // each other block writes: the last task that it has finished
 };
 

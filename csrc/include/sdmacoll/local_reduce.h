@@ -1,7 +1,7 @@
 // A reduction of arrays in GPU memory, with a loop for each op and type. It gives the CPU's bits.
 #pragma once
 
-#include "copy.h"
+#include "local_copy.h"
 #include "reduction.h"
 
 namespace sdmacoll {
@@ -54,7 +54,7 @@ struct GpuReduce {
     Vector<typename Out::Stored, kLanes> given;
     typename In::Value values[kLanes];
     u64 starts[kSources + 1];  // in registers
-    for (u32 i = 0; i < kSources; ++i) starts[i] = sources[i];
+    for (u32 i = 0; i != kSources; ++i) starts[i] = sources[i];
     for (u64 at = share.index; at < vectors; at += share.count) {
       const u64 offset = at * sizeof(Taken);
       const auto first = load_global<Taken>((kSources ? starts[0] : sources[0]) + offset);

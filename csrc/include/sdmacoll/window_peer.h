@@ -1,7 +1,7 @@
 // The three ways to one rank's part of a window: an SDMA queue, stores, and the network.
 #pragma once
 
-#include "copy.h"
+#include "local_copy.h"
 #include "watch.h"
 
 namespace sdmacoll {

@@ -15,7 +15,7 @@ from ..._base.average import AVG
 from ..._base.sizes import format_bytes
 from ..._gpu.hardware import HardwareEngine
 from .. import gpu_bytes, personalized, sums, workloads
-from ..devices import gpu_context_of
+from ..devices import gpu_collectives_of, gpu_context_of
 from ..timing import first_error
 from ..workloads import Allocator, Workload
 from .fixture import Fixture, agree
@@ -31,7 +31,7 @@ _COLLECTIVES = (
     personalized.Alltoallv,
     sums.Allreduce,
 )
-_SIZES = (13, 300_000)
+_SHORT, _LONG = 13, 300_000
 _ROUNDS = 2
 _ARITHMETIC: tuple[tuple[Any, str, str], ...] = (
     (AVG, "AVG", "e"),
@@ -60,9 +60,11 @@ def collectives(fixture: Fixture) -> str:
     for form, call in (("nonblocking", nonblocking), ("stream=", on_stream)):
         methods = {make.__name__: partial(call, make.__name__) for make in _COLLECTIVES}
         forms[form] = SimpleNamespace(rank=comm.rank, size=comm.size, **methods)
+    long = gpu_collectives_of(comm).longest_short() + 1000
     for form, caller in forms.items():
         for make in _COLLECTIVES:
-            _check(f"{form} {make.__name__}", partial(make, caller))
+            shares = comm.size if make is sums.Allreduce else 1  # each is a message
+            _check(f"{form} {make.__name__}", partial(make, caller), long * shares)
     _compare_arithmetic(comm)
     names = ", ".join(make.__name__ for make in _COLLECTIVES)
     return f"{names} ({', '.join(forms)}); {context.describe()}"
@@ -82,20 +84,29 @@ def windows(fixture: Fixture) -> str:
 
 
 def bandwidth(fixture: Fixture) -> str:
-    nbytes = _TIMED_BYTES // max(1, fixture.size // 2)
-    workload = workloads.Allgather(fixture.comm, nbytes, gpu_bytes.shared)
+    """The two sizes at the crossover should take about as long as each other."""
+    collectives = gpu_collectives_of(fixture.comm)
+    short, engine = collectives.longest_short(), collectives.context.name
+    long = _TIMED_BYTES // max(1, fixture.size // 2)
+    stored, copied, whole = (_time_allgather(fixture.comm, n) for n in (short, short + 16, long))
+    return (
+        f"Allgather of {format_bytes(short)} from each rank: {stored * 1e6:.0f} us by stores, and "
+        f"{copied * 1e6:.0f} us for 16 bytes more by {'SDMA' if engine == 'hardware' else 'stores'}"
+        f"; of {format_bytes(long)}: {whole * 1e6:.0f} us, "
+        f"{long * fixture.size / whole / 1e9:.2f} GB/s of output; {engine} engine"
+    )
+
+
+def _time_allgather(comm: Comm, nbytes: int) -> float:
+    workload = workloads.Allgather(comm, nbytes, gpu_bytes.shared)
     workload.run(1)
     workload.refill()
     MPI.COMM_WORLD.Barrier()
     start = time.perf_counter()
     workload.run(_TIMED_CALLS)
-    seconds = MPI.COMM_WORLD.allreduce(time.perf_counter() - start, MPI.MAX) / _TIMED_CALLS
+    seconds: float = MPI.COMM_WORLD.allreduce(time.perf_counter() - start, MPI.MAX)
     agree(workload.first_error())
-    return (
-        f"Allgather of {format_bytes(nbytes)} from each rank: {seconds * 1e6:.0f} us, "
-        f"{len(workload.output) / seconds / 1e9:.2f} GB/s of output; "
-        f"{gpu_context_of(fixture.comm).name} engine"
-    )
+    return seconds / _TIMED_CALLS
 
 
 def _has_queues(fixture: Fixture) -> bool:
@@ -125,9 +136,9 @@ def _compare_arithmetic(comm: Comm) -> None:
         agree(None if is_same else f"{name} of {dtype} gives other bits on the GPU than on the CPU")
 
 
-def _check(what: str, make: Callable[[int, Allocator], Workload]) -> None:
+def _check(what: str, make: Callable[[int, Allocator], Workload], long: int = _LONG) -> None:
     for kind, allocate in _KINDS.items():
-        for nbytes in _SIZES:
+        for nbytes in (_SHORT, long):
             error = first_error(make(nbytes, allocate), _ROUNDS)
             agree(error and f"{what} of {nbytes} bytes in {kind} memory: {error}")
 

@@ -36,7 +36,8 @@ def _engine(fixture: Fixture) -> HardwareEngine:
 def create(fixture: Fixture) -> str:
     engine, buses = _engine(fixture), dict.fromkeys(fixture.buses())
     engines = together(lambda: [engine.try_queue(bus).engine for bus in buses])
-    return f"the driver gave a queue to each of {len(buses)} GPU(s), on SDMA engines {engines}"
+    where = "of its own choice" if None in engines else engines
+    return f"the driver gave a queue to each of {len(buses)} GPU(s), on SDMA engines {where}"
 
 
 def ring_doorbells(fixture: Fixture) -> str:

@@ -1,6 +1,10 @@
+from collections.abc import Sequence
+
 from ..._base.bootstrap import Bootstrap
 from ..runtime.team import Team
 from .context import GpuContext
+
+def limits_of(machine_of: Sequence[int], staging_bytes: int) -> dict[str, int]: ...
 
 class GpuCollectives:
     context: GpuContext
