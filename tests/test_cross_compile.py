@@ -73,7 +73,7 @@ def test_kernels_compile_with_nvcc_and_publish_in_order(tmp_path, source):
     assert "fma." not in text  # it would round unlike the CPU's reductions
     if source.stem in PRODUCERS:
         order = store_order(text, "fence.acq_rel.sys", {"S": "st.relaxed.sys", "c": "atom.*cas"})
-        claims = order.count("cSSSS")  # other swaps take locks
+        claims = order.count("cSSSS") - (source.stem == "collective")  # one is to report a failure
         assert len(re.findall(r"cS{4,}\|S\|S\|S", order)) == claims > 0
 
 

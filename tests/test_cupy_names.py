@@ -1,4 +1,4 @@
-"""Every CuPy name that we use is in the real ROCm wheel, which is read, as it cannot be imported.
+"""Every CuPy name that we use is in the real ROCm wheel, even on paths that no test runs.
 
 Python modules are followed through their imports. A compiled module has a name if it holds that
 string, which finds a wrong name but not a wrong signature.

@@ -146,7 +146,7 @@ def test_bench_runs_every_operation_and_says_that_rccl_is_missing(simulate):
     arguments = ["--device", "gpu", "--sizes", "5k", "--samples", "1"]
     output = succeeded(simulate(2, "-m", "sdmacoll.bench", *arguments))
     assert re.search("RCCL: +not compared, as CuPy on rank 0 does not have it", output)
-    assert re.search(r"5 KiB +[\d.]+ +- \|.* staged \|.* push$", output, re.M)
+    assert re.search(r"5 KiB +[\d.]+ +- \|.* eager +\|.* eager$", output, re.M)
     assert "barrier (on the host)" in output
 
 

@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 import simulated_gpu
+from simulated_gpu import real_cupy
 from support.launch import JOBS, LINGERING_SHELL, mpirun, reports, succeeded
 
 full = pytest.mark.full
@@ -95,6 +96,14 @@ def test_ranks_may_share_a_gpu_but_each_keeps_to_one(scenario):
 def test_calls_that_ranks_start_in_different_orders_on_one_hardware_queue(scenario, engine):
     output = succeeded(scenario("crossed_orders", engine=engine, hardware_queues=1))
     assert reports(output, "finished") == [0, 1]
+
+
+@full
+@pytest.mark.parametrize("engine", ["hardware", "stores"])
+def test_the_real_cupy_over_the_simulator(gpu_job, tmp_path, engine):
+    env = real_cupy.environment(tmp_path) | gpu_job | {"SDMACOLL_ENGINE": engine}
+    job = mpirun(2, "-m", "mpi4py", JOBS / "gpu_scenarios.py", "with_the_real_cupy", env=env)
+    assert reports(succeeded(job), f"engine {engine}") == [0, 1]
 
 
 def test_tensors_need_no_cupy(scenario):

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support.launch import JOBS, LINGERING_SHELL, NEWER_UCX, mpirun, reports, succeeded
+from support.launch import BY_MPI, JOBS, LINGERING_SHELL, NEWER_UCX, mpirun, reports, succeeded
 
 full = pytest.mark.full
 
@@ -128,6 +128,27 @@ def test_a_host_that_is_cut_off_is_named(env):
 def test_untidy_programs_end_in_silence(hosts, arguments, env, expected):
     output = succeeded(job(hosts, *arguments, program=("scenarios.py",), env=env))
     assert sorted(output.splitlines()) == [f"rank {rank}: {expected}" for rank in (0, 1)]
+
+
+FINALIZE_ALONE = """
+import os
+from pathlib import Path
+from mpi4py import MPI
+def report(*_):
+    names = [task.read_text() for task in Path("/proc/self/task").glob("*/comm")]
+    os.write(1, b"threads %d " % names.count("sdmacoll-net\\n"))
+MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=report), True)  # it runs after ours
+import sdmacoll
+sdmacoll.Comm(MPI.COMM_WORLD).Barrier()
+report()
+MPI.Finalize()
+"""
+
+
+def test_no_thread_of_ours_calls_mpi_during_finalize():
+    """MPICH takes no locks there."""
+    output = succeeded(mpirun(2, "-c", FINALIZE_ALONE, env=BY_MPI))
+    assert sorted(re.findall(r"threads *(\d)", output)) == ["0", "0", "1", "1"], output
 
 
 @full

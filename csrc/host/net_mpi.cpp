@@ -160,7 +160,11 @@ void MpiNet::finish() {
   std::unique_lock guard(worker_->acquire(), std::adopt_lock);
   for (size_t index = 0; index < sums.size(); ++index) add_up(index);
   guard.unlock();
-  for (double moved_at = seconds_now(); !std::all_of(sums.begin(), sums.end(), is_added);) {
+  const auto have_all_come = [&] {
+    const Guard alone(*worker_);
+    return std::all_of(sums.begin(), sums.end(), is_added);
+  };
+  for (double moved_at = seconds_now(); !have_all_come();) {
     Bell silent{1};
     if (worker_->progress_inline()) moved_at = seconds_now();
     sleep_on(&silent, std::min((seconds_now() - moved_at) / kIdleOverNap, kLongestNap));

@@ -30,10 +30,14 @@ int NetWorker::start(bool with_thread) {
   return code;
 }
 
-void NetWorker::stop() {
+void NetWorker::stop_thread() {
   stopping_ = true;
   net.wake();
   if (thread_.joinable()) thread_.join();
+}
+
+void NetWorker::stop() {
+  stop_thread();
   lock.lock();  // for good: the network's libraries are about to be finalised
 }
 

@@ -68,6 +68,7 @@ class NetWorker {
   // These take the lock themselves.
   int start(bool with_thread);  // without it, only waiting threads make progress
   bool has_thread() const { return thread_.joinable(); }
+  void stop_thread();  // callers then make all progress
   void stop();
   Peer* meet(u64 name, const Peer& peer);
   // A waiting thread calls `progress_inline` in its loop, which returns whether anything moved. Our

@@ -15,7 +15,7 @@ from mpi4py import MPI
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support import data, order
-from support.arrays import Tensor, block, gathered, own_device, same, values, xp, zeros
+from support.arrays import Tensor, block, empty, gathered, own_device, same, values, xp, zeros
 from support.gpu import captured, kernel, launch, new_stream
 from support.job import report
 from support.paths import engine_of, only
@@ -176,6 +176,36 @@ def without_cupy():
             sdmacoll.empty(1, device="gpu")
         assert comm.stats() == only("gpu", 4)
     report("finished")
+
+
+def with_the_real_cupy():
+    """None of CuPy's own kernels can run, so arrays are only copied whole."""
+    assert xp._core.core.__file__.endswith(".so")
+    with sdmacoll.Comm(WORLD, timeout=30) as comm:
+        exercise(comm)
+        for turn, stream in enumerate([new_stream(), xp.cuda.Stream(), xp.cuda.Stream.null]):
+            with stream:
+                places = set()
+                for layer in range(4):
+                    whole = empty(COUNT * SIZE, "i4", shared=turn % 2)
+                    comm.Allgather(values(COUNT, RANK, layer), whole, stream=stream)
+                    assert same(whole, gathered(values, COUNT, SIZE, layer))
+                    places.add(whole.data.ptr)
+                    del whole
+                assert len(places) <= 2
+        matrix, columns = values(2 * COUNT, RANK).reshape(-1, 2), zeros((SIZE, COUNT, 2), "i4")
+        comm.Iallgather(matrix[:, 1], columns[..., 0]).Wait()
+        blocks = [data.values(2 * COUNT, rank)[1::2] for rank in range(SIZE)]
+        assert same(columns.get(), np.stack([blocks, np.zeros_like(blocks)], axis=-1))
+        total, stream = zeros(COUNT, "f4"), new_stream()
+        graph = captured(stream, lambda: comm.Allreduce(MPI.IN_PLACE, total, stream=stream))
+        for turn in range(2):
+            inputs = [order.operands(COUNT, "f4", rank, turn) for rank in range(SIZE)]
+            total.set(inputs[RANK], stream)
+            graph.launch(stream)
+            assert same(total.get(stream), order.reduced("SUM", inputs, order.machines_of(WORLD)))
+        assert comm.stats() == only("gpu", 19)
+        report(f"engine {engine_of(comm)}")
 
 
 def one_rank_goes(how):

@@ -215,6 +215,7 @@ void collective_kernel() {
            {Op::kAwaitLanded, 0, kBySdma, 0, 0, 0}});
       CHECK(!status.failure && rig.target == rig.source && data.consumed == replay);
     }
+    status.stalls[0] = 0;
     std::thread host([&] {
       while (load_system(status.stalls) % (1 << kStallPeerBits) != 2) back_off();
       store_system(&status.abort, 1);

@@ -20,7 +20,7 @@ mappings, each of which costs the rank a descriptor; the CPU cannot map doorbell
 branches run one after another; kernels have no dynamic shared memory, and one that spins must call
 back_off() for its other threads to run. Wider: a kernel reaches the memory of all its rank's GPUs,
 and `cupy` captures streams, which CuPy 14.2 allows on HIP but documents as unsupported. That `cupy`
-does no arithmetic and has only basic indexing.
+does no arithmetic and has only basic indexing; real_cupy.py puts the real one in its place.
 """
 
 import ctypes

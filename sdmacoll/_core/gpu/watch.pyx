@@ -266,7 +266,8 @@ def _stop_kernels():
         while watch.team.refusal is None and now() < deadline and (
                 watch.sequence.is_busy()
                 or watch.net_proxy is not None and watch.net_proxy.is_busy()):
-            time.sleep(PERIOD / 10)
+            if not watch.team.transport.progress_inline():  # MPI's thread may have ended
+                time.sleep(PERIOD / 100)
         if watch.team.abort != NULL:
             store_system(watch.team.abort, True)
 

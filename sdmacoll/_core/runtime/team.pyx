@@ -9,6 +9,7 @@ from ..._base.lines cimport LINE_PAIR
 from ..._base.native cimport load_system, ring_bell, store_system
 from ..._memory.arenas cimport Arenas
 from ..._transport.net.native cimport Span, kAnswering
+from ..._transport.net.networks cimport stop_mpi_thread
 from .fences cimport full_fence, load_words, store_words
 
 from mpi4py import MPI
@@ -318,6 +319,8 @@ def _note_exit(str cause=None):
 
 
 def _close_all(*_):
+    with nogil:
+        stop_mpi_thread()
     lifecycle.run_finalize_hooks()
     for team in list(teams):
         team.close(FINALIZED)

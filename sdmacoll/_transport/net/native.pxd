@@ -53,6 +53,7 @@ cdef extern from "net_region.h" namespace "sdmacoll" nogil:
     cdef cppclass NetWorker:
         NetWorker(Net* net, LockHooks hooks) except +
         int start(bool with_thread) except +
+        void stop_thread() noexcept
         void stop() noexcept
         void note_exit() noexcept
         Peer* meet(u64 name, const Peer& peer) except +

@@ -23,3 +23,5 @@ cdef class MpiNetwork(Network):
 
 cdef void (*on_release)() noexcept nogil
 cdef u64 mpi_callers  # our threads that are polling MPI
+
+cdef void stop_mpi_thread() noexcept nogil

@@ -40,6 +40,7 @@ MPI_FUNCTIONS = "Isend Issend Irecv Improbe Get_count Imrecv Test Cancel Test_ca
 
 cdef vector[NetWorker*] running
 cdef MpiNet* over_mpi = NULL
+cdef NetWorker* mpi_worker = NULL
 on_release = NULL
 
 
@@ -56,6 +57,13 @@ cdef void note_exit() noexcept nogil:
     # Just before mpi4py's MPI_Finalize, in which peers still get answers.
     for worker in running:
         worker.note_exit()
+    stop_mpi_thread()
+
+
+cdef void stop_mpi_thread() noexcept nogil:
+    """MPICH takes no locks inside MPI_Finalize, so only one thread may be in it from then on."""
+    if mpi_worker != NULL:
+        mpi_worker.stop_thread()
 
 
 cdef void stop() noexcept nogil:
@@ -92,9 +100,10 @@ def _stop_releasing():
 
 
 def _forget_parent():
-    global over_mpi
+    global mpi_worker, over_mpi
     running.clear()
     over_mpi = NULL
+    mpi_worker = NULL
 
 
 lifecycle.at_exit(_stop_releasing)
@@ -141,7 +150,7 @@ cdef class UcxNetwork(Network):
 
 cdef class MpiNetwork(Network):
     def __init__(self):
-        global over_mpi
+        global mpi_worker, over_mpi
         words = [address_in_mpi(f"MPI_{name}") for name in MPI_FUNCTIONS.split()]
         words += [MPI.BYTE.handle, MPI.INT64_T.handle, MPI.SUM.handle]
         words += [MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.COMM_WORLD.Get_attr(MPI.TAG_UB)]
@@ -150,7 +159,7 @@ cdef class MpiNetwork(Network):
         self.net = new MpiNet(calls.data(), &mpi_callers)
         self.start(self.net, MPI.Query_thread() == MPI.THREAD_MULTIPLE,
                    LockHooks(release_gil, retake_gil, yield_mpi_lock))
-        over_mpi = self.net
+        over_mpi, mpi_worker = self.net, self.worker
 
     def add_communicator(self, comm):
         """It must be private, and never be freed. Returns its number."""

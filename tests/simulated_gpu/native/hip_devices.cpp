@@ -80,6 +80,7 @@ int api(const std::function<void()>& body) try {
 }
 
 int current_gpu() { return visible[ordinal]; }
+int ordinal_of(int gpu) { return std::find(visible.begin(), visible.end(), gpu) - visible.begin(); }
 bool is_initialised() { return owner; }
 bool is_forked_child() { return owner && owner != getpid(); }
 

@@ -224,6 +224,22 @@ API int hipMemGetAddressRange(void** base, size_t* bytes, void* pointer) {
   });
 }
 
+struct PointerAttributes {
+  int type, device;
+  const void *on_device, *on_host;
+  int is_managed;
+  unsigned flags;
+};
+
+API int hipPointerGetAttributes(PointerAttributes* attributes, const void* pointer) {
+  return api([&] {
+    const auto found = resolve(pointer, 0).allocation;
+    const int type = !found ? 0 : found->host ? 1 : 2;  // unregistered, host or device
+    const int device = found && found->gpu != kAnyGpu ? found->gpu : current_gpu();
+    *attributes = {type, ordinal_of(device), type ? pointer : nullptr, type == 2 ? nullptr : pointer, 0, 0};
+  });
+}
+
 API int hipIpcGetMemHandle(IpcHandle* handle, void* pointer) {
   return api([&] {
     const auto found = find(allocations, pointer);

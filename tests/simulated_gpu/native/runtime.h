@@ -59,6 +59,7 @@ int api(const std::function<void()>& body);
 extern std::mutex& big_lock;
 
 int current_gpu();  // in KFD's order
+int ordinal_of(int gpu);
 int gpu_of_kfd_id(u32 id);
 bool is_initialised();
 bool is_forked_child();
