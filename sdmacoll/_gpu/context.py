@@ -1,7 +1,6 @@
 """The one GPU that a process communicates from, and what its calls borrow there."""
 
 import functools
-import os
 import struct
 import threading
 from collections import defaultdict
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .._base import lifecycle
 from .._memory import pool
 from . import remedies
 from .device import Device
@@ -135,13 +135,12 @@ class Gpu:
 
 _lock = threading.Lock()
 _gpu: Gpu | None = None
-_owner = 0
 
 
 def this_gpu(ordinal: int | None = None, what: str = "") -> Gpu:
     """The GPU that was current at the first call. `what` is on GPU `ordinal`, and must be on it."""
-    global _gpu, _owner
-    if _gpu is not None and _owner == os.getpid() and ordinal in (None, _gpu.ordinal):
+    global _gpu
+    if _gpu is not None and ordinal in (None, _gpu.ordinal):
         return _gpu
     runtime = load()
     with _lock:
@@ -153,5 +152,15 @@ def this_gpu(ordinal: int | None = None, what: str = "") -> Gpu:
                 "GPU before that, and keep to it"
             )
         if _gpu is None:
-            _gpu, _owner = Gpu(runtime, ours), os.getpid()
+            _gpu = Gpu(runtime, ours)
         return _gpu
+
+
+def _forget_parent() -> None:
+    """`load` then refuses the child."""
+    global _gpu
+    lifecycle.keep(_gpu)
+    _gpu = None
+
+
+lifecycle.after_fork(_forget_parent)

@@ -70,7 +70,8 @@ int api(const std::function<void()>& body) try {
   }
   body();
   lock.unlock();
-  if (gettid() == owner) {
+  thread_local const bool is_main = gettid() == owner;
+  if (is_main) {
     shared().counters[kRuntimeNanoseconds] += (std::chrono::steady_clock::now() - start).count();
   }
   return 0;
