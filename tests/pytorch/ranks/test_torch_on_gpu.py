@@ -66,6 +66,23 @@ def test_collectives(group, async_op):
     assert group.stats()["sdma"] == 8
 
 
+def test_a_future_orders_its_callbacks_stream(group):
+    work = dist.all_reduce(late(values(1000, RANK, 1)), group=group, async_op=True)
+    doubled = work.get_future().then(lambda future: 2 * future.value()[0]).wait()
+    assert torch.equal(doubled.cpu(), 2 * sum(values(1000, rank, 1) for rank in range(SIZE)))
+
+
+def test_tensors_of_a_pool_over_the_heap_are_written_directly(group):
+    pool, count = torch.cuda.MemPool(group.mem_allocator), 1 << 20
+    with torch.cuda.use_mem_pool(pool):
+        whole = torch.empty(SIZE * count, device="cuda")
+    with sdmacoll.Comm(MPI.COMM_WORLD, timeout=60) as comm:
+        comm.Allgather(late(values(count, RANK, 2)), whole)
+        assert comm._connected().calls.routes()["push"] == 1
+    assert torch.equal(whole.cpu(), torch.cat([values(count, rank, 2) for rank in range(SIZE)]))
+    dist.barrier(group)
+
+
 def test_messages(group):
     got = torch.zeros(100_000, device="cuda")
     sending = dist.isend(late(values(len(got), RANK, 0)), (RANK + 1) % SIZE, group)
