@@ -1,6 +1,6 @@
 """Prints the table of counts in docs/gpu.md, from simulated GPUs. It takes about three minutes.
 
-    scripts/setup full && .venv/bin/python scripts/count_gpu.py
+scripts/setup full && .venv/bin/python scripts/count_gpu.py
 """
 
 import sys

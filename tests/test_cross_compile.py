@@ -77,9 +77,7 @@ def test_kernels_compile_with_nvcc_and_publish_in_order(tmp_path, source):
         assert len(re.findall(r"cS{4,}\|S\|S\|S", order)) == claims > 0
 
 
-@pytest.mark.parametrize(
-    "source", ["copy", "reduce", "software_engine", "net_proxy"]
-)
+@pytest.mark.parametrize("source", ["copy", "reduce", "software_engine", "net_proxy"])
 def test_host_code_compiles_for_arm(tmp_path, source):
     command = [*ZIG, "c++", "-target", "aarch64-linux-gnu", *FLAGS, "-c", f"csrc/host/{source}.cpp"]
     cache = {"ZIG_GLOBAL_CACHE_DIR": str(tmp_path), "ZIG_LOCAL_CACHE_DIR": str(tmp_path)}

@@ -77,7 +77,9 @@ def test_whole_nodes(scenario, ranks, hosts):
         pytest.param(
             "hardware", simulated_gpu.variables(kfd_denied=True), "rank 1 .*Join the", marks=full
         ),
-        pytest.param("auto", {"SDMACOLL_ENGINE": "stores"}, "Mismatch.*SDMACOLL_ENGINE", marks=full),
+        pytest.param(
+            "auto", {"SDMACOLL_ENGINE": "stores"}, "Mismatch.*SDMACOLL_ENGINE", marks=full
+        ),
     ],
     ids=["no IPC", "engine insisted on", "engines differ"],
 )

@@ -34,8 +34,8 @@ struct ProxyRing {
 };
 
 struct NetProxyLayout {
-  Span pinned;     // it starts with the ring
-  u64 for_kernels;  // its address there
+  Span pinned;        // it starts with the ring
+  u64 for_kernels;    // its address there
   const u64* closed;  // nonzero once this rank has left the team, or failed
 };
 

@@ -20,8 +20,8 @@ SDMACOLL_KERNEL void sdmacoll_describe_queue(sdmacoll::Queue* queue, sdmacoll::u
 }
 
 // Sends a signal, and then `count` words of a pattern from `source` to `target`. `target` and
-// `counter` are in the memory of the queue's GPU. *passed counts the stages passed: started, signal,
-// copy's signal, copy's contents.
+// `counter` are in the memory of the queue's GPU. *passed counts the stages passed: started,
+// signal, copy's signal, copy's contents.
 SDMACOLL_KERNEL void sdmacoll_prove_queue(const sdmacoll::Queue* queue, sdmacoll::u64* source,
                                           sdmacoll::u64* target, sdmacoll::u64 count,
                                           sdmacoll::u64 seed, sdmacoll::u64* counter,

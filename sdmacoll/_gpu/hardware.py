@@ -139,8 +139,8 @@ class HardwareEngine:
     def _audible_queues(
         self, pci_bus_id: str, offered: ExitStack
     ) -> Iterator[tuple[DriverQueue, _Buffers]]:
-        """One on each engine, best first. Those that are not taken stay open until `offered` closes,
-        or the driver would offer them again."""
+        """One on each engine, best first. Those that are not taken stay open until `offered`
+        closes, or the driver would offer them again."""
         peer = topology.find_node(self._nodes, pci_bus_id)
         engines = topology.engines_between(self._node, peer)
         buffers, found = self._new_buffers(), False

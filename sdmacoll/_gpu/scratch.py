@@ -107,7 +107,9 @@ class Scratch:
     def warm(self, area: ProofArea) -> None:
         """Have kernels write and read other words there, which caches may then hold."""
         old = ProofArea(area.address, area.seed ^ 1 << 63)
-        self._launch("sdmacoll_write_pattern", _BLOCKS, old.address, _PROOF_WORDS, old.seed, _BLOCKS)
+        self._launch(
+            "sdmacoll_write_pattern", _BLOCKS, old.address, _PROOF_WORDS, old.seed, _BLOCKS
+        )
         self.reads_right(old)
 
     def reads_right(self, area: ProofArea) -> bool:
@@ -125,7 +127,9 @@ class Scratch:
         passed = ctypes.c_uint64.from_address(words.host + _LINE_BYTES)
         patience = (words.device, _PROOF_POLLS)
         sending = source, area.address, _PROOF_WORDS, area.seed, area.address + 8 * _PROOF_WORDS
-        self._launch("sdmacoll_prove_queue", 1, queue, *sending, *patience, words.device + _LINE_BYTES)
+        self._launch(
+            "sdmacoll_prove_queue", 1, queue, *sending, *patience, words.device + _LINE_BYTES
+        )
         try:
             self.finished(seconds)
             stages = passed.value  # now, since ending the kernel may release a blocked copy

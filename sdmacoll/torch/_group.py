@@ -79,8 +79,8 @@ class Group(dist.ProcessGroup):
         self._side.wait_stream(call.stream)
         with torch.cuda.stream(self._side):
             call.make(self._comm, self._side)
-        check = self._comm._connected().calls.gpu.check
-        return StreamWork(name, self._side, call.on_gpu, result, check)
+        gpu = self._comm._connected().calls.gpu  # None if the call had nothing to move
+        return StreamWork(name, self._side, call.on_gpu, result, gpu.check if gpu else lambda: None)
 
     @with_short_forms
     def barrier(self, opts: c10d.BarrierOptions) -> Work:

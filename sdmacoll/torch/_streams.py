@@ -14,7 +14,7 @@ from ._work import renamed
 
 @untraced
 class StreamWork(dist.Work):
-    """All that is on `side` now. It uses `tensors`, and `check` raises what the GPU has reported."""
+    """All that is on `side` now. It uses `tensors`, and `check` raises what the GPU reports."""
 
     def __init__(
         self,

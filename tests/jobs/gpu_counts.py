@@ -1,4 +1,4 @@
-"""Counts what calls ask of simulated GPUs: `gpu_counts.py NAME` under mpirun. Rank 0 prints JSON."""
+"""Counts what calls ask of simulated GPUs: `gpu_counts.py NAME` under mpirun prints JSON."""
 
 import json
 import statistics
@@ -64,7 +64,8 @@ def short_calls():
         own, whole, summed = values(count, RANK), empty(count * SIZE, "i4"), empty(count, "i4")
         found.append(counted(lambda: comm.Allgather(own, whole, stream=stream)))  # noqa: B023
         found.append(counted(lambda: comm.Allreduce(own, summed, stream=stream)))  # noqa: B023
-        assert same(whole, data.gathered(data.values, count, SIZE)) and same(summed, total(count))
+        assert same(whole, data.gathered(data.values, count, SIZE))
+        assert same(summed, total(count))
     return most(found)
 
 

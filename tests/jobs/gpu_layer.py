@@ -179,7 +179,9 @@ def the_heap_serves_torchs_allocator():
     assert gpu.device.export(second)[1] - gpu.device.export(first)[1] == second - first
     free(ctypes.c_void_p(first), size, 0, None)
     assert gpu.allocate(size.value).address == first
-    assert allocate(ctypes.c_size_t(1 << 50), 0, None) is None  # so torch frees its cache, and retries
+    assert (
+        allocate(ctypes.c_size_t(1 << 50), 0, None) is None
+    )  # so torch frees its cache, and retries
 
 
 def forked_child():

@@ -75,7 +75,9 @@ def goes_on_behind_a_waiting_kernel(hazard):
             if hazard == "first launch":
                 launch("fill", stream, sent, np.int32(7))
             with stream:
-                assert same(total.get(), sum(data.values(COUNT, rank, turn) for rank in range(SIZE)))
+                assert same(
+                    total.get(), sum(data.values(COUNT, rank, turn) for rank in range(SIZE))
+                )
                 assert same(win.local.get(), data.values(COUNT, LEFT, turn))
             win.quiet()
         report(f"engine {engine_of(comm)}")

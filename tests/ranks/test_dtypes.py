@@ -74,6 +74,16 @@ def test_a_rank_with_another_dtype(path, name, count):
 
 
 @pair
+def test_only_the_two_ends_of_a_block_need_agree(comm):
+    """Each rank sends to the next, in a dtype of its own."""
+    left, right = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
+    dtypes, ranks = ["int32", "float32", "int16"], np.arange(comm.size)
+    send, recv = values(6, comm.rank, 0, dtypes[comm.rank % 3]), zeros(6, dtypes[left % 3])
+    comm.Alltoallv([send, 6 * (ranks == right)], [recv, 6 * (ranks == left)])
+    assert np.array_equal(host(recv), host(values(6, left, 0, dtypes[left % 3])))
+
+
+@pair
 @pytest.mark.parametrize("name", ["Scatterv", "Gather"])
 def test_a_root_whose_own_buffers_differ_tells_the_others(path, name):
     with connect(path) as comm:

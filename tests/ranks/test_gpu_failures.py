@@ -103,8 +103,8 @@ def test_a_peer_whose_stream_never_gets_there(call):
             with pytest.raises(sdmacoll.TimeoutError, match=r"rank 1 \(pid"):
                 blocking(buffer)
         else:
-            with pytest.raises(sdmacoll.PeerLostError):
-                blocking(buffer)
+            with pytest.raises(sdmacoll.PeerLostError):  # on another machine, the data may come
+                blocking(buffer), comm.Barrier()
         if RANK == 0:
             WORLD.send("go", 1)
         xp.cuda.Device().synchronize()
@@ -167,11 +167,15 @@ def test_a_late_peer_does_not_write_to_the_buffer_of_a_call_that_gave_up():
             comm.Bcast(buffer, 1, stream=stream)
             stream.synchronize()
         WORLD.Barrier()
-        with pytest.raises((sdmacoll.TimeoutError, sdmacoll.PeerLostError)):
+
+        def come_late():
             for _ in range(1 if RANK == 0 else 2):
                 comm.Bcast(source, 1, stream=stream)
                 stream.synchronize()
             comm.Barrier()
+
+        with pytest.raises((sdmacoll.TimeoutError, sdmacoll.PeerLostError)):
+            come_late()
         WORLD.Barrier()
         assert not host(buffer).any()
 

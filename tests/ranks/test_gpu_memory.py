@@ -9,7 +9,7 @@ from mpi4py import MPI
 from support import data
 from support.arrays import empty, gathered, host, same, values, xp, zeros
 from support.gpu import launch, new_stream
-from support.paths import ENGINE, connect, only, set_up_gpu
+from support.paths import connect, only, set_up_gpu
 
 import sdmacoll
 from sdmacoll._gpu.context import this_gpu

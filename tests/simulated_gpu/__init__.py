@@ -7,9 +7,10 @@ fault on the device prints its cause and aborts the rank, as ROCm does.
 
 Modelled: asynchronous streams over shared hardware queues, a pool for each priority; null-stream
 ordering; calls that wait for the whole device; stream capture, by the stricter of HIP's and CUDA's
-rules; as options, two ways in which a waiting kernel holds up the runtime; garbage in new memory (4 MiB at each end); IPC between processes; KFD's buffers and queues,
-with eight slots on each engine for all processes; the doorbell erratum; and engines that refuse
-illegal packets and land copies late.
+rules; as options, two ways in which a waiting kernel holds up the runtime; garbage in new memory
+(4 MiB at each end); IPC between processes; KFD's buffers and queues, with eight slots on each
+engine for all processes; the doorbell erratum; and engines that refuse illegal packets and land
+copies late.
 
 It cannot show: speed; caches and weak memory order (writes to a peer's cached memory are only
 counted, and not those made by kernels); waves that run in lockstep; whether a source compiles for
@@ -41,7 +42,7 @@ OPTIONS = {
     "no_ipc": False,  # hipIpcGetMemHandle fails
     "dead_engines": 0,  # a mask of those that are fused off: they give queues, and run nothing
     "deaf_to_peers": False,  # an engine's copies to another process's memory are lost
-    "patient_engines": 0,  # milliseconds without a doorbell that engines wait for, before they start
+    "patient_engines": 0,  # engines start after so many milliseconds without a doorbell
     "one_copy_engine": False,  # the runtime's copies run in the order in which they were issued
     "lazy_loading": False,  # a kernel's first launch waits for the device, with the runtime locked
     "hardware_queues": 4,  # for each device and priority

@@ -14,7 +14,7 @@ PACKAGES = ("cupy", "cupy_backends", "cupyx")
 ABSENT = """
 #include <cstdio>
 #include <cstdlib>
-#define ABSENT(name) extern "C" void name() { fputs("not simulated: " #name "\\n", stderr), abort(); }
+#define ABSENT(name) extern "C" void name() { fputs("absent: " #name "\\n", stderr), abort(); }
 // Modules with kernels call these as they load and unload.
 #define IGNORED(name) extern "C" void* name() { return nullptr; }
 IGNORED(__hipRegisterFatBinary) IGNORED(__hipUnregisterFatBinary)

@@ -1,4 +1,4 @@
-"""The table of counts in docs/gpu.md. Each function returns some rows, and runs on simulated GPUs."""
+"""The table of counts in docs/gpu.md. Each function returns some rows, from simulated GPUs."""
 
 import json
 

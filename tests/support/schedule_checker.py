@@ -179,7 +179,8 @@ class ScheduleChecker:
         if is_operand and nbytes:
             me.operands[area, offset] = me.round
         if landing != NO_LANDING and nbytes and act == RECEIVE:
-            if area != OUTPUT or me.grants.setdefault(peer, offset - landing) != offset - landing:
+            grant = me.grants.setdefault(peer, offset - landing)
+            if area != OUTPUT or grant != offset - landing:
                 raise Flaw(f"misplaced: rank {peer}'s landings on rank {me.rank} fit no grant")
         if peer == me.rank or not 0 <= peer < len(self.ranks):
             raise Flaw(f"unmatched: rank {me.rank} has a message for rank {peer}")

@@ -13,8 +13,8 @@ constexpr u32 kSlots = 4;  // two in flight, beside operands that wait in theirs
 // Each pair of ranks has one of each in each direction. Kernels never write where SDMA does.
 enum ChannelKind : u32 { kHandshakes, kByStores, kBySdma, kChannelKinds };
 
-// It says which call its sender is in. Every call takes those of all ranks that it talks to, so they
-// need no credits.
+// It says which call its sender is in. Every call takes those of all ranks that it talks to, so
+// they need no credits.
 struct alignas(64) Handshake {
   u64 grant;  // 0, or where long pieces may land, as the receiver's process addresses it
   u64 call[kCallWords];

@@ -159,8 +159,9 @@ struct Collective {
     const bool to_partials = op.flags & Op::kToPartials;
     const Share share{u64{block_index()} * kBlockThreads + thread,
                       u64{launch.blocks} * kBlockThreads};
-    const GpuReduce job{block.operands, count,    divisor_of(launch.reduction, to_partials, launch.ranks),
-                        op.target,      op.bytes, share};
+    const GpuReduce job{
+        block.operands, count,    divisor_of(launch.reduction, to_partials, launch.ranks),
+        op.target,      op.bytes, share};
     dispatch(launch.reduction, op.flags & Op::kFromPartials, to_partials, job);
   }
 

@@ -45,7 +45,7 @@ struct Op {
 
 // In GPU memory, and zeros at first.
 struct GridState {
-  u64 cursor;              // where the current call goes on
+  u64 cursor;  // where the current call goes on
   u64 has_failed;
   u64 resume[kWaves];      // after a yield: each wave has done its control ops below this
   u64 tasks[kMostBlocks];  // block 0 writes: see Collective::task

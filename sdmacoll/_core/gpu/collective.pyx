@@ -65,7 +65,8 @@ cdef class GpuCollectives:
     def handshakes(self):
         """How many this rank's kernels have sent to each rank."""
         cdef vector[Channel] table = vector[Channel](self.watch.team.size * <size_t>kChannelKinds)
-        self.device.copy(<u64>table.data(), <u64>self.channels.table, table.size() * sizeof(Channel))
+        self.device.copy(
+            <u64>table.data(), <u64>self.channels.table, table.size() * sizeof(Channel))
         return [table[index].sent for index in range(0, table.size(), <size_t>kChannelKinds)]
 
     cdef Program prepare(self, Arguments arguments, u64 call_number):
@@ -117,8 +118,8 @@ cdef class GpuCollectives:
         return program.route
 
     cdef u64 direct_place(self, Arguments arguments, bint may_wait) except? 0:
-        """The place of the receive buffer, or 0 if peers cannot write there. They map a new arena in
-        a moment, which is worth waiting for unless the call is not to wait."""
+        """The place of the receive buffer, or 0 if peers cannot write there. They map a new arena
+        in a moment, which is worth waiting for unless the call is not to wait."""
         if arguments.recv.nbytes <= self.lowering.sizes.longest_short:
             return 0
         cdef u64 place = self.device.place_of(arguments.recv.address, arguments.recv.nbytes)

@@ -145,8 +145,8 @@ class GpuContext:
         return HardwareEngine.of(self.gpu.ordinal).trusted >= buses
 
     def _prove_hardware(self, boot: Bootstrap) -> SetupError | None:
-        """Each rank's kernels write an area for each peer, whose SDMA engine then overwrites it. The
-        kernels must read the new words, with no cache keeping or writing back the old."""
+        """Each rank's kernels write an area for each peer, whose SDMA engine then overwrites it.
+        The kernels must read the new words, with no cache keeping or writing back the old."""
         engine, ranks, lease = HardwareEngine.of(self.gpu.ordinal), self.on_node_ranks, ExitStack()
         starts = self.share_on_gpus(boot, lease, len(ranks) * AREA_BYTES)[1]
         seed = boot.share(secrets.randbits(62))[0]
@@ -167,7 +167,9 @@ class GpuContext:
             with self.gpu.current():
                 for rank in ranks:
                     if not engine.scratch.reads_right(area(boot.rank, rank)):
-                        raise QueueError(f"its kernels read old data where rank {rank}'s SDMA wrote")
+                        raise QueueError(
+                            f"its kernels read old data where rank {rank}'s SDMA wrote"
+                        )
 
         try:
             for step in (write, overwrite, read):

@@ -65,6 +65,7 @@ cdef class Lowering:
     cdef bint is_written_here(self, const Piece* piece) noexcept nogil
     cdef void send(self, size_t first, size_t end, bint is_early) noexcept nogil
     cdef void compute(self) noexcept nogil
+    cdef void add_operand(self, const Move* move) noexcept nogil
     cdef void receive(self, size_t first, size_t end) noexcept nogil
     cdef void await_landings(self) noexcept nogil
     cdef void credit(self, u32 channel) noexcept nogil

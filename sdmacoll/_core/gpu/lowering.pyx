@@ -195,7 +195,6 @@ cdef class Lowering:
         cdef size_t index, first = 0
         cdef u64 address
         cdef Span operand
-        cdef Op* op
         for index in range(self.schedule.moves.size()):
             move = &self.schedule.moves[index]
             address = self.areas[<int>move.spot.area] + move.spot.offset
@@ -205,12 +204,7 @@ cdef class Lowering:
             elif move.act == LOCAL_REDUCE and move.nbytes:
                 self.await_sources(address, bytes_written(self.schedule.call, move))
                 for first in range(first, index):
-                    op = self.emit(kOperand, 0, self.areas[<int>self.schedule.moves[first].spot.area]
-                                   + self.schedule.moves[first].spot.offset, 0, 0)
-                    for operand in self.operands:
-                        if operand.address == op.source:
-                            op.flags, op.channel, op.source = kFromPeer, operand.channel, operand.number
-                            break
+                    self.add_operand(&self.schedule.moves[first])
                 self.emit(kReduce, 0, 0, address, move.nbytes).flags |= (
                     kFromPartials * move.from_partials | kToPartials * move.to_partials)
             if move.act != OPERAND:
@@ -219,6 +213,15 @@ cdef class Lowering:
             self.tallies[operand.channel].has_operand = False
             self.credit(operand.channel)
         self.operands.clear()
+
+    cdef void add_operand(self, const Move* move) noexcept nogil:
+        cdef u64 address = self.areas[<int>move.spot.area] + move.spot.offset
+        cdef Span operand
+        for operand in self.operands:
+            if operand.address == address:  # it is still in its slot
+                self.emit(kOperand, operand.channel, operand.number, 0, 0).flags |= kFromPeer
+                return
+        self.emit(kOperand, 0, address, 0, 0)
 
     cdef void receive(self, size_t first, size_t end) noexcept nogil:
         """Pieces of one step."""
@@ -269,7 +272,8 @@ cdef class Lowering:
 
     cdef void add_copy(self, u8 flags, u32 channel, u64 source, u64 target,
                        u64 nbytes) noexcept nogil:
-        cdef u64 read = 0 if flags & kFromPeer else nbytes, written = 0 if flags & kToPeer else nbytes
+        cdef u64 read = 0 if flags & kFromPeer else nbytes
+        cdef u64 written = 0 if flags & kToPeer else nbytes
         cdef size_t back
         cdef Op* op
         if nbytes == 0:
@@ -298,7 +302,8 @@ cdef class Lowering:
         cdef Span span
         cdef Tally* tally
         for index in range(self.in_flight.size() if nbytes else 0, 0, -1):  # the latest first
-            span, tally = self.in_flight[index - 1], &self.tallies[self.in_flight[index - 1].channel]
+            span = self.in_flight[index - 1]
+            tally = &self.tallies[span.channel]
             if span.number > tally.landed and overlap(span.address, span.nbytes, address, nbytes):
                 tally.landed = span.number
                 self.emit(kAwaitLanded, span.channel, 0, 0, tally.sent - span.number)

@@ -171,8 +171,8 @@ cdef class GpuWindow:
         with self.context.gpu.current():
             captured = self.begin(order)
             if is_off_node(self.watch.team, peer):
-                self.launch(order, kWindowOffNodeGet, buffer.address, buffer.nbytes, offset, peer, 0,
-                            INFINITY)
+                self.launch(order, kWindowOffNodeGet, buffer.address, buffer.nbytes, offset, peer,
+                            0, INFINITY)
             else:
                 GpuCopy(self.context.gpu, buffer.address, source, [(buffer.nbytes, 1)], True, None,
                         True).enqueue(order.stream)

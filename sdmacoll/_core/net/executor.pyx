@@ -18,8 +18,8 @@ from ..call.arguments cimport Arguments
 from ..call.fingerprint cimport mix
 from ..call.operation cimport (
     BARRIER, BCAST, EAGER, GATHER, GATHERV, ON_HOST, PUSH, SCATTER, SCATTERV, Call, allows_room,
-    block_bytes, bytes_from, goes_to_all, has_common_counts, is_reduction, needs_one_layout,
-    received_bytes)
+    block_bytes, bytes_from, goes_to_all, has_common_counts, has_own_counts, is_reduction,
+    needs_one_layout, received_bytes)
 from ..call.signatures cimport merged
 from ..collective.call_log cimport MOST_UNCHECKED, CallLog, SharedLog, record
 from ..collective.fifo cimport (
@@ -219,7 +219,7 @@ cdef class NetExecutor(CollectiveQueue):
                 if not self.start_round():
                     return FAULT
             elif self.schedule.call == &self.precheck.call:
-                peer = self.precheck.dissenter(self.call)
+                peer = self.precheck.dissenter(<Arguments>self.arguments)
                 if peer >= 0:
                     self.culprit = peer
                     return DISAGREED
@@ -308,9 +308,10 @@ cdef class NetExecutor(CollectiveQueue):
         self.messenger.submit(message)
 
     cdef inline bint carries_signatures(self) noexcept nogil:
-        """On the GPU, the barrier before a call does."""
-        return self.schedule.call != (
-            &self.barrier if self.call.memory_type == ON_HOST else &self.precheck.call)
+        """On the GPU, the barrier before a call does, unless the precheck has them in its data."""
+        if self.call.memory_type == ON_HOST:
+            return self.schedule.call != &self.barrier
+        return not has_own_counts(self.call.operation)
 
     cdef inline u64 passed_on(self) noexcept nogil:
         """The signature of all the blocks that this rank has to send."""
@@ -434,7 +435,10 @@ cdef class NetExecutor(CollectiveQueue):
         if message != NULL and not message.is_refused:
             sent, expected = message.length, message.nbytes
         elif message == NULL and self.schedule.call == &self.precheck.call:
-            sent, expected = self.precheck.heard[peer], received_bytes(self.call, peer)
+            sent, expected = self.precheck.heard[peer].nbytes, received_bytes(self.call, peer)
+            if sent == expected:
+                return MismatchError(signature_mismatch(processes, call, <Arguments>self.arguments,
+                                                        peer, self.precheck.heard[peer].signature))
         elif self.schedule.call == &self.aggregated and self.note > self.call.largest + 1:
             sent, expected = self.note - 1, self.call.largest
         else:

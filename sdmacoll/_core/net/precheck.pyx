@@ -1,4 +1,4 @@
-"""A call on host memory that compares the counts of one on the GPU, before that runs."""
+"""A call on host memory that compares the counts and dtypes of one on the GPU, before that runs."""
 
 cimport cython
 from libc.string cimport memset
@@ -16,16 +16,18 @@ cdef class Precheck:
         self.claims.resize(call.size)
         self.heard.resize(call.size)
         for peer in range(call.size):
-            self.claims[peer] = sent_bytes(call, peer)
+            self.claims[peer] = Claim(sent_bytes(call, peer), call.signature)
         memset(&self.call, 0, sizeof(Call))
         self.call.operation, self.call.rank, self.call.size = ALLTOALL, call.rank, call.size
-        self.call.largest, self.call.total = sizeof(u64), call.size * sizeof(u64)
+        self.call.largest, self.call.total = sizeof(Claim), call.size * sizeof(Claim)
         return True
 
-    cdef int dissenter(self, const Call* call) noexcept nogil:
+    cdef int dissenter(self, Arguments arguments) noexcept nogil:
         """Once it has run: a rank that would send what the call does not expect, or -1."""
+        cdef const Call* call = &arguments.call
         cdef int peer
         for peer in range(call.size):
-            if peer != call.rank and self.heard[peer] != received_bytes(call, peer):
+            if peer != call.rank and not (self.heard[peer].nbytes == received_bytes(call, peer)
+                                          and arguments.accepts(peer, self.heard[peer].signature)):
                 return peer
         return -1

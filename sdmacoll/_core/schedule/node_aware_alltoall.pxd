@@ -15,7 +15,8 @@ cdef enum:
 
 cdef inline bint is_worth_transposing(Schedule schedule) noexcept nogil:
     cdef u64 widest = schedule.topology.widest
-    return (schedule.limits.transposes and widest > 1 and schedule.call.largest <= LONGEST_TRANSPOSED
+    return (schedule.limits.transposes and widest > 1
+            and schedule.call.largest <= LONGEST_TRANSPOSED
             and 3 * widest * schedule.call.total <= schedule.limits.work_bytes)
 
 

@@ -1,6 +1,6 @@
 # A pipelined broadcast down a binomial tree, or down a chain once it has more pipeline steps than
-# machines. Within one machine it is a flat tree. It is for Bcast of any size, and for each block of an Allgather(v) above 8 KiB. It needs
-# no work space.
+# machines. Within one machine it is a flat tree. It is for Bcast of any size, and for each block
+# of an Allgather(v) above 8 KiB. It needs no work space.
 
 from ..._base.native cimport u64
 from ..call.operation cimport ALLGATHER, ALLGATHERV, BCAST, Call, block_bytes, block_offset

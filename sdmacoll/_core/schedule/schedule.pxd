@@ -50,8 +50,8 @@ cdef struct Move:
     bint from_partials
     bint to_partials
     # These let a GPU skip a copy. A receive is an operand if only the next round's reduction reads
-    # it. A landing is the same at both ends of a message to OUTPUT within a machine. It differs from
-    # the receive's offset by one amount in all that pair's messages.
+    # it. A landing is the same at both ends of a message to OUTPUT within a machine. It differs
+    # from the receive's offset by one amount in all that pair's messages.
     bint is_operand
     u64 landing  # or kNoLanding
 

@@ -3,7 +3,8 @@
 # A piece's leader on each machine collects it from the others there, and reduces it in rank order.
 # These partial values go up the tree to the piece's owner, and the result to the ranks that want
 # it. Owners take turns, so a long Allreduce moves what a reduce-scatter and an allgather would. Up
-# to 32 KiB, partners exchange their values instead, which is recursive doubling. Its pieces are cut to fit the work space.
+# to 32 KiB, partners exchange their values instead, which is recursive doubling. Its pieces are
+# cut to fit the work space.
 
 from ..._base.lines cimport CACHE_LINE
 from ..._base.native cimport u64
@@ -126,7 +127,7 @@ cdef inline void collect(Schedule schedule, const Piece* piece) noexcept nogil:
     for local_rank in range(population(topology, schedule.machine)):
         if local_rank != schedule.local_rank:
             add_operand_receive(schedule, member(topology, schedule.machine, local_rank),
-                local_rank_slot(schedule, local_rank), piece.nbytes)
+                                local_rank_slot(schedule, local_rank), piece.nbytes)
 
 
 cdef inline bint input_is_partial(Schedule schedule) noexcept nogil:

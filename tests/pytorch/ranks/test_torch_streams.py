@@ -1,7 +1,7 @@
 """The backend's use of streams and futures, with CPU tensors that claim to be on a GPU.
 
-A model stands in for torch.cuda. Its streams run their work only when somebody must have the result,
-so a missing wait leaves old data.
+A model stands in for torch.cuda. Its streams run their work only when somebody must have the
+result, so a missing wait leaves old data.
 """
 
 import inspect
@@ -135,7 +135,8 @@ def late(cuda, turn):
 
 def test_a_blocking_call_goes_on_the_current_stream(cuda, group):
     dist.all_reduce(tensor := late(cuda, 1), group=group)
-    assert group._side is None and not tensor.any()
+    assert group._side is None
+    assert not tensor.any()
     cuda.current.synchronize()
     assert torch.equal(tensor, total(1))
 
@@ -148,7 +149,8 @@ def test_an_async_call_follows_the_current_stream_and_wait_only_orders_the_waite
         assert work.wait()
     assert not work.is_completed()
     waiter.synchronize()
-    assert work.is_success() and torch.equal(tensor, total(2))
+    assert work.is_success()
+    assert torch.equal(tensor, total(2))
 
     work = dist.all_reduce(tensor := late(cuda, 3), group=group, async_op=True)
     group._side.synchronize()

@@ -134,7 +134,8 @@ bool wait_for_more_doorbells() {
   static u64 seen;
   u64 total = 0, busy = 0;
   for (auto& [id, queue] : queues) {
-    const u64 rung = queue.deaf || !doorbells[queue.gpu] ? 0 : load(doorbells[queue.gpu] + queue.doorbell);
+    const u64 rung =
+        queue.deaf || !doorbells[queue.gpu] ? 0 : load(doorbells[queue.gpu] + queue.doorbell);
     total += rung;
     busy += rung != queue.fetched;
   }

@@ -72,7 +72,9 @@ std::shared_ptr<Allocation> add(Allocation::Kind kind, u64 bytes, bool cached, i
   require(made->alias != MAP_FAILED, kOutOfMemory);
   made->inode = inode_of(fd);
   Request request{Verb::kMap, {}, {}};
-  request.mapping = {made->address, bytes, offset, gpu, cached && kind == made->kImported, false, kind == made->kImported};
+  request.mapping = {
+      made->address,          bytes, offset, gpu, cached && kind == made->kImported, false,
+      kind == made->kImported};
   made->device_fd = ask(request, fd).handle;
   ++shared().counters[counter_of(kind)];
   return allocations[made->address] = made;
@@ -236,7 +238,8 @@ API int hipPointerGetAttributes(PointerAttributes* attributes, const void* point
     const auto found = resolve(pointer, 0).allocation;
     const int type = !found ? 0 : found->host ? 1 : 2;  // unregistered, host or device
     const int device = found && found->gpu != kAnyGpu ? found->gpu : current_gpu();
-    *attributes = {type, ordinal_of(device), type ? pointer : nullptr, type == 2 ? nullptr : pointer, 0, 0};
+    *attributes = {
+        type, ordinal_of(device), type ? pointer : nullptr, type == 2 ? nullptr : pointer, 0, 0};
   });
 }
 
