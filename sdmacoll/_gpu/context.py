@@ -22,6 +22,7 @@ from .runtime import Runtime
 
 _MARK_BYTES = 8
 _PAGE_BYTES = 4096
+_LARGEST_GRAIN = 64 << 20
 
 
 class Pinned:
@@ -71,7 +72,8 @@ class Gpu:
         return block
 
     def take_pinned(self, nbytes: int) -> Pinned:
-        grain = max(_PAGE_BYTES, 1 << nbytes.bit_length() >> 4)  # few sizes, so that all are reused
+        # Few sizes, so that all are reused.
+        grain = min(max(_PAGE_BYTES, 1 << nbytes.bit_length() >> 4), _LARGEST_GRAIN)
         size = -(-max(nbytes, 1) // grain) * grain
         spares = self._spare_pinned[size]
         try:

@@ -1,6 +1,7 @@
 """A kernel whose peer disagrees, leaves or never comes ends, and Python raises the reason."""
 
 import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from mpi4py import MPI
 from support import data
 from support.arrays import host, same, values, xp, zeros
 from support.gpu import captured, gate, kernel, launch, new_stream
-from support.paths import connect, set_up_gpu
+from support.paths import GPUS_ARE_OFF_NODE, connect, set_up_gpu
 
 import sdmacoll
 from sdmacoll._gpu.context import this_gpu
@@ -136,6 +137,10 @@ def test_sizes_that_differ(how, raiser):
         WORLD.Barrier()
         graphs[RANK == 1].launch(stream)
     stream.synchronize()
+    if GPUS_ARE_OFF_NODE and RANK > 1 and raiser == "Free":  # its own kernel may have met no fault
+        with suppress(sdmacoll.MismatchError):
+            comm.Free()
+        return
     with pytest.raises(sdmacoll.MismatchError) as caught:
         getattr(comm, raiser)()
     assert all(f"Bcast of {nbytes} bytes" in str(caught.value) for nbytes in (12, 20))

@@ -344,6 +344,8 @@ cdef class NetExecutor(CollectiveQueue):
 
     cdef inline void hear(self, const Message* message) noexcept nogil:
         cdef u64 theirs = message.sent_signature
+        if theirs == 0 and self.call.memory_type != ON_HOST:
+            return  # in a barrier, ranks with no block send too
         if self.schedule.algorithm != PAIRWISE_EXCHANGE:
             self.heard = theirs if self.informant < 0 else merged(self.heard, theirs)
             self.informant = message.peer
