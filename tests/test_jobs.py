@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,6 +15,7 @@ from support.launch import (
     TWO_MACHINES,
     mpirun,
     reports,
+    run,
     succeeded,
 )
 
@@ -186,6 +188,25 @@ def test_two_jobs_at_once():
     with ThreadPoolExecutor() as pool:
         jobs = pool.map(lambda chunk: mpirun(2, "-m", "sdmacoll.allgather", chunk), ["3", "64k"])
     assert ["PASS" in succeeded(job) for job in jobs] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [
+        ({"SLURM_STEP_NUM_TASKS": "3"}, "srun started 3 ranks"),
+        ({"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "2"}, "torchrun started 2 ranks"),
+    ],
+)
+def test_a_process_of_several_that_is_alone_in_mpi_is_refused(env, words):
+    job = run([sys.executable, "-m", "sdmacoll", "-c", "from mpi4py import MPI"], env=env)
+    assert job.returncode != 0
+    assert words in job.stdout
+
+
+def test_slurms_step_of_mpiruns_daemons_is_no_mismatch():
+    assert "PASS" in succeeded(
+        mpirun(1, "-m", "sdmacoll.allgather", env={"SLURM_STEP_NUM_TASKS": "3"})
+    )
 
 
 @pytest.mark.full

@@ -5,6 +5,7 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
@@ -13,8 +14,9 @@ from numpy.typing import DTypeLike
 
 from .._base import log
 from .._base.blocking import is_in_use
-from .._base.bootstrap import ranks_in
+from .._base.bootstrap import Bootstrap
 from .._base.errors import Error, MpiValueError
+from .._base.mpi_bootstrap import ranks_in
 from .._core.call.operation import Operation
 from .._core.dispatch.calls import Calls
 from .._core.dispatch.methods import Collectives
@@ -23,7 +25,7 @@ from .._core.p2p.calls import PointToPoint
 from .._core.rma.window import Tally, Window
 from .arrays import ArraySpec, Shape
 from .connection import Connection, Options
-from .rendezvous import check_launcher, derive, derive_among, rendezvous
+from .rendezvous import check_launcher, derive, derive_among, remember, rendezvous
 from .windows import open_window
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -112,7 +114,7 @@ def _deriving_later(start: Method) -> Method:
 def _adopt(made: MPI.Intracomm, options: Options) -> Any:
     if not made:
         return made
-    comm = made if isinstance(made, Comm) else _unconnected(_class_for(made, Intracomm), made)
+    comm = made if isinstance(made, Comm) else unconnected(_class_for(made, Intracomm), made)
     comm._options, comm._owns_handle = options, True
     return comm
 
@@ -121,7 +123,7 @@ def _class_for(comm: MPI.Intracomm | None, otherwise: type["Comm"]) -> type["Com
     return next((ours for mpi, ours in _TOPOLOGIES if isinstance(comm, mpi)), otherwise)
 
 
-def _unconnected(cls: type[CommT], comm: MPI.Intracomm | None) -> CommT:
+def unconnected(cls: type[CommT], comm: MPI.Intracomm | None) -> CommT:
     self = MPI.Intracomm.__new__(cls, comm)
     self._calls = self._early_calls = self._connection = None
     self.p2p, self._transfers = PointToPoint(), Tally()
@@ -130,7 +132,7 @@ def _unconnected(cls: type[CommT], comm: MPI.Intracomm | None) -> CommT:
 
 def wrap_world(raw: MPI.Intracomm) -> "Comm":
     """MPI need not be running yet, as it must be for mpi4py to copy a handle."""
-    world = _unconnected(Intracomm, None)
+    world = unconnected(Intracomm, None)
     ctypes.memmove(MPI._addressof(world), MPI._addressof(raw), MPI._sizeof(raw))
     world._options, world._is_world = Options.checked(None, "auto"), True
     return world
@@ -170,7 +172,7 @@ class Comm(Collectives, MPI.Intracomm):
             raise TypeError(
                 f"expected an MPI.Intracomm, such as MPI.COMM_WORLD, not {type(comm).__name__}"
             )
-        self = _unconnected(_class_for(comm, Comm) if cls is Comm else cls, comm)
+        self = unconnected(_class_for(comm, Comm) if cls is Comm else cls, comm)
         self._owns_handle = comm is None  # mpi4py's constructors then give it one
         return self
 
@@ -288,10 +290,16 @@ class Comm(Collectives, MPI.Intracomm):
             self._early_calls.is_logged = log.is_wanted()
         return cast(Calls, self._calls or self._early_calls)
 
+    def _set_timeout(self, timeout: float) -> None:
+        self._options = Options.checked(timeout, self._options.transport)
+        self._connected().set_timeout(timeout, self.p2p)
+
+    def _meet_again(self, of: str) -> AbstractContextManager[Bootstrap]:
+        return rendezvous(self, self._options.timeout, of, self._connected().as_parent(self))
+
     def _set_up_gpu(self) -> GpuCollectives:
         connection = self._connected()
-        parent = connection.as_parent(self)
-        with rendezvous(self, self._options.timeout, "the GPUs", parent) as boot:
+        with self._meet_again("the GPUs") as boot:
             return GpuCollectives(
                 boot, connection.queues.collectives.team, connection.context(boot)
             )
@@ -312,6 +320,7 @@ class Comm(Collectives, MPI.Intracomm):
             check_launcher()
             with rendezvous(self, self._options.timeout) as boot:
                 self._connection = Connection.set_up(boot, self._options, self.p2p)
+            remember(self, self._connection.queues.machine.processes)
             self._calls = self._connection.calls
             if self in (MPI.COMM_WORLD, MPI.COMM_SELF):
                 _live[self.handle, self._connection.serial] = self

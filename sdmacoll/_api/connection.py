@@ -1,24 +1,24 @@
 """A communicator's set-up: the ranks agree on a transport."""
 
+import os
 import secrets
 import warnings
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mpi4py import MPI
 
 from .._base import log, settings
-from .._base.bootstrap import Bootstrap
+from .._base.bootstrap import Bootstrap, Machines
 from .._base.cpus import cpu_mask, is_oversubscribed, kernel_id
 from .._base.errors import Error, MismatchError, SetupError
-from .._base.machines import Machines, machines_of
 from .._core.dispatch.calls import Calls
 from .._core.gpu.context import GpuContext
 from .._core.p2p.calls import PointToPoint
 from .._core.runtime.team import watch_finalize
 from .._core.runtime.wait import set_own_core
 from .queues import Queues, derive_queues, join_machine, join_network
-from .rendezvous import Parent, remember
+from .rendezvous import Parent
 
 TRANSPORTS = ("auto", "shm", "sdma", "ucx")
 
@@ -75,9 +75,9 @@ class Connection:
 
     @classmethod
     def set_up(cls, boot: Bootstrap, options: Options, p2p: PointToPoint) -> "Connection":
-        """Collective, through MPI."""
+        """Collective."""
         watch_finalize()
-        ours = options.transport, (MPI.COMM_WORLD.rank, cpu_mask()), MPI.Query_thread()
+        ours = options.transport, (os.getpid(), cpu_mask()), MPI.Query_thread()
         shared = boot.share([*ours, kernel_id(), secrets.randbits(62)])
         transports, cpus, thread_levels, kernels, (serial, *_) = zip(*shared, strict=True)
         for rank, transport in enumerate(transports):
@@ -86,7 +86,7 @@ class Connection:
                     f"ranks disagree on the transport: rank 0 asked for {transports[0]!r} and "
                     f"rank {rank} for {transport!r}. Pass the same one on every rank."
                 )
-        machines = boot.blocking(machines_of)
+        machines = boot.machines()
         here = next(ranks for ranks in machines if boot.rank in ranks)
         beside = {rank for rank, kernel in enumerate(kernels) if kernel == kernels[boot.rank]}
         oversubscribed = is_oversubscribed(
@@ -94,7 +94,6 @@ class Connection:
         )
         set_own_core(not oversubscribed)
         queues, machines = _join(boot, options, machines, oversubscribed)
-        remember(boot.comm, queues.machine.processes)
         no_requests = _why_no_requests(thread_levels)
         return cls(options, p2p, queues, machines, serial, no_requests, log.is_wanted())
 
@@ -110,6 +109,13 @@ class Connection:
             return None
         logs = self.calls.is_logged
         return Connection(self._options, p2p, queues, machines, serial, self._no_requests, logs)
+
+    def set_timeout(self, timeout: float, p2p: PointToPoint) -> None:
+        self._options = replace(self._options, timeout=timeout)
+        for queue in (self.queues.collectives, self.queues.messages):
+            queue.team.set_timeout(timeout)
+        self.calls.set_timeout(timeout)
+        p2p._connect(self.queues.messages, self._no_requests, timeout, self.serves_gpus)
 
     def as_parent(self, comm: MPI.Intracomm) -> Parent:
         return Parent(comm, self.queues.collectives.team)

@@ -9,8 +9,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from .._base.bootstrap import Bootstrap
-from .._base.machines import Machines
+from .._base.bootstrap import Bootstrap, Machines
 from .._core.collective.fifo import CollectiveQueue
 from .._core.dispatch.calls import Calls
 from .._core.net.executor import NetExecutor

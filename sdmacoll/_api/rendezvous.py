@@ -12,9 +12,9 @@ from mpi4py import MPI
 
 from .._base import lifecycle
 from .._base.blocking import Testable, Wait, call_blocking, is_in_use, uses_thread
-from .._base.bootstrap import Bootstrap, ranks_in
 from .._base.errors import Error, PeerLostError, TimeoutError
-from .._base.installation import launcher_mismatch
+from .._base.launchers import launcher_mismatch
+from .._base.mpi_bootstrap import MpiBootstrap, ranks_in
 from .._core.runtime.team import Team, ending_of
 from .._core.runtime.wait import wait_request
 from .._memory.processes import Process
@@ -41,7 +41,7 @@ def rendezvous(
     timeout: float | None,
     of: str = "a communicator",
     parent: Parent | None = None,
-) -> Iterator[Bootstrap]:
+) -> Iterator[MpiBootstrap]:
     """Collective. Each set-up has a duplicate of its own, so it meets neither the user's messages
     nor those of a set-up that was given up on, and it keeps none of MPI's few contexts."""
     wait = partial(_wait, comm, timeout, of, parent)
@@ -50,7 +50,7 @@ def rendezvous(
             meet(comm, timeout, partial(wait, has_joined=False))
         private = duplicate(comm, partial(wait, has_joined=False))
         try:
-            yield Bootstrap(private, wait)
+            yield MpiBootstrap(private, wait)
         except (KeyboardInterrupt, SystemExit) as error:
             _give_up(parent, error)
             raise

@@ -11,16 +11,17 @@ from pathlib import Path
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIPS = Path("/proc/self/cgroup")
 
-# Of Hydra, Open MPI, Cray's PALS and MVAPICH.
+# Of Hydra, Open MPI, Cray's PALS, MVAPICH and torchrun.
 _LOCAL_SIZES = (
     "MPI_LOCALNRANKS",
     "OMPI_COMM_WORLD_LOCAL_SIZE",
     "PALS_LOCAL_SIZE",
     "MV2_COMM_WORLD_LOCAL_SIZE",
+    "LOCAL_WORLD_SIZE",
 )
 _MASK_BITS = 2048
 
-_masks: dict[int, int] = {}  # of the machine's ranks that we have met, by rank in COMM_WORLD
+_masks: dict[int, int] = {}  # of the machine's ranks that we have met, by pid
 
 
 def cpu_mask() -> int:

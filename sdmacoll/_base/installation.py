@@ -2,11 +2,11 @@
 
 import importlib
 import importlib.util
-import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
-_LAUNCHER_SIZES = {"OMPI_COMM_WORLD_SIZE": "Open MPI's", "PMI_SIZE": "an MPICH-family"}
+from .launchers import hiding_launcher, is_torchrun_worker
 
 
 def native_sources() -> Path:
@@ -21,8 +21,9 @@ def get_include() -> str:
     return str(native_sources() / "include")
 
 
-def check_installation() -> None:
-    """Start MPI, or raise ImportError if it or the compiled core is missing."""
+def check_installation(alone: bool = False) -> None:
+    """Start MPI, or raise ImportError if it or the compiled core is missing. A process that is
+    `alone` has an MPI job of its own, whatever started its parent."""
     if importlib.util.find_spec("sdmacoll._core.dispatch.calls") is None:
         checkout = Path(__file__).parents[2]
         raise ImportError(
@@ -32,7 +33,8 @@ def check_installation() -> None:
             "directory: it hides the installed package."
         )
     try:
-        importlib.import_module("mpi4py.MPI")
+        with hiding_launcher() if alone or is_torchrun_worker() else nullcontext():
+            importlib.import_module("mpi4py.MPI")
     except (ImportError, RuntimeError) as error:
         raise ImportError(
             f"sdmacoll needs mpi4py and an MPI library ({str(error).splitlines()[0]}). On a "
@@ -42,26 +44,12 @@ def check_installation() -> None:
 
 
 def check_torch() -> None:
-    remedy = f'run `{sys.executable} -m pip install "torch>=2.13"`'
+    remedy = f'run `{sys.executable} -m pip install "torch>=2.11"`'
     if importlib.util.find_spec("torch") is None:
         raise ImportError(f"sdmacoll.torch needs PyTorch; {remedy}")
     torch = importlib.import_module("torch")
-    if torch.__version__ < (2, 13) or not torch.distributed.is_available():
+    if torch.__version__ < (2, 11) or not torch.distributed.is_available():
         raise ImportError(
-            f"sdmacoll.torch needs PyTorch 2.13 or later with torch.distributed, but this is "
+            f"sdmacoll.torch needs PyTorch 2.11 or later with torch.distributed, but this is "
             f"{torch.__version__}; {remedy}"
         )
-
-
-def launcher_mismatch(world_size: int, vendor: str) -> str | None:
-    """Say so if the launcher started several ranks, yet each runs as a job of its own."""
-    for variable, launcher in _LAUNCHER_SIZES.items():
-        started = os.environ.get(variable, "")
-        if world_size == 1 and started.isdigit() and int(started) > 1:
-            return (
-                f"{launcher} launcher started {started} ranks ({variable}={started}), but this "
-                f"process is alone in COMM_WORLD: mpi4py loaded {vendor}, and the launcher "
-                f"belongs to another MPI. Start the job with {vendor}'s own mpirun, or set "
-                "MPI4PY_LIBMPI to the library of the launcher's MPI."
-            )
-    return None

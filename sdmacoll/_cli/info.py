@@ -16,8 +16,9 @@ from .. import __version__
 from .._api.comm import Comm
 from .._api.rendezvous import check_launcher
 from .._base import settings
+from .._base.bootstrap import Machines
 from .._base.errors import Error
-from .._base.machines import Machines, machines_of
+from .._base.mpi_bootstrap import machines_of
 from .._base.sizes import format_bytes
 from .._gpu.context import this_gpu
 from .._memory.processes import HOST

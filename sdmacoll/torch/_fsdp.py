@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.constants import default_pg_timeout
 
 from ._group import Group
 from ._memory import empty
-from ._startup import make_group
+from ._startup import twin_of
 
 
 class AllGather:
@@ -42,7 +41,7 @@ class AllGather:
         group: dist.ProcessGroup,
         async_op: bool = False,
     ) -> dist.Work | None:
-        ours = group if isinstance(group, Group) else self._twin(group)
+        ours = group if type(group) is Group else self._twin(group)
         self._used.add(ours)
         self._options.asyncOp = async_op
         work = ours.all_gather_single(output_tensor, input_tensor, self._options)
@@ -51,15 +50,11 @@ class AllGather:
     def _twin(self, group: dist.ProcessGroup) -> Group:
         """A group's ranks all reach its first gather, so that can make it."""
         if group not in self._twins:
-            self._twins[group] = make_group(dist.get_process_group_ranks(group), self._timeout)
+            self._twins[group] = twin_of(group, self._timeout)
         return self._twins[group]
 
 
-def use_all_gather(model: torch.nn.Module, *, timeout: timedelta = default_pg_timeout) -> AllGather:
-    """Gather the parameters of every `fully_shard` module in `model` into tensors that peers map.
-
-    `timeout` applies where the module's own group is of another backend.
-    """
+def use_all_gather(model: torch.nn.Module, timeout: timedelta) -> AllGather:
     from torch.distributed.fsdp import FSDPModule  # slow to import
 
     sharded: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]

@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from mpi4py import MPI
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch.distributed import Work
@@ -17,29 +17,28 @@ from .._base.errors import Error
 from . import _operations as operations
 from ._call import TensorCall
 from ._callback_threads import Route
+from ._entry import DEVICES, NAME
 from ._memory import empty, heap_allocator
 from ._quirks import native_for_join, untraced, with_short_forms
+from ._sparse import all_reduce_sparse
 from ._streams import StreamWork
+from ._tracing import dispatch_modes, is_profiling, traced
 from ._work import HostWork, Pending, finished, renamed
-
-NAME = "sdmacoll"
-DEVICES = ["cpu", "cuda"]
 
 Tensors = list[Tensor]
 Operation = Callable[..., None]
 
-_FINISHED = finished()
+_FINISHED = finished([])
 _DEFAULTS = c10d.ReduceOptions()  # it has the fields of all other options: async, SUM and root 0
 
 
 @untraced
 class Group(dist.ProcessGroup):
-    """It owns `handle`. `opts` are torch's options for each call."""
+    """It owns `comm`. `opts` are torch's options for each call."""
 
-    def __init__(self, handle: MPI.Intracomm, timeout: timedelta) -> None:
-        super().__init__(handle.rank, handle.size)
-        self.handle = handle
-        self._comm = Comm(handle, timeout=timeout.total_seconds())
+    def __init__(self, comm: Comm) -> None:
+        super().__init__(comm.rank, comm.size)
+        self.comm, self._is_destroyed = comm, False
         self._route = Route()
         self._starting = threading.RLock()  # futures' callbacks start calls too
         self._side: torch.cuda.Stream | None = None
@@ -48,12 +47,20 @@ class Group(dist.ProcessGroup):
 
     def stats(self) -> dict[str, int]:
         """This rank's finished calls on the group, by their path, as in `Comm.stats`."""
-        return self._comm.stats()
+        return self.comm.stats()
 
     def _run(self, operation: Operation, is_async: bool, result: Tensors, *arguments: Any) -> Work:
-        call, comm = TensorCall(), self._comm
+        if is_profiling() or dispatch_modes():
+            make = partial(self._make, operation, is_async, result, arguments)
+            return traced(operation.__name__, result, make)
+        return self._make(operation, is_async, result, arguments)
+
+    def _make(
+        self, operation: Operation, is_async: bool, result: Tensors, arguments: tuple[Any, ...]
+    ) -> Work:
+        call, comm = TensorCall(), self.comm
         try:
-            if not self.handle:
+            if self._is_destroyed:
                 raise Error("the process group has been destroyed")
             operation(call, comm, *arguments)
             if not is_async:
@@ -69,8 +76,8 @@ class Group(dist.ProcessGroup):
 
     def _start(self, operation: Operation, call: TensorCall, result: Tensors) -> Work:
         name, is_message = operation.__name__, operation in (operations.send, operations.recv)
-        if call.stream is None or is_message or not self._comm._connected().serves_gpus:
-            owner = self._comm.p2p if is_message else self._comm
+        if call.stream is None or is_message or not self.comm._connected().serves_gpus:
+            owner = self.comm.p2p if is_message else self.comm
             requests = [getattr(owner, f"I{step.lower()}")(*values) for step, values in call.steps]
             pending = Pending(name, requests, call.ending())
             return HostWork(pending, result, None if is_message else self._route)
@@ -78,8 +85,8 @@ class Group(dist.ProcessGroup):
             self._side = torch.cuda.Stream(call.stream.device)
         self._side.wait_stream(call.stream)
         with torch.cuda.stream(self._side):
-            call.make(self._comm, self._side)
-        gpu = self._comm._connected().calls.gpu  # None if the call had nothing to move
+            call.make(self.comm, self._side)
+        gpu = self.comm._connected().calls.gpu  # None if the call had nothing to move
         return StreamWork(name, self._side, call.on_gpu, result, gpu.check if gpu else lambda: None)
 
     @with_short_forms
@@ -90,14 +97,35 @@ class Group(dist.ProcessGroup):
             work.wait(opts.timeout)
         return work
 
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Every rank's TimeoutError names all the ranks that have not come."""
+        usual = timedelta(seconds=self.comm._options.timeout or 0)
+        self.set_timeout(usual if timeout is None else timeout)
+        try:
+            self._run(operations.barrier, False, [])
+        finally:
+            self.set_timeout(usual)
+
     @with_short_forms
     def broadcast(self, tensors: Tensors, opts: c10d.BroadcastOptions) -> Work:
         return self._run(operations.broadcast, opts.asyncOp, tensors, tensors, opts.rootRank)
 
     @with_short_forms
     def allreduce(self, tensors: Tensors, opts: c10d.AllreduceOptions) -> Work:
+        if tensors and tensors[0].is_sparse:
+            return self._sum_sparse(tensors, opts.reduceOp)
         work = self._run(operations.all_reduce, opts.asyncOp, tensors, tensors, opts.reduceOp)
         return work if work is _FINISHED else native_for_join(work)
+
+    def _sum_sparse(self, tensors: Tensors, op: dist.ReduceOp) -> Work:
+        def gather(parts: Tensors, own: Tensor) -> None:
+            self._run(operations.all_gather, False, parts, [parts], [own])
+
+        for tensor in tensors:
+            all_reduce_sparse(tensor, op, self.comm.size, gather)
+        return finished(tensors)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
         return self._run(operations.all_reduce, opts.asyncOp, tensors, tensors, opts.reduceOp)
@@ -195,18 +223,17 @@ class Group(dist.ProcessGroup):
         return HostWork(Pending("_coalescing_manager", [], wait_for_all), [], None)
 
     def shutdown(self) -> None:
-        self._comm.Free()
-        if self.handle and not MPI.Is_finalized():
-            self.handle.Free()
+        self._is_destroyed = True
+        self.comm.Free()
 
     def abort(self) -> None:
         """Calls that wait, here or for this rank, raise."""
-        self._comm._connected().close("aborted the process group", orderly=False)
+        self.comm._connected().close("aborted the process group", orderly=False)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        raise NotImplementedError(
-            "a sdmacoll group's timeout cannot change; pass it to init_process_group or new_group"
-        )
+        if not (isinstance(timeout, timedelta) and timeout > timedelta(0)):
+            raise ValueError(f"timeout must be a datetime.timedelta above 0, not {timeout!r}")
+        self.comm._set_timeout(timeout.total_seconds())
 
     # torch asks a group's backend for these. This group is its own.
 

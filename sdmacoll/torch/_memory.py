@@ -20,10 +20,6 @@ def empty(
     dtype: torch.dtype | None = None,
     device: torch.device | str | int | None = None,
 ) -> torch.Tensor:
-    """Like `torch.empty`, in memory that peers can map, so collectives write it directly.
-
-    This is a local call. The tensor is freed like any other. On the CPU it cannot grow.
-    """
     shape = torch.Size(size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size)
     if min(shape, default=0) < 0:
         raise ValueError(f"shape {tuple(shape)} has a negative length")

@@ -5,8 +5,11 @@ import inspect
 import itertools
 import traceback
 from collections.abc import Callable
+from datetime import timedelta
+from types import FrameType
 from typing import Any, TypeVar
 
+import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 from torch._C._dynamo import eval_frame
 
@@ -47,3 +50,27 @@ def native_for_join(work: Any) -> Any:
     if any(frame.f_code.co_name == "notify_join_context" for frame, _ in callers):
         return c10d._create_work_from_future(work.get_future())
     return work
+
+
+def device_map_of(caller: FrameType) -> dict[str, str]:
+    """torch does not tell a backend's factory about the others, but its caller knows."""
+    for value in caller.f_locals.values():
+        if isinstance(value, dist.BackendConfig):
+            return dict(value.get_device_backend_map())
+    return {}
+
+
+def allow_monitored_barrier(backend: str) -> None:
+    """torch's function refuses every backend but Gloo, by its name."""
+    torchs = dist.monitored_barrier
+
+    @functools.wraps(torchs)
+    def monitored_barrier(
+        group: Any = None, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> Any:
+        ours = group or dist.group.WORLD
+        if isinstance(ours, dist.ProcessGroup) and ours.name() == backend:
+            return ours.monitored_barrier(timeout, wait_all_ranks)
+        return torchs(group, timeout, wait_all_ranks)
+
+    dist.monitored_barrier = dist.distributed_c10d.monitored_barrier = monitored_barrier

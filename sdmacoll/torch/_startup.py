@@ -1,8 +1,7 @@
-"""Makes process groups from MPI's ranks."""
+"""Makes process groups, on MPI's ranks if torch's are those, and otherwise through its store."""
 
 import os
 import socket
-import sys
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
@@ -12,45 +11,93 @@ import torch.distributed as dist
 from mpi4py import MPI
 from torch.distributed.constants import default_pg_timeout
 
+from .._api.comm import Comm
 from .._api.rendezvous import check_launcher, duplicate, meet, rendezvous
 from .._base.blocking import call_blocking
+from .._base.bootstrap import Bootstrap
 from .._base.errors import Error
 from .._core.runtime.wait import wait_request
-from ._group import DEVICES, NAME, Group
+from ._device_map import MappedGroup
+from ._entry import NAME
+from ._group import Group
+from ._store_bootstrap import StoreComm
+from ._window_store import WindowStore
+
+_latest_store: list[dist.Store] = []  # torch holds only the C++ half of a store written in Python
 
 
-def init_process_group(backend: str = NAME, *, timeout: timedelta | None = None) -> None:
-    """Start torch.distributed on the ranks of MPI.COMM_WORLD, with no address or port to set.
-
-    `backend` may also name one of torch's own, such as "gloo" or "nccl".
-    """
-    if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta(0)):
-        raise ValueError(f"timeout must be a datetime.timedelta above 0, not {timeout!r}")
-    if dist.is_initialized():
-        raise ValueError("torch.distributed is running already; destroy_process_group() ends it")
-    check_launcher()
+def start_default_group(backend: str, timeout: timedelta | None) -> None:
     world = MPI.COMM_WORLD
-    if world.size == 1 and "TORCHELASTIC_RUN_ID" in os.environ:
-        _check_place(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
-    store = _open_store(timeout or default_pg_timeout)
+    if world.size == 1 and (size := int(os.environ.get("WORLD_SIZE") or 1)) > 1:
+        if absent := [
+            name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.getenv(name)
+        ]:
+            raise Error(
+                f"WORLD_SIZE is {size}, but this process is alone in MPI.COMM_WORLD, and lacks "
+                f"{' and '.join(absent)} to find the others. Start the job with torchrun or "
+                f"`mpirun -np {size}`, or unset WORLD_SIZE to run alone."
+            )
+        dist.init_process_group(backend, timeout=timeout)
+        return
+    check_launcher()
+    limit = timeout or default_pg_timeout
+    with rendezvous(world, limit.total_seconds()) as boot:
+        here = next(ranks for ranks in boot.machines() if world.rank in ranks)
+        store = None if backend == NAME else _open_tcp_store(boot, limit)
+    if store is None:
+        store = WindowStore(_own_comm(range(world.size), limit), limit)
+        _latest_store[:] = [store]
+    places = world.rank, world.size, here.index(world.rank), len(here)
+    names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+    os.environ.update(zip(names, map(str, places), strict=True))
     dist.init_process_group(
         backend, store=store, rank=world.rank, world_size=world.size, timeout=timeout
     )
 
 
-def make_group(ranks: Sequence[int], timeout: timedelta) -> Group:
-    """Only its members call this. `ranks` are those of torch's default group."""
+def create_group(options: Any, other_backends: dict[str, str]) -> Group:
+    """For torch. `other_backends` are by the type of device that they serve."""
+    ranks = options.global_ranks_in_group or range(options.group_size)
+    comm = _connect(options.store, options.group_rank, ranks, options.timeout)
+    if other_backends:
+        return MappedGroup(comm, options.store, options.timeout, other_backends)
+    return Group(comm)
+
+
+def twin_of(group: dist.ProcessGroup, timeout: timedelta) -> Group:
+    """Ours, on the ranks of a group of another backend. They all call this."""
+    store = dist.PrefixStore(NAME, dist.distributed_c10d._get_process_group_store(group))
+    return Group(_connect(store, group.rank(), dist.get_process_group_ranks(group), timeout))
+
+
+def _connect(store: dist.Store, rank: int, ranks: Sequence[int], timeout: timedelta) -> Comm:
+    """`ranks` are those of torch's default group, and this one is `ranks[rank]`."""
+    world, size = MPI.COMM_WORLD, dist.get_world_size() if dist.is_initialized() else len(ranks)
+    if world.size != size or size == 1:
+        return StoreComm.set_up(store, rank, ranks, timeout.total_seconds())
+    if ranks[rank] != world.rank:
+        raise Error(
+            f"this process is rank {ranks[rank]} of {size} to torch, but rank {world.rank} to MPI. "
+            "Give torch MPI's ranks, as sdmacoll.torch.init_process_group() does."
+        )
+    return _own_comm(ranks, timeout)
+
+
+def _own_comm(ranks: Sequence[int], timeout: timedelta) -> Comm:
+    """Only its members call this."""
     world, seconds = MPI.COMM_WORLD, timeout.total_seconds()
-    if dist.is_initialized():
-        _check_place(dist.get_rank(), dist.get_world_size())
     what = f"making a process group on rank {world.rank} is waiting for its other ranks"
     wait = partial(wait_request, what=what, timeout=seconds)
     if list(ranks) == list(range(world.size)):
         meet(world, seconds, wait)
-        return Group(duplicate(world, wait), timeout)
-    if isinstance(default := dist.group.WORLD, Group):
-        _call_roll(default.handle, ranks, seconds)  # since a Create_group cannot be withdrawn
-    return Group(call_blocking(world, partial(_create_group, world, ranks), wait), timeout)
+        handle = duplicate(world, wait)
+    else:
+        if isinstance(default := dist.group.WORLD, Group):
+            _call_roll(default.comm, ranks, seconds)  # since a Create_group cannot be withdrawn
+        handle = call_blocking(world, partial(_create_group, world, ranks), wait)
+    comm = Comm(handle, timeout=seconds)
+    comm._owns_handle = True
+    return comm
 
 
 def _create_group(world: MPI.Intracomm, ranks: Sequence[int]) -> MPI.Intracomm:
@@ -73,39 +120,19 @@ def _call_roll(world: MPI.Intracomm, ranks: Sequence[int], seconds: float) -> No
             wait_request(start(bytearray(), peer), what, seconds)
 
 
-def _check_place(rank: int, size: int) -> None:
-    world = MPI.COMM_WORLD
-    if (rank, size) != (world.rank, world.size):
-        raise Error(
-            f"this process is rank {rank} of {size} to torch, but rank {world.rank} of "
-            f"{world.size} to MPI. sdmacoll needs an MPI launcher in place of torchrun: run "
-            f"`mpirun -np {size} python {os.path.basename(sys.argv[0])}`, and call "
-            "sdmacoll.torch.init_process_group()."
+def _open_tcp_store(boot: Bootstrap, timeout: timedelta) -> dist.Store:
+    """For torch's own backends, whose threads use it until the process ends. On one machine it
+    listens on loopback only."""
+    hosts = boot.share(socket.gethostname())
+    is_local = len(set(hosts)) == 1
+    host, store = "127.0.0.1" if is_local else hosts[0], None
+    if boot.rank == 0:
+        listener = socket.create_server((host if is_local else "", 0), backlog=socket.SOMAXCONN)
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            host, port, is_master=True, timeout=timeout, master_listen_fd=listener.detach()
         )
-
-
-def _open_store(timeout: timedelta) -> dist.Store:
-    """Groups of other backends meet through it. On one machine it listens on loopback only."""
-    with rendezvous(MPI.COMM_WORLD, timeout.total_seconds()) as boot:
-        hosts = boot.share(socket.gethostname())
-        is_local = len(set(hosts)) == 1
-        host, store = "127.0.0.1" if is_local else hosts[0], None
-        if boot.rank == 0:
-            listener = socket.create_server((host if is_local else "", 0), backlog=socket.SOMAXCONN)
-            port = listener.getsockname()[1]
-            store = dist.TCPStore(
-                host, port, is_master=True, timeout=timeout, master_listen_fd=listener.detach()
-            )
-        port = boot.share(store and store.port)[0]
-        store = store or dist.TCPStore(host, port, timeout=timeout)
-        boot.share(None)  # the store ends with rank 0, which must not leave before all have joined
+    port = boot.share(store and store.port)[0]
+    store = store or dist.TCPStore(host, port, timeout=timeout)
+    boot.share(None)  # the store ends with rank 0, which must not leave before all have joined
     return store
-
-
-def _create(options: Any, backend_options: object) -> Group:
-    if not options.global_ranks_in_group:
-        _check_place(options.group_rank, options.group_size)
-    return make_group(options.global_ranks_in_group or range(options.group_size), options.timeout)
-
-
-dist.Backend.register_backend(NAME, _create, extended_api=True, devices=DEVICES)

@@ -60,7 +60,7 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
         kind = "nested" if tensor.is_nested else tensor.dtype if tensor.is_quantized else None
         raise TypeError(
             f"{kind or tensor.layout} tensors are not supported; pass a dense one, such as "
-            "to_dense() gives, and make embeddings with sparse=False"
+            "to_dense() gives. Only all_reduce takes sparse ones, in the COO layout"
         )
     if not (tensor.is_cpu or tensor.is_cuda):
         raise TypeError(f"tensors on {tensor.device} are not supported; use the CPU or a GPU")

@@ -15,6 +15,7 @@ from .._base.errors import Error, MpiTypeError, MpiValueError
 from .._core.runtime.wait import wait_until
 from ._callback_threads import Route
 from ._quirks import untraced
+from ._tracing import is_profiling, span
 
 
 def renamed(error: Exception, name: str) -> Exception:
@@ -91,7 +92,12 @@ class HostWork(dist.Work):
                     request.Free()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._pending.wait(timeout.total_seconds() if timeout else 0)
+        seconds = timeout.total_seconds() if timeout else 0
+        if is_profiling() and self._pending.name:
+            with span("wait", []):
+                self._pending.wait(seconds)
+        else:
+            self._pending.wait(seconds)
         return True
 
     def synchronize(self) -> None:
@@ -136,7 +142,7 @@ class HostWork(dist.Work):
         return self._future
 
 
-def finished() -> HostWork:
+def finished(result: list[torch.Tensor]) -> HostWork:
     pending = Pending("", [], None)
     pending.advance()
-    return HostWork(pending, [], None)
+    return HostWork(pending, result, None)

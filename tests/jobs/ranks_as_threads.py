@@ -15,7 +15,7 @@ from mpi4py import MPI
 
 import sdmacoll
 from sdmacoll._api import connection, queues
-from sdmacoll._base.bootstrap import Bootstrap
+from sdmacoll._base.mpi_bootstrap import MpiBootstrap
 from sdmacoll._memory.segment import create_segment
 
 RANKS = 3
@@ -23,7 +23,7 @@ LENGTHS = [1, 40, 700, 9_000, 70_000]
 DEADLINE = 120
 
 
-class ThreadBootstrap(Bootstrap):
+class ThreadBootstrap(MpiBootstrap):
     def __init__(self, rank, table, barrier):
         super().__init__(MPI.COMM_SELF, MPI.Request.Wait)
         self.rank, self.size, self.table, self.barrier = rank, RANKS, table, barrier
@@ -34,6 +34,9 @@ class ThreadBootstrap(Bootstrap):
         values = list(self.table)
         self.barrier.wait()
         return values
+
+    def machines(self):
+        return [range(RANKS)]
 
 
 def one_mapping(boot, *arguments):
@@ -98,8 +101,6 @@ def main(turns):
         meeting = [None] * RANKS, threading.Barrier(RANKS, timeout=DEADLINE)
         with (
             mock.patch.object(queues, "create_segment", one_mapping),
-            mock.patch.object(connection, "machines_of", return_value=[list(range(RANKS))]),
-            mock.patch.object(connection, "remember"),
             ThreadPoolExecutor(RANKS) as pool,
         ):
             boots = [ThreadBootstrap(rank, *meeting) for rank in range(RANKS)]

@@ -11,14 +11,6 @@ pytestmark = pytest.mark.full
 
 SUITE = "tests/pytorch/ranks"
 ON_GPU = f"{SUITE}/test_torch_on_gpu.py"
-UNDER_TORCHRUN = """
-import pytest, sdmacoll.torch, torch.distributed as dist
-advice = "rank 1 of 2 to torch, but rank 0 of 1 to MPI.* `mpirun -np 2 python"
-with pytest.raises(sdmacoll.Error, match=advice):
-    sdmacoll.torch.init_process_group()
-with pytest.raises(sdmacoll.Error, match=advice):
-    dist.init_process_group("sdmacoll", store=dist.HashStore(), rank=1, world_size=2)
-"""
 
 
 def run_suite(ranks, *selection, **placement):
@@ -60,8 +52,3 @@ def test_a_rank_that_raises_ends_the_others_backward_pass():
     process = mpirun(2, JOBS / "torch_endings.py", deadline=120)
     assert process.returncode
     assert re.search(r"PeerLostError.*all_reduce.*rank 1 .*a bad batch", process.stdout)
-
-
-def test_under_torchrun_the_error_says_how_to_launch():
-    env = {"TORCHELASTIC_RUN_ID": "none", "RANK": "1", "WORLD_SIZE": "2"}
-    succeeded(run([sys.executable, "-c", UNDER_TORCHRUN], env=env, deadline=120))

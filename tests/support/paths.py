@@ -8,7 +8,7 @@ import simulated_gpu
 from mpi4py import MPI
 
 import sdmacoll
-from sdmacoll._api import connection
+from sdmacoll._base.mpi_bootstrap import MpiBootstrap
 from sdmacoll._transport.net import ucx
 from sdmacoll._transport.sdma.transport import packets_executed
 from sdmacoll._ucx.library import NoUcxError
@@ -30,7 +30,7 @@ ENGINE = os.environ.get("SUITE_ENGINE")  # what a simulated job must end up with
 def over_mpi():
     """Each rank of a communicator that is made inside counts as a machine."""
     with (
-        mock.patch.object(connection, "machines_of", lambda comm: [[r] for r in range(comm.size)]),
+        mock.patch.object(MpiBootstrap, "machines", lambda boot: [[r] for r in range(boot.size)]),
         mock.patch.dict(os.environ, SDMACOLL_NETWORK="mpi"),
     ):
         yield

@@ -129,6 +129,9 @@ cdef class Calls:
         self.arguments.applies_ops = True
         self.inner = new_arguments(rank, size, None)
 
+    def set_timeout(self, seconds):
+        self.timeout = (<Order>self.arguments.recv.order).timeout = seconds
+
     def routes(self):
         """Calls finished on our own transport, by route."""
         return {route.name.lower(): self.by_route[<int>route] for route in Routes}

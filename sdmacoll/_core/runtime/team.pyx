@@ -214,6 +214,9 @@ cdef class Team:
             self.announce(FAILED, words.giving_up(error), False)
         return 0
 
+    def set_timeout(self, double seconds):
+        self.timeout = seconds
+
     def give_up(self, error):
         self.fail(error)
 

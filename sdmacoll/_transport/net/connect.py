@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..._base import settings
 from ..._base.bootstrap import Bootstrap
 from ..._base.errors import Error, MismatchError, SetupError
+from ..._base.mpi_bootstrap import MpiBootstrap
 from ..contract import Transport
 from . import mpi, ucx
 from .networks import Network
@@ -22,6 +23,8 @@ class Choice(NamedTuple):
 
 def choose_network(boot: Bootstrap, demands_ucx: bool) -> Choice:
     """Collective. `demands_ucx` is for transport="ucx"."""
+    if not isinstance(boot, MpiBootstrap):
+        return _choose_ucx(boot)
     wish = "ucx" if demands_ucx else settings.NETWORK.get()
     wishes, reasons = zip(*boot.share([wish, wish == "auto" and ucx.why_it_suits()]), strict=True)
     for rank, theirs in enumerate(wishes):
@@ -46,6 +49,20 @@ def choose_network(boot: Bootstrap, demands_ucx: bool) -> Choice:
                 raise Error(f"{asker} is unusable: {error}. Set it to mpi or auto.") from None
             reason = str(error)
     return Choice(mpi.network(), mpi.meet_peers(boot), reason)
+
+
+def _choose_ucx(boot: Bootstrap) -> Choice:
+    release_memory()
+    try:
+        if "mpi" in boot.share(settings.NETWORK.get()):
+            raise SetupError(f"{settings.NETWORK.name}=mpi rules it out")
+        peers = ucx.meet_peers(boot)
+    except SetupError as error:
+        raise Error(
+            f"ranks that no MPI launcher started need UCX between machines, but {error}. Start the "
+            "job with mpirun or srun, and call sdmacoll.torch.init_process_group()."
+        ) from None
+    return Choice(ucx.network(), peers, "no MPI launcher started the job")
 
 
 def connect(

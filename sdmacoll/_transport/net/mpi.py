@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from mpi4py import MPI
 
-from ..._base.bootstrap import Bootstrap, ranks_in
+from ..._base.mpi_bootstrap import MpiBootstrap, ranks_in
 from .networks import MpiNetwork
 
 
@@ -32,7 +32,7 @@ def network() -> MpiNetwork:
         return _networks[0]
 
 
-def meet_peers(boot: Bootstrap) -> list[int]:
+def meet_peers(boot: MpiBootstrap) -> list[int]:
     """Collective: a handle for each rank's process."""
     fitting = (it for it in _carriers if MPI.UNDEFINED not in ranks_in(it.comm, boot.comm))
     carrier = next(fitting, None)

@@ -1,4 +1,4 @@
-"""Starts UCX, and meets the ranks over it. MPI carries the workers' addresses."""
+"""Starts UCX, and meets the ranks over it."""
 
 import os
 import threading

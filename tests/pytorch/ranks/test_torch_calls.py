@@ -218,7 +218,7 @@ def test_subgroups_in_any_rank_order(world, carried):
 def test_bad_input_is_named_and_leaves_the_group_usable(group):
     good, wide = data(RANK), torch.zeros(3 * SIZE, 5)
     for error, message, function, *arguments in [
-        (TypeError, "all_reduce: torch.sparse_coo tensors", dist.all_reduce, good.to_sparse()),
+        (TypeError, "broadcast: torch.sparse_coo tensors", dist.broadcast, good.to_sparse(), 0),
         (TypeError, "tensors on meta", dist.broadcast, good.to("meta"), 0),
         (TypeError, "RedOpType.* is not supported", dist.all_reduce, good, ReduceOp.RedOpType(9)),
         (TypeError, "AVG is not .* torch.bool", dist.all_reduce, good.bool(), ReduceOp.AVG),

@@ -113,7 +113,7 @@ def cuda(group, monkeypatch):
         patch.setattr(torch.futures, "Future", Future)
         patch.setattr(torch.Tensor, "is_cuda", True)
         patch.setattr(torch.Tensor, "record_stream", lambda *pair: model.recorded.append(pair))
-        patch.setattr(group, "_comm", EnqueuingComm(group._comm))
+        patch.setattr(group, "comm", EnqueuingComm(group.comm))
         yield model
         model.current.synchronize()
 
@@ -181,7 +181,7 @@ def test_wait_blocks_for_a_timeout_and_raises_what_the_gpu_reports(cuda, group):
     with pytest.raises(sdmacoll.TimeoutError, match="all_reduce is waiting"):
         work.wait(timedelta(seconds=0.05))
     group._side.synchronize()
-    group._comm.error = sdmacoll.PeerLostError("rank 1 was killed")
+    group.comm.error = sdmacoll.PeerLostError("rank 1 was killed")
     with pytest.raises(sdmacoll.PeerLostError, match="all_reduce: rank 1 was killed"):
         work.wait()
     assert not work.is_success()
