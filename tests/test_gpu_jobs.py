@@ -63,6 +63,16 @@ def test_a_waiting_kernel_needs_no_call_of_the_runtime(scenario, hazard, options
     assert reports(succeeded(job), f"engine {engine}") == [0, 1]
 
 
+def test_a_waiting_kernel_holds_up_no_earlier_request(scenario):
+    hazards = {"hardware_queues": 1, "one_copy_engine": True, "lazy_loading": True}
+    job = scenario("request_before_an_enqueued_call", **hazards)
+    assert reports(succeeded(job), "finished") == [0, 1]
+
+
+def test_no_buffer_is_written_until_all_of_a_machine_agree(scenario):
+    assert reports(succeeded(scenario("fails_with_grants_out", ranks=3)), "untouched") == [0, 1, 2]
+
+
 @full
 @pytest.mark.parametrize(("ranks", "hosts"), [(8, None), (16, "8+8")])
 def test_whole_nodes(scenario, ranks, hosts):

@@ -136,7 +136,7 @@ class Connection:
     def close(self, reason: str, orderly: bool) -> None:
         try:
             if orderly and self.calls.gpu:
-                self.calls.gpu.finish()
+                self.calls.finish_on_gpu()
         except BaseException as error:
             reason, orderly = f"gave up freeing the communicator with {error!r}", False
             raise

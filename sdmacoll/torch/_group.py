@@ -215,6 +215,8 @@ class Group(dist.ProcessGroup):
 
     def _end_coalescing(self, device: torch.device) -> Work:
         batch, self._batch = self._batch or [], None
+        if batch and all(isinstance(work, StreamWork) for work in batch):
+            return batch[-1].with_earlier(batch[:-1])
 
         def wait_for_all() -> None:
             for work in batch:

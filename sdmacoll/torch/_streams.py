@@ -37,6 +37,13 @@ class StreamWork(dist.Work):
             if tensor.untyped_storage().nbytes():
                 tensor.record_stream(self._side)
 
+    def with_earlier(self, works: list["StreamWork"]) -> "StreamWork":
+        """One work for them all, as they are on one stream."""
+        for work in reversed(works):
+            self._tensors, work._tensors = work._tensors + self._tensors, []
+            self._result = work._result + self._result
+        return self
+
     def wait(self, timeout: timedelta | None = None) -> bool:
         """The current stream waits. So does the host, but only if there is a timeout."""
         if timeout:
@@ -71,6 +78,8 @@ class StreamWork(dist.Work):
 
     def get_future(self) -> torch.futures.Future[Any]:
         """It is complete at once, and makes the streams of those who use it wait."""
+        if error := self.exception():
+            raise error
         if self._future is None:
             with torch.cuda.stream(self._side):
                 self._future = torch.futures.Future(devices=[self._side.device])

@@ -43,6 +43,8 @@ class WindowStore(dist.Store):
     def delete_key(self, key: str) -> bool:
         return bool(self._change("delete", key, ""))
 
+    deleteKey = delete_key  # as torch's C++ looks it up
+
     def get(self, key: str) -> bytes:
         self.wait([key])
         return self._table[key]
@@ -60,6 +62,8 @@ class WindowStore(dist.Store):
     def num_keys(self) -> int:
         self.check([])
         return len(self._table)
+
+    getNumKeys = num_keys
 
     def clone(self) -> "WindowStore":
         return self

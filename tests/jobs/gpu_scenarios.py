@@ -83,6 +83,48 @@ def goes_on_behind_a_waiting_kernel(hazard):
         report(f"engine {engine_of(comm)}")
 
 
+def request_before_an_enqueued_call():
+    """The others need rank 0's request to end before they enqueue theirs, and all streams share a
+    hardware queue."""
+    stream = xp.cuda.Stream(non_blocking=True, priority=-1)
+    with sdmacoll.Comm(WORLD, timeout=10) as comm, comm.Dup() as other:
+        gather(comm), gather(other)
+        starts = [
+            lambda array: other.Ibcast(array, 0),
+            lambda array: (other.p2p.Irecv if RANK else other.p2p.Isend)(array, 1 - RANK),
+        ]
+        for turn, start in enumerate(starts):
+            array, total = values(COUNT, RANK, turn), values(9, RANK, turn)
+            xp.cuda.Device().synchronize()
+            time.sleep(0.2 * RANK)
+            request = start(array)
+            if RANK:
+                request.Wait()
+            with stream:
+                comm.Allreduce(MPI.IN_PLACE, total, stream=stream)
+                assert same(total.get(), sum(data.values(9, rank, turn) for rank in range(SIZE)))
+                launch("fill", stream, total, np.int32(7))
+            request.Wait()
+            assert same(array, data.values(COUNT, 0, turn))
+    report("finished")
+
+
+def fails_with_grants_out():
+    """Rank 2 disagrees, and comes last. Rank 0 must not have begun to write to rank 1 by then."""
+    comm, stream = sdmacoll.Comm(WORLD, timeout=10), new_stream()
+    array = zeros(COUNT, "i4", shared=True)
+    comm.Bcast(array)
+    array[:] = values(COUNT, RANK)
+    xp.cuda.Device().synchronize()
+    time.sleep(0.3 * (RANK == 2))
+    with pytest.raises((sdmacoll.MismatchError, sdmacoll.PeerLostError)):
+        comm.Bcast(array[: -1 if RANK == 2 else None], stream=stream), comm.Free()
+    stream.synchronize()
+    WORLD.Barrier()
+    assert same(array, data.values(COUNT, RANK))
+    report("untouched")
+
+
 def smoke():
     """Short and long calls of each kind of schedule."""
     machines, calls = order.machines_of(WORLD), 0

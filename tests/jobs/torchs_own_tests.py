@@ -1,6 +1,6 @@
-"""Runs the tests in torch's distributed_test.py on CPU ranks: `torchs_own_tests.py BACKEND [NAME...]`.
+"""Runs torch's distributed_test.py on CPU ranks: `torchs_own_tests.py BACKEND [NAME...]`.
 
-It prints a line for each test. Its ranks are forked, since importing torch for each would take an hour.
+It prints a line for each test. Ranks are forked, since importing torch for each would take an hour.
 """
 
 import multiprocessing

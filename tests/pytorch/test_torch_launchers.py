@@ -1,5 +1,5 @@
-"""The ways in which people start PyTorch. torchrun's store listens on every interface, so it runs on
-test hosts."""
+"""The ways in which people start PyTorch. torchrun's store listens on every interface, so it runs
+on test hosts."""
 
 import sys
 
@@ -21,7 +21,7 @@ print(caught.value)
 
 
 def torchrun(workers, *arguments, nodes=1, env=None):
-    """mpirun starts each node's torchrun, so the workers also inherit variables that are not theirs."""
+    """mpirun starts each node's torchrun, so workers inherit variables that are not theirs."""
     place = f"--nnodes {nodes} --node-rank $PMI_RANK --master-addr host1 --nproc-per-node {workers}"
     wrapper = ["sh", "-c", f'exec "$0" -m torch.distributed.run {place} "$@"']
     hosts, env = "+".join("1" * nodes), ON_HOSTS | (env or {})
@@ -91,5 +91,7 @@ def test_accelerate_under_torchrun():
 
 
 def test_lightnings_launcher(tmp_path):
-    job = mpirun(1, EXAMPLES / "with_lightning.py", hosts="1", cwd=tmp_path, deadline=300)
+    no_mpirun = ["env", "-u", "PMI_SIZE", "-u", "PMI_RANK", "-u", "PMI_FD"]
+    example = EXAMPLES / "with_lightning.py"
+    job = mpirun(1, example, hosts="1", wrapper=no_mpirun, cwd=tmp_path, deadline=300)
     assert "2 ranks agree" in succeeded(job)

@@ -137,8 +137,8 @@ def test_sizes_that_differ(how, raiser):
         WORLD.Barrier()
         graphs[RANK == 1].launch(stream)
     stream.synchronize()
-    if GPUS_ARE_OFF_NODE and RANK > 1 and raiser == "Free":  # its own kernel may have met no fault
-        with suppress(sdmacoll.MismatchError):
+    if GPUS_ARE_OFF_NODE and RANK > 1 and (how, raiser) == ("replayed", "Free"):
+        with suppress(sdmacoll.MismatchError):  # a replay has no header, and its data was right
             comm.Free()
         return
     with pytest.raises(sdmacoll.MismatchError) as caught:

@@ -1,5 +1,6 @@
 """Order on the GPU: after the array's stream, on the caller's, and in graphs."""
 
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from support.paths import only, set_up_gpu
 
 import sdmacoll
 from sdmacoll._core.shm.planner import HEADER_SLOTS
+from sdmacoll._gpu.context import this_gpu
 
 pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.gpu]
 comm = pytest.fixture(ready_comm, name="comm")
@@ -190,6 +192,45 @@ def test_a_blocking_stream_is_captured_after_an_array_of_the_null_one_was_droppe
     captured(stream, lambda: comm.Allgather(send, recv, stream=stream)).launch(stream)
     stream.synchronize()
     assert same(recv, gathered(values, 9, SIZE))
+
+
+def test_a_later_capture_may_call_on_a_forked_stream(comm):
+    total, stream, fork = zeros(9, "i4"), new_stream(), new_stream()
+    captured(stream, lambda: comm.Allreduce(MPI.IN_PLACE, total, stream=stream))
+
+    def forked():
+        fork.wait_event(stream.record())
+        comm.Allreduce(MPI.IN_PLACE, total, stream=fork)
+        stream.wait_event(fork.record())
+
+    graph = captured(stream, forked)
+    with stream:
+        total[:] = values(9, RANK)
+        graph.launch(stream)
+    stream.synchronize()
+    assert same(total, sum(data.values(9, rank) for rank in range(SIZE)))
+
+
+def test_a_capture_does_not_keep_the_callers_arrays(comm):
+    array, stream = zeros(COUNT, "i4"), new_stream()
+    before = sys.getrefcount(array)
+    captured(stream, lambda: comm.Bcast(array, stream=stream))
+    comm.Barrier()
+    assert sys.getrefcount(array) == before
+
+
+def test_calls_that_run_ahead_share_their_private_copies(comm):
+    array, stream, heap = values(COUNT * SIZE, RANK), new_stream(), this_gpu().heap
+    with stream:
+        comm.Alltoall(MPI.IN_PLACE, array, stream=stream)
+        stream.synchronize()
+        before = heap.taken
+        with gate(stream):
+            for _ in range(9):
+                comm.Alltoall(MPI.IN_PLACE, array, stream=stream)
+            assert heap.taken - before < 2 * array.nbytes
+    stream.synchronize()
+    assert same(array, data.values(COUNT * SIZE, RANK))
 
 
 @both_routes

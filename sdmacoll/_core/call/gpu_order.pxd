@@ -8,7 +8,7 @@ from ..._gpu.marks cimport Mark, Marks
 @cython.final
 cdef class Order:
     cdef readonly bint is_callers
-    cdef readonly bint is_foreign  # an array's library may reuse its memory out of this order
+    cdef public bint is_foreign  # an array's library may reuse its memory out of this order
     cdef object callers            # keeps its handle valid
     cdef object timeout, gpu
     cdef u64 handle

@@ -4,6 +4,7 @@ cimport cython
 
 from ..._gpu.device cimport Visit
 
+from numbers import Integral
 from operator import index
 
 from ..._gpu.context import this_gpu
@@ -12,6 +13,10 @@ from ..runtime.wait import wait_until
 
 cdef enum:
     PER_THREAD_STREAM = 2  # the same handle means another stream in each thread
+
+# Unfinished requests on GPU arrays, of any communicator. The host has yet to start some of their
+# work, which a waiting kernel could hold up.
+gpu_requests = set()
 
 
 @cython.final
@@ -32,6 +37,15 @@ cdef class Order:
     def stream(self):
         return self.resolve()
 
+    @property
+    def ptr(self):
+        return self.handle
+
+    def orders_memory(self):
+        """Whether a block may be reused in this stream's order. A bare handle may be destroyed."""
+        return (self.is_callers and not isinstance(self.callers, Integral)
+                and self.handle != PER_THREAD_STREAM and not self.is_capturing())
+
     cdef u64 resolve(self) except? 0:
         if not self.has_handle:
             gpu = this_gpu()
@@ -45,9 +59,10 @@ cdef class Order:
         cdef int code, status = 0
         if self.captures < 0:
             device = this_gpu().device
-            visit = device.arrive()
-            code = device.runtime.native.stream_is_capturing(self.handle, &status)
-            device.depart(visit)
+            with nogil:  # the runtime may be locked until the watchdog ends a kernel
+                visit = device.arrive()
+                code = device.runtime.native.stream_is_capturing(self.handle, &status)
+                device.depart(visit)
             device.runtime.check(code, "asking whether a stream is being captured")
             self.captures = status != 0
         return self.captures
@@ -108,12 +123,16 @@ cdef class Sequence:
         if last is None or last.handle == stream != PER_THREAD_STREAM:
             return 0
         if self.device.runtime.stream_is_capturing(last.handle) if captured else self.is_busy():
+            if captured:  # the last call may have been in an earlier capture
+                self.device.runtime.event_record(self.events[captured], last.handle)
             self.device.runtime.stream_wait_event(stream, self.events[captured])
         return 0
 
     cdef int end(self, Order order, bint captured) except -1:
-        with nogil:
-            code = self.device.runtime.native.event_record(self.events[captured], order.handle)
+        cdef int code = 0
+        if not captured:
+            with nogil:
+                code = self.device.runtime.native.event_record(self.events[captured], order.handle)
         self.last[captured] = order
         return self.device.runtime.check(code, "recording an event")
 

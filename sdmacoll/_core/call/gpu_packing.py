@@ -28,7 +28,7 @@ _MOST_AXES = 64
 def pack_view(
     view: GpuView, order: Order, reads: bool, writes: bool
 ) -> tuple[GpuView, list[GpuCopy]]:
-    packed = private_view(view.shape, view.dtype)
+    packed = private_view(view.shape, view.dtype, order)
     axes = [*zip(view.shape, view.strides, strict=True), (view.itemsize, 1)]
     return packed, _pack(packed, view, [(0, view.ctypes.data, axes)], order, reads, writes)
 
@@ -50,12 +50,12 @@ def pack_elements(
             address = view.ctypes.data + offset + start
             pieces.append((position, address, [(count, element.extent), *axes]))
             position += count * element.size
-    packed = private_view([position], _BYTE)
+    packed = private_view([position], _BYTE, order)
     return packed, _pack(packed, view, pieces, order, reads, writes)
 
 
 def duplicate(owner: Any, address: int, nbytes: int, order: Order) -> GpuView:
-    copy = private_view([nbytes], _BYTE)
+    copy = private_view([nbytes], _BYTE, order)
     _pack(copy, owner, [(0, address, [(nbytes, 1)])], order, reads=True, writes=False)
     return copy
 
@@ -75,7 +75,7 @@ def to_gpu(data: NDArray[Any], order: Order, reads: bool) -> tuple[GpuView, Call
     """A GPU copy of host bytes, and the function that copies it back."""
     if data.nbytes:
         order.refuse_capture("it has a host array, which a replay would not read again")
-    copy = private_view([data.nbytes], _BYTE)
+    copy, order.is_foreign = private_view([data.nbytes], _BYTE), True
     if reads:
         this_gpu().device.copy(copy.ctypes.data, data.ctypes.data, data.nbytes)
     return copy, partial(_copy_now, data.ctypes.data, copy.ctypes.data, data.nbytes, (data, copy))
@@ -97,8 +97,9 @@ def _pack(
     if reads:
         for copy in copies(packs=True):
             copy.enqueue(order.stream)
-    with gpu.current():
-        gpu.hold(order.stream, owners)
+    if order.is_foreign or not order.orders_memory():
+        with gpu.current():
+            gpu.hold(order.stream, owners)
     return copies(packs=False) if writes else []
 
 

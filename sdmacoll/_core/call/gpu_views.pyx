@@ -125,9 +125,11 @@ def widened(view, role, order):
     return GpuView(view.nbytes, np.uint8, whole, offset)
 
 
-def private_view(shape, dtype):
-    """Fresh memory, which peers can map. Keep it until the GPU is done with it."""
-    block = this_gpu().allocate(math.prod(shape) * dtype.itemsize)
+def private_view(shape, dtype, order=None):
+    """Fresh memory, which peers can map. Keep it until the GPU is done with it, unless `order`
+    orders memory and only its stream uses it."""
+    stream = order if order is not None and order.orders_memory() else None
+    block = this_gpu().allocate(math.prod(shape) * dtype.itemsize, stream)
     interface = {"version": 3, "shape": tuple(shape), "data": (block.address, False)}
     return view_of(block, interface | {"typestr": f"|V{dtype.itemsize}"}).view(dtype, GpuView)
 

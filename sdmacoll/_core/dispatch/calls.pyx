@@ -28,6 +28,7 @@ from ..._base import lifecycle, log
 from ..._base.errors import Error, MismatchError
 from ..call import explain as words
 from ..call.arguments import ConversionError
+from ..call.gpu_order import gpu_requests
 from ..call.operation import Route as Routes
 from .passthrough.collectives import MpiStarter
 
@@ -84,6 +85,8 @@ cdef class CollectiveTask(Task):
             self.calls.last = None
         if self.calls.last_on_gpu is self:
             self.calls.last_on_gpu = None
+        if self.program is not None:
+            gpu_requests.discard(self)
         try:
             if self.error is not None or self.arguments.call.operation == MPI_REDUCTION:
                 pass
@@ -128,6 +131,15 @@ cdef class Calls:
         self.arguments = new_arguments(rank, size, Order(timeout), self.maps)
         self.arguments.applies_ops = True
         self.inner = new_arguments(rank, size, None)
+
+    def finish_on_gpu(self):
+        """Wait for the calls that are on streams, and for their headers."""
+        self.gpu.finish()
+        team, last = self.executor.team, self.last
+        if (last is not None and last.program is None and last.arguments.call.memory_type != ON_HOST
+                and team.refusal is None and not team.closed):
+            self.finish_queue(last)
+        self.gpu.finish()
 
     def set_timeout(self, seconds):
         self.timeout = (<Order>self.arguments.recv.order).timeout = seconds
@@ -234,7 +246,8 @@ cdef class Calls:
 
     cdef int perform_on_stream(self, comm, Operation operation, sendbuf, recvbuf, int root,
                                stream, op, counts) except -1:
-        cdef Arguments arguments = self.fresh_arguments(Order(self.timeout, stream))
+        cdef Order order = Order(self.timeout, stream)
+        cdef Arguments arguments = self.fresh_arguments(order)
         self.begin()
         try:
             arguments.read(operation, sendbuf, recvbuf, root, op, counts)
@@ -253,13 +266,16 @@ cdef class Calls:
                 return self.run_on_host(arguments)
             if self.last_on_gpu is not None:  # they share the staging
                 self.finish_queue(self.last_on_gpu)
-            route = self.gpu.put_on_stream(arguments, self.sequence + 1)
-            self.count_on_gpu(route)
+            program = self.gpu.prepare_for_stream(arguments, self.sequence + 1)
             drop_buffers(arguments)
             # Its header still goes out, so that a peer in another call hears of it.
-            detach(self.enqueue(arguments, None, True))
+            detach(header := self.enqueue(arguments, None, True))
+            if gpu_requests and not order.is_capturing():
+                self.finish_queue(header)  # a peer may need one of those before it comes
+            self.gpu.put_on_stream(program, order)
+            self.count_on_gpu(program.route)
             if self.is_logged:
-                self.write_log(arguments, self.sequence, route)
+                self.write_log(arguments, self.sequence, program.route)
             return 0
         except BaseException as error:
             self.give_up(error, arguments)
@@ -405,6 +421,7 @@ cdef class Calls:
             if program is not None:
                 open_request(task, WORTH_A_THREAD)
                 self.last_on_gpu = task
+                gpu_requests.add(task)
             else:
                 open_request(task, max(arguments.call.total, arguments.call.largest)
                              * (arguments.call.memory_type == ON_HOST))

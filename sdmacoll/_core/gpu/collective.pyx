@@ -4,7 +4,6 @@ cimport cython
 from libcpp.vector cimport vector
 
 from ..._gpu.copies cimport GpuCopy
-from ..._gpu.device cimport Visit
 from ..._gpu.marks cimport Mark
 from ..._gpu.native cimport Channel, Status, kChannelKinds, kMostOperands
 from ..call.fingerprint cimport digest_counts, kind_of
@@ -76,31 +75,40 @@ cdef class GpuCollectives:
         cdef Program program = self.write(arguments, call_number, not nonblocking)
         program.owners = program.owners, arguments.send.owner, arguments.recv.owner
         program.header.yields, program.event = True, self.context.gpu.take_event()
-        cdef Visit visit = self.device.arrive()
+        with nogil:
+            visit = self.device.arrive()
         try:
             self.watch.sequence.begin(order, False)
             if nonblocking:  # now, as later calls will put their work on the same stream
                 self.device.runtime.event_record(program.event, program.stream)
                 program.stream, program.follows_event = self.side.resolve(), True
         finally:
-            self.device.depart(visit)
+            with nogil:
+                self.device.depart(visit)
         return program
 
-    cdef Route put_on_stream(self, Arguments arguments, u64 call_number) except *:
-        """The caller's arrays are held only if their library could reuse them too soon."""
+    cdef Program prepare_for_stream(self, Arguments arguments, u64 call_number):
+        """It owns only what could otherwise be reused before it has run."""
         cdef Order order = arguments.recv.order
+        cdef Program program = self.write(arguments, call_number, order.is_capturing())
+        cdef bint has_private = (
+            arguments.send.is_private or arguments.recv.is_private or any(program.owners))
+        if order.is_foreign or (has_private and not order.orders_memory()):
+            program.owners = self, program.owners, arguments.send.owner, arguments.recv.owner
+        else:
+            program.owners = None if order.is_capturing() else self
+        return program
+
+    cdef int put_on_stream(self, Program program, Order order) except -1:
         cdef bint captured = order.is_capturing()
-        cdef Program program = self.write(arguments, call_number, captured)
         cdef Mark mark = None
-        held = self, program.owners
-        if captured or order.is_foreign or arguments.send.is_private or arguments.recv.is_private:
-            held = held, arguments.send.owner, arguments.recv.owner
         if captured:
             self.watch.exposed[:] = [True]
         elif program.copies.empty():
             mark = self.watch.sequence.marks.take()
             program.header.mark = <u64*>mark.word.for_kernels
-        cdef Visit visit = self.device.arrive()
+        with nogil:
+            visit = self.device.arrive()
         try:
             self.watch.sequence.begin(order, captured)
             with nogil:
@@ -110,12 +118,13 @@ cdef class GpuCollectives:
                 self.watch.check()
             self.watch.sequence.end(order, captured)
             if mark is None:
-                self.watch.sequence.hold(order, held)
+                self.watch.sequence.hold(order, program.owners)
             else:
-                self.watch.sequence.keep(order, mark, held)
+                self.watch.sequence.keep(order, mark, program.owners)
         finally:
-            self.device.depart(visit)
-        return program.route
+            with nogil:
+                self.device.depart(visit)
+        return 0
 
     cdef u64 direct_place(self, Arguments arguments, bint may_wait) except? 0:
         """The place of the receive buffer, or 0 if peers cannot write there. They map a new arena
@@ -139,10 +148,12 @@ cdef class GpuCollectives:
         cdef u64 place = self.direct_place(arguments, may_wait)
         cdef GpuCopy unpacking
         cdef size_t index
+        cdef Order order = arguments.recv.order
         kept = None
         lowering.schedule.begin(call)
         if lowering.schedule.kept_bytes:
-            kept = self.context.gpu.allocate(lowering.schedule.kept_bytes)
+            kept = self.context.gpu.allocate(
+                lowering.schedule.kept_bytes, order if order.orders_memory() else None)
             lowering.areas[<int>KEPT] = kept.address
         lowering.areas[<int>INPUT] = arguments.send.address
         lowering.areas[<int>OUTPUT], lowering.may_grant = arguments.recv.address, place != 0
@@ -155,7 +166,7 @@ cdef class GpuCollectives:
                     lowering.contacts[peer].grant - arguments.recv.address)
         program.route = EAGER if not lowering.has_long else PUSH if place else STAGED
         program.device, program.watch, program.kernel = self.device, self.watch, self.kernel
-        program.stream = (<Order>arguments.recv.order).resolve()
+        program.stream = order.resolve()
         program.owners = kept, arguments.recv.copies
         for unpacking in arguments.recv.copies or ():
             program.copies.push_back(unpacking.copy)

@@ -45,7 +45,7 @@ cdef class Lowering:
     cdef Sizes sizes
     cdef bint has_sdma
     cdef u64 areas[4]
-    cdef bint may_grant
+    cdef bint may_grant, has_heard_machine
     cdef bint has_long  # the call has a message that is not short
     cdef vector[Op] ops
     cdef vector[int] peers
@@ -60,6 +60,7 @@ cdef class Lowering:
     cdef void meet(self, int peer) noexcept nogil
     cdef void add_handshake(self, u8 kind, int peer) noexcept nogil
     cdef void take_handshake(self, u32 channel) noexcept nogil
+    cdef void hear_machine(self) noexcept nogil
     cdef void lower_round(self) noexcept nogil
     cdef void cut(self, const Move* move) noexcept nogil
     cdef bint is_written_here(self, const Piece* piece) noexcept nogil

@@ -56,7 +56,7 @@ cdef class Lowering:
             self.tallies[peer * kChannelKinds + kBySdma].landed = 0
         self.ops.clear()
         self.peers.clear()
-        self.has_long = False
+        self.has_long = self.has_heard_machine = False
         for index in range(self.schedule.starts[self.schedule.machine],
                            self.schedule.starts[self.schedule.machine + 1]):
             self.meet(self.schedule.members[index])
@@ -93,6 +93,16 @@ cdef class Lowering:
         if not self.contacts[peer].is_taken:
             self.contacts[peer].is_taken = True
             self.add_handshake(kTake, peer)
+
+    cdef void hear_machine(self) noexcept nogil:
+        """Before a write to a grant. If any rank disagrees or stays away, receivers give up, and may
+        reuse their buffers."""
+        cdef int index
+        for index in range(self.schedule.starts[self.schedule.machine],
+                           self.schedule.starts[self.schedule.machine + 1]):
+            if self.schedule.members[index] != self.schedule.call.rank:
+                self.take_handshake(self.schedule.members[index] * kChannelKinds)
+        self.has_heard_machine, self.next_flags = True, kJoins
 
     cdef void lower_round(self) noexcept nogil:
         cdef const Move* move
@@ -172,8 +182,8 @@ cdef class Lowering:
             if piece.is_done or (is_early and self.is_written_here(piece)):
                 continue
             piece.is_done = True
-            if piece.landing != kNoLanding:
-                self.take_handshake(piece.channel)
+            if piece.landing != kNoLanding and not self.has_heard_machine:
+                self.hear_machine()
             if piece.channel % kChannelKinds == kByStores:
                 self.emit(kClaim, piece.channel, 0, piece.landing, 0)
                 by_stores.push_back(piece)

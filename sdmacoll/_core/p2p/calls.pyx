@@ -25,7 +25,7 @@ from .task cimport Counts, MessageTask
 from mpi4py import MPI
 
 from ..._base.errors import Error, MpiValueError, TimeoutError
-from ..call.gpu_order import Order
+from ..call.gpu_order import Order, gpu_requests
 
 cnp.import_array()
 
@@ -149,6 +149,8 @@ cdef class PointToPoint:
             task.is_send = role == SENDING
             self.finish_preparing(task)
             open_request(task, <u64>WORTH_A_THREAD if task.event else task.message.nbytes)
+            if task.buffer.on_gpu:
+                gpu_requests.add(task)
             self.submit(task)
             return hand_over(task)
         finally:

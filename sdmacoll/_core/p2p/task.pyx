@@ -23,6 +23,7 @@ from ..._base import lifecycle, log
 from ..._base.errors import MismatchError, PeerLostError, TruncationError
 from ..._gpu.context import this_gpu
 from ..call import explain as words
+from ..call.gpu_order import gpu_requests
 from ..call.operation import Route
 from ..runtime.executor import NO_ANSWER
 from ..runtime.losses import among_collectives
@@ -157,6 +158,8 @@ cdef class MessageTask(Task):
                 if self.counts.is_logged:
                     write_log(self)
         finally:
+            if self.buffer.on_gpu:
+                gpu_requests.discard(self)
             self.let_go()
         return 0
 

@@ -176,6 +176,20 @@ def test_a_future_knows_its_device_and_is_set_on_the_side_stream(cuda, group):
     assert torch.equal(tensor, total(4))
 
 
+def test_a_coalesced_work_orders_every_stream_that_waits(cuda, group):
+    group._start_coalescing("cuda")
+    tensors = [late(cuda, turn) for turn in range(2)]
+    for tensor in tensors:
+        dist.all_reduce(tensor, group=group, async_op=True)
+    work = group._end_coalescing("cuda")
+    work.wait()
+    with torch.cuda.stream(waiter := Stream()):
+        work.wait()
+    waiter.synchronize()
+    assert all(map(torch.equal, tensors, map(total, range(2))))
+    assert not cuda.recorded
+
+
 def test_wait_blocks_for_a_timeout_and_raises_what_the_gpu_reports(cuda, group):
     work = dist.all_reduce(late(cuda, 5), group=group, async_op=True)
     with pytest.raises(sdmacoll.TimeoutError, match="all_reduce is waiting"):
