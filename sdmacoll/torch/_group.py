@@ -98,10 +98,12 @@ class Group(dist.ProcessGroup):
         return work
 
     def monitored_barrier(
-        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+        self, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
     ) -> None:
         """Every rank's TimeoutError names all the ranks that have not come."""
         usual = timedelta(seconds=self.comm._options.timeout or 0)
+        if isinstance(timeout, float):  # which torch takes for seconds
+            timeout = timedelta(seconds=timeout)
         self.set_timeout(usual if timeout is None else timeout)
         try:
             self._run(operations.barrier, False, [])

@@ -5,7 +5,7 @@ import re
 import sys
 
 import pytest
-from support.launch import JOBS, mpirun, run, succeeded
+from support.launch import JOBS, ROOT, mpirun, run, succeeded
 
 pytestmark = pytest.mark.full
 
@@ -52,3 +52,12 @@ def test_a_rank_that_raises_ends_the_others_backward_pass():
     process = mpirun(2, JOBS / "torch_endings.py", deadline=120)
     assert process.returncode
     assert re.search(r"PeerLostError.*all_reduce.*rank 1 .*a bad batch", process.stdout)
+
+
+@pytest.mark.matrix
+def test_torchs_own_tests_pass_but_for_those_that_the_manual_names():
+    command = [sys.executable, JOBS / "torchs_own_tests.py", "sdmacoll"]
+    output, page = succeeded(run(command, deadline=900)), (ROOT / "docs" / "pytorch.md").read_text()
+    failed = set(re.findall(r"^(test_\w+) failed$", output, re.M))
+    assert failed == set(re.findall(r"`(test_\w+)`", page))
+    assert f" {len(re.findall(r'^test_.* passed$', output, re.M))} of the " in page
