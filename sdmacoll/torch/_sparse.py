@@ -25,6 +25,5 @@ def all_reduce_sparse(tensor: Tensor, op: ReduceOp, size: int, gather: Gather) -
     for entries in (own.indices().T, own.values()):
         wholes.append(entries.new_empty(sum(counts), *entries.shape[1:]))
         gather(list(wholes[-1].split(counts)), entries)
-    total = torch.sparse_coo_tensor(wholes[0].T, wholes[1], own.shape, check_invariants=False)
-    with torch.no_grad():
-        tensor.copy_(total.coalesce())
+    with torch.no_grad(), torch.sparse.check_sparse_tensor_invariants(False):
+        tensor.copy_(torch.sparse_coo_tensor(wholes[0].T, wholes[1], own.shape).coalesce())

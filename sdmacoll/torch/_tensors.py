@@ -43,7 +43,7 @@ def op_of(op: ReduceOp, tensor: torch.Tensor) -> tuple[Any, Any]:
     ours = _BY_NUMBER.get(number, (None, None))[tensor.dtype is torch.bool]
     if ours is None or tensor.dtype not in _NUMBERS:
         raise TypeError(f"{op.op} is not supported for {tensor.dtype}")
-    return ours, op.factor if number == _PREMUL_SUM else None
+    return ours, op.__getstate__()[1] if number == _PREMUL_SUM else None
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:

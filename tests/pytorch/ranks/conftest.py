@@ -7,6 +7,9 @@ import torch.distributed as dist
 import sdmacoll.torch
 
 torch.set_num_threads(1)
+if not hasattr(dist, "all_gather_single"):  # before torch 2.13
+    dist.all_gather_single = dist.all_gather_into_tensor
+    dist.reduce_scatter_single = dist.reduce_scatter_tensor
 
 
 @pytest.fixture(scope="module")

@@ -106,8 +106,8 @@ def test_ops_and_dtypes(group):
     for dtype in floats:
         for op, expected in [
             (ReduceOp.AVG, total / SIZE),
-            (ReduceOp.PREMUL_SUM(0.25), total / 4),
-            (ReduceOp.PREMUL_SUM(torch.tensor([2.0])), total * 2),
+            (dist._make_nccl_premul_sum(0.25), total / 4),
+            (dist._make_nccl_premul_sum(torch.tensor([2.0])), total * 2),
         ]:
             dist.all_reduce(out := data(RANK).to(dtype), op, group)
             same(out, expected.to(dtype))
@@ -137,7 +137,7 @@ def test_peers_write_straight_into_empty_tensors(group):
     dist.all_gather_single(out, data(RANK, columns=10_001).bfloat16(), group)
     same(out.float(), torch.cat([data(rank, columns=10_001) for rank in RANKS]))
     assert not other.any()
-    assert group._comm._connected().calls.routes()["push"] == group.stats()["shm"]
+    assert group.comm._connected().calls.routes()["push"] == group.stats()["shm"]
     address = out.data_ptr()
     del out
     assert sdmacoll.torch.empty(other.shape, dtype=other.dtype).data_ptr() == address
@@ -202,6 +202,7 @@ def test_messages(group):
     dist.barrier(group)
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 13), reason="it takes an argument that is newer")
 def test_subgroups_in_any_rank_order(world, carried):
     for members in ([LAST], [LAST, 0], list(RANKS[1:])):
         group = dist.new_group(members, sort_ranks=False)
@@ -224,7 +225,13 @@ def test_bad_input_is_named_and_leaves_the_group_usable(group):
         (TypeError, "AVG is not .* torch.bool", dist.all_reduce, good.bool(), ReduceOp.AVG),
         (TypeError, "SUM is not .*float8_e5m2", dist.all_reduce, good.to(torch.float8_e5m2)),
         (TypeError, "all_reduce: .*BAND", dist.all_reduce, good, ReduceOp.BAND),
-        (TypeError, "PREMUL_SUM .*int32", dist.all_reduce, good.int(), ReduceOp.PREMUL_SUM(0.5)),
+        (
+            TypeError,
+            "PREMUL_SUM .*int32",
+            dist.all_reduce,
+            good.int(),
+            dist._make_nccl_premul_sum(0.5),
+        ),
         (TypeError, "float32 and torch.int32", dist.all_gather_single, wide, good.int()),
         (ValueError, "15 elements, but needs 15 for", dist.all_gather_single, good, good),
         (ValueError, "list has 1 items", dist.all_gather, [good], good),

@@ -134,6 +134,7 @@ def test_disagreement_is_named_as_torch_names_the_call(world, how):
         group.barrier()
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 13), reason="it takes an argument that is newer")
 def test_timeouts_are_honoured(world):
     patient, group = dist.new_group(), dist.new_group(timeout=timedelta(seconds=1.5))
     if RANK == 0:
