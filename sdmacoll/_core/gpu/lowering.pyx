@@ -95,8 +95,8 @@ cdef class Lowering:
             self.add_handshake(kTake, peer)
 
     cdef void hear_machine(self) noexcept nogil:
-        """Before a write to a grant. If any rank disagrees or stays away, receivers give up, and may
-        reuse their buffers."""
+        """Before a write to a grant. If any rank disagrees or stays away, receivers give up, and
+        may reuse their buffers."""
         cdef int index
         for index in range(self.schedule.starts[self.schedule.machine],
                            self.schedule.starts[self.schedule.machine + 1]):
