@@ -141,6 +141,61 @@ def test_no_deadlock_race_or_misplaced_byte(transport, size):
     assert set(routes) == ROUTES[transport] or (size == 1 and set(routes) <= ROUTES[transport])
 
 
+def tree_abilities(transport, size, is_oversubscribed=False):
+    more = {"has_tree": True, "is_oversubscribed": is_oversubscribed}
+    return TRANSPORTS[transport](size).abilities | more
+
+
+@pytest.mark.parametrize("size", [2, 3, 4, 7, 17])
+@pytest.mark.parametrize(("transport", "is_oversubscribed"), [("shm", False), ("staged", True)])
+def test_calls_on_the_tree_among_all_others(transport, is_oversubscribed, size):
+    abilities = tree_abilities(transport, size, is_oversubscribed)
+    checker = Checker(abilities, size)
+    checker.run(program(abilities, size))
+    assert len(checker.releases) > 5
+
+
+@pytest.mark.parametrize(
+    "size",
+    [16, pytest.param(61, marks=pytest.mark.full), pytest.param(192, marks=pytest.mark.full)],
+)
+def test_each_plan_on_the_tree(size):
+    long, mapped = size * (32 << 10) + 8, {"send": True, "recv": True}
+    calls, routes = zip(
+        (call_of(Operation.BARRIER, [0] * size), Route.EAGER),
+        (allreduce(size, 8, in_place=True), Route.EAGER),
+        (reduce(size, 4000, 5), Route.EAGER),
+        (allreduce(size, 8000, **mapped), Route.EAGER),
+        (bcast(size, 9000, 0), Route.STAGED),
+        (allreduce(size, 8200), Route.STAGED),
+        (bcast(size, long, size - 1), Route.STAGED),
+        (allreduce(size, long, in_place=True), Route.STAGED),
+        (reduce(size, 9000, 3), Route.STAGED),
+        (allreduce(size, long, may_split=True), Route.SPLIT),
+        (bcast(size, long, 1, mapped=True), Route.PULL),
+        (reduce(size, long, 2, **mapped), Route.PULL),
+        (allreduce(size, 0), Route.EAGER),
+        strict=True,
+    )
+    checker = Checker(tree_abilities("shm", size, is_oversubscribed=size == 61), size)
+    assert checker.run(calls) == list(routes)
+    assert not checker.signals
+
+
+@pytest.mark.parametrize(
+    "call", [allreduce(4, 8000), allreduce(4, LONG), bcast(4, LONG, 0), bcast(4, LONG, 0, True)]
+)
+def test_the_checker_finds_a_missing_barrier(call):
+    def without_last_barrier(rank, plan):
+        for step in plan["steps"]:
+            step["pieces"] -= (
+                step["kind"] >= model.ARRIVE and plan["steps"][0]["kind"] != model.POST
+            )
+
+    with pytest.raises(Flaw, match=r"race|out of bounds|misplaced"):
+        Checker(tree_abilities("shm", 4), 4, without_last_barrier).run([call])
+
+
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_long_reductions_of_ordinary_arrays_take_the_route_that_the_root_chose(size):
     calls, routes = [], []

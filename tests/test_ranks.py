@@ -114,6 +114,18 @@ def test_suite(suite, ranks, mpi, paths, keywords):
     suite(ranks, "-k", keywords, mpi=mpi, env={"SUITE_PATHS": paths})
 
 
+@pytest.mark.parametrize(
+    ("ranks", "keywords"),
+    [
+        pytest.param(5, "not shortcut", marks=matrix),  # which a call on the tree does not take
+        pytest.param(3, "not shortcut", marks=full),
+        pytest.param(4, f"{DATA} or {SUMS} or test_tree", id="4-brief"),
+    ],
+)
+def test_suite_on_a_combining_tree(suite, ranks, keywords):
+    suite(ranks, "-k", keywords, env={"SUITE_PATHS": "shm", "SUITE_TREE": "1"})
+
+
 @pytest.mark.parametrize(("ranks", "engine", "paths", "keywords"), SIMULATED_JOBS)
 def test_suite_on_the_simulated_gpu(suite, gpu_job, ranks, engine, paths, keywords):
     env = simulated_gpu.environment() | gpu_job

@@ -78,7 +78,7 @@ class Connection:
         """Collective."""
         watch_finalize()
         ours = options.transport, (os.getpid(), cpu_mask()), MPI.Query_thread()
-        shared = boot.share([*ours, kernel_id(), secrets.randbits(62)])
+        shared = boot.share([*ours, kernel_id(), secrets.randbits(62) * (boot.rank == 0)])
         transports, cpus, thread_levels, kernels, (serial, *_) = zip(*shared, strict=True)
         for rank, transport in enumerate(transports):
             if transport != transports[0]:
@@ -93,6 +93,8 @@ class Connection:
             dict(cpus[rank] for rank in here), [cpus[rank][1] for rank in beside - set(here)]
         )
         set_own_core(not oversubscribed)
+        verdicts = boot.share(oversubscribed)  # plans depend on it, so a machine's ranks must agree
+        oversubscribed = any(verdicts[rank] for rank in here)
         queues, machines = _join(boot, options, machines, oversubscribed)
         no_requests = _why_no_requests(thread_levels)
         return cls(options, p2p, queues, machines, serial, no_requests, log.is_wanted())

@@ -1,13 +1,17 @@
 """Set-up messages sent through MPI."""
 
 import json
+import zlib
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
+import numpy as np
 from mpi4py import MPI
 
+from . import lifecycle
 from .blocking import Wait, call_blocking
 from .bootstrap import RECORD_BYTES, Bootstrap, Machines, grouped
 
@@ -35,6 +39,16 @@ def machines_of(comm: MPI.Intracomm) -> Machines:
     return grouped(lowest)
 
 
+def compressed(records: list[bytes]) -> bytes:
+    return zlib.compress(array("I", map(len, records)).tobytes() + b"".join(records))
+
+
+def _expanded(message: memoryview, count: int) -> list[bytes]:
+    data = zlib.decompressobj().decompress(message)
+    ends = accumulate(array("I", data[: 4 * count]), initial=4 * count)
+    return [data[start:end] for start, end in pairwise(ends)]
+
+
 class MpiBootstrap(Bootstrap):
     """`comm` is private, and `wait` completes each MPI request."""
 
@@ -45,21 +59,31 @@ class MpiBootstrap(Bootstrap):
         self._wait = wait
 
     def share(self, value: Any) -> list[Any]:
-        record = json.dumps(value).encode().ljust(RECORD_BYTES)
-        assert len(record) == RECORD_BYTES
-        records = bytearray(self.size * RECORD_BYTES)
-        self._wait(self.comm.Iallgather(record, records))
-        return [
-            json.loads(records[start : start + RECORD_BYTES])
-            for start in range(0, len(records), RECORD_BYTES)
-        ]
+        return list(map(json.loads, self._gather(json.dumps(value).encode(), RECORD_BYTES)))
 
     def share_bytes(self, data: bytes) -> list[bytes]:
-        lengths = self.share(len(data))
-        room = max(lengths)
-        records = bytearray(self.size * room)
-        self._wait(self.comm.Iallgather(data.ljust(room), records))
-        return [bytes(records[rank * room : rank * room + n]) for rank, n in enumerate(lengths)]
+        return self._gather(data, max(self.share(len(data))))
+
+    def _gather(self, record: bytes, longest: int) -> list[bytes]:
+        """Bruck's allgather, compressed: the ranks' records are nearly the same, so a large job
+        receives a few bytes for each."""
+        assert len(record) <= longest
+        records = [record]  # of this rank and the next ones
+        while (have := len(records)) < self.size:
+            count = min(have, self.size - have)
+            room = np.empty(2 * count * (longest + 8) + 64, np.uint8)
+            requests = (
+                self.comm.Irecv(room, (self.rank + have) % self.size),
+                self.comm.Isend(compressed(records[:count]), (self.rank - have) % self.size),
+            )
+            try:
+                for request in requests:
+                    self._wait(request)
+            except BaseException:
+                lifecycle.keep(requests)
+                raise
+            records += _expanded(room.data, count)
+        return records[self.size - self.rank :] + records[: self.size - self.rank]
 
     def blocking(self, action: Callable[[MPI.Intracomm], T]) -> T:
         """Make blocking MPI calls on the communicator, and wait for them as for a request."""

@@ -23,7 +23,7 @@ cdef extern from "sdmacoll/plan.h" namespace "sdmacoll" nogil:
     bool holds(const Condition& condition) noexcept
 
     cdef enum:
-        kPut, kGet, kSignal, kWait, kQuiet, kPost, kAwait, kReduce, kStore
+        kPut, kGet, kSignal, kWait, kQuiet, kPost, kAwait, kReduce, kStore, kArrive, kDepart
         kSend, kRecv, kStage, kWindow
         kNoSignal, kData, kCredit, kSignals
         kOwnEngine

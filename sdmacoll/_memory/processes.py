@@ -6,6 +6,7 @@ import socket
 from dataclasses import dataclass
 
 from .._base.bootstrap import Bootstrap
+from .._base.topology import Place, own_place
 from .arenas import Arenas, own_heap
 from .handover import hand_over
 
@@ -19,6 +20,7 @@ class Process:
     pid: int  # in our namespace, or 0 if it has none there
     heap: Arenas | None  # None if it shares no memory with us
     host: str = HOST
+    place: Place = ()
 
 
 @dataclass
@@ -45,13 +47,14 @@ def name_processes(boot: Bootstrap) -> list[Process]:
 def meet_processes(boot: Bootstrap) -> list[Process]:
     """Collective: the process of each rank."""
 
-    def introduce() -> str:
-        _known.setdefault(_OWN_NAME, Process(_OWN_NAME, os.getpid(), own_heap()))
-        return _OWN_NAME
+    def introduce() -> tuple[str, Place]:
+        _known.setdefault(_OWN_NAME, Process(_OWN_NAME, os.getpid(), own_heap(), HOST, own_place()))
+        return _OWN_NAME, own_place()
 
-    names = boot.attempt("create a memory file", introduce)
+    names, places = zip(*boot.attempt("create a memory file", introduce), strict=True)
     if any(boot.share(not _known.keys() >= set(names))):
         known = {rank for rank, name in enumerate(names) if name in _known}
         for rank, (file, pid) in hand_over(boot, lambda: own_heap().file, known).items():
-            _known.setdefault(names[rank], Process(names[rank], pid, Arenas(file)))
+            process = Process(names[rank], pid, Arenas(file), HOST, tuple(places[rank]))
+            _known.setdefault(names[rank], process)
     return [_known[name] for name in names]

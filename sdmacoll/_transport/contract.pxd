@@ -10,6 +10,9 @@ cdef struct Abilities:
     bint pull         # receivers can read peers' memory, so one staged copy serves them all
     bint any_memory   # it reaches peers' ordinary memory too, not only what they have mapped
     bint queued       # steps take effect later, in order only as ring.h describes
+    # A communicator's executor sets these.
+    bint has_tree     # it has a combining tree
+    bint is_oversubscribed
 
 
 cdef enum Progress:

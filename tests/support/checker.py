@@ -17,6 +17,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise
 from operator import itemgetter
 
 import numpy as np
@@ -28,7 +29,7 @@ from sdmacoll._core.shm.preview import Preview
 
 from .planned_calls import REDUCED, Personalized, Reduction
 
-PUT, GET, SIGNAL, WAIT, QUIET, POST, AWAIT, REDUCE, STORE = range(9)
+PUT, GET, SIGNAL, WAIT, QUIET, POST, AWAIT, REDUCE, STORE, ARRIVE, DEPART = range(11)
 SEND, RECV, STAGE = range(3)
 NO_SIGNAL, DATA, CREDIT = -1, 0, 1
 
@@ -72,12 +73,15 @@ class Memory:
         return span
 
     def read(self, start, end, event, known):
-        """Returns the origin of the bytes, if one write put them all there."""
+        """Returns the origin of the bytes, if they all have one."""
         found = self.writes[self.last_writes(start, end, known)]
         self.reads.append((start, end, event))
-        if len(found) == 1 and found[0][0] <= start and end <= found[0][1]:
-            return advanced(found[0][3], start - found[0][0])
-        return None
+        if not found or start < found[0][0] or found[-1][1] < end:
+            return None
+        for before, after in pairwise(found):
+            if before[1] != after[0] or advanced(before[3], after[0] - before[0]) != after[3]:
+                return None
+        return advanced(found[0][3], start - found[0][0])
 
     def write(self, start, end, event, known, origin):
         if start == end:
@@ -105,7 +109,7 @@ class Rank:
         self.known = np.zeros(size, int)
         self.in_flight = defaultdict(list)  # peer: events on that queue that we have not waited for
         self.consumed = defaultdict(int)  # (peer, signal): count
-        self.unchecked = 0
+        self.unchecked = self.barriers = 0
         self.source = None  # the memory that it sends from, and where it starts in that
         self.operands = []  # of the reduction that it is making: origin, memory, start and end
         self.stored = False  # whether that reduction has all its operands
@@ -126,6 +130,8 @@ class Checker:
         self.headers = {}  # (rank, sequence): (clock, offer)
         self.planners = {}  # (rank, sequence): its Preview
         self.routes = defaultdict(set)  # sequence: the routes that ranks chose
+        self.barriers = defaultdict(list)  # number: the clocks of those that have arrived
+        self.releases = {}  # number: the clock of the last, as it let the others go
         self.events = 0
 
     @without_collector()
@@ -168,15 +174,27 @@ class Checker:
             me.stage.size = planner.staging_bytes()
             self.fill_buffers(rank, sequence, call)
             offer = planner.offer(call.send_mapped[rank], call.recv_mapped[rank])
+            on_tree = planner.tree_handshake(offer)
             if isinstance(call, Reduction) and rank == call.root and not call.may_split:
                 offer &= ~REACHABLE
-            handshake, me.unchecked = planner.handshake(offer, me.unchecked)
             seen = {rank: offer}
-            yield from self.execute(rank, sequence, call, handshake, seen)
-            body, route = planner.body(seen)
+            handshake, me.unchecked = planner.handshake(offer, me.unchecked)
+            if on_tree:
+                yield from self.execute(rank, sequence, call, on_tree, seen)
+                del handshake["steps"][0]  # it has posted
+            if on_tree and self.is_unanimous(sequence, call):
+                body, route = planner.tree_body(offer & seen[call.root])
+            else:
+                yield from self.execute(rank, sequence, call, handshake, seen)
+                body, route = planner.body(seen)
             self.routes[sequence].add(Route(route))
             yield from self.execute(rank, sequence, call, body, seen)
             self.check_result(rank, sequence, call)
+
+    def is_unanimous(self, sequence, call):
+        """Once all have posted."""
+        offers = {self.headers[rank, sequence][1] & ~REACHABLE for rank in range(self.size)}
+        return len(offers) == 1 or not isinstance(call, Reduction)
 
     def overwrite(self, rank, memory, start, end, origin=None):
         memory.write(start, end, self.event(rank), self.ranks[rank].known, origin)
@@ -211,13 +229,19 @@ class Checker:
     def execute(self, rank, sequence, call, plan, seen):
         """Yields a description of each wait that cannot end yet."""
         self.sabotage(rank, plan)
-        me = self.ranks[rank]
+        me, skips = self.ranks[rank], False
         for turn in range(plan["rounds"]):
             for step in plan["steps"]:
                 piece, kind, peer = turn - step["first"], step["kind"], step["peer"]
-                if not 0 <= piece < step["pieces"]:
+                if not 0 <= piece < step["pieces"] or (skips and kind != DEPART):
                     continue
-                if kind == POST:
+                if kind == ARRIVE:
+                    is_last = self.arrive(rank, sequence, seen)
+                    skips = not (is_last and self.is_unanimous(sequence, call))
+                elif kind == DEPART:
+                    yield from self.depart(rank, sequence, is_last, seen)
+                    skips = False
+                elif kind == POST:
                     self.post(rank, sequence, call, step["bytes"], seen[rank])
                 elif kind == AWAIT:
                     while (peer, sequence) not in self.headers:
@@ -239,6 +263,29 @@ class Checker:
                     self.local_reduce(rank, sequence, call, plan, step, piece, seen)
                 else:
                     self.issue(rank, sequence, call, plan, step, piece, seen)
+
+    def arrive(self, rank, sequence, seen):
+        me = self.ranks[rank]
+        me.barriers += 1
+        self.event(rank)
+        (clocks := self.barriers[me.barriers]).append(me.known.copy())
+        if len(clocks) == self.size:
+            self.learn_all(rank, sequence, np.max(clocks, axis=0), seen)
+        return len(clocks) == self.size
+
+    def depart(self, rank, sequence, is_last, seen):
+        me = self.ranks[rank]
+        if is_last:
+            self.releases[me.barriers] = me.known.copy()
+        while me.barriers not in self.releases:
+            yield f"barrier {me.barriers}"
+        self.learn_all(rank, sequence, self.releases[me.barriers], seen)
+
+    def learn_all(self, rank, sequence, known, seen):
+        np.maximum(self.ranks[rank].known, known, out=self.ranks[rank].known)
+        self.event(rank)
+        if len(seen) < self.size:
+            seen.update({peer: self.headers[peer, sequence][1] for peer in range(self.size)})
 
     def post(self, rank, sequence, call, inline, offer):
         """A slot has the header at byte 0, and the inline block from byte 1."""

@@ -9,6 +9,7 @@ from mpi4py import MPI
 
 import sdmacoll
 from sdmacoll._base.mpi_bootstrap import MpiBootstrap
+from sdmacoll._core.shm import groups
 from sdmacoll._transport.net import ucx
 from sdmacoll._transport.sdma.transport import packets_executed
 from sdmacoll._ucx.library import NoUcxError
@@ -23,6 +24,7 @@ GPUS_ARE_OFF_NODE = PATHS == ["gpu-hosts"]
 PATHS = ["gpu"] if GPUS_ARE_OFF_NODE else PATHS
 NETWORK = os.environ.get("SDMACOLL_NETWORK", "ucx")
 NETWORK_PATHS = ("ucx", "mpi", "hosts", *["gpu"] * GPUS_ARE_OFF_NODE)
+ON_TREE = "SUITE_TREE" in os.environ  # all communicators then are
 ENGINE = os.environ.get("SUITE_ENGINE")  # what a simulated job must end up with
 
 
@@ -34,6 +36,26 @@ def over_mpi():
         mock.patch.dict(os.environ, SDMACOLL_NETWORK="mpi"),
     ):
         yield
+
+
+def on_a_tree():
+    """Communicators that are made inside take a large machine's plans, with two L3 caches."""
+
+    def injected(places):
+        with mock.patch.object(groups, "FEWEST_RANKS", 2):
+            return _paths_to_root([(0, 0, rank % 2) for rank in range(len(places))])
+
+    return mock.patch.object(groups, "paths_to_root", injected)
+
+
+_paths_to_root = groups.paths_to_root
+if ON_TREE:
+    on_a_tree().start()
+
+
+def barriers_on_tree(comm):
+    executor = comm._connected().queues.collectives
+    return executor.barriers_on_tree() if comm._connected().path == "shm" else 0
 
 
 def without_ucx():
@@ -102,10 +124,13 @@ def takes_route(comm, route, sends=False, is_long=False):
     if ENGINE:  # launches count as they run, and the test's own must not
         xp.cuda.Device().synchronize()
     counted = simulated_gpu.counters() if ENGINE else {}
+    barriers = barriers_on_tree(comm)
     yield
     taken = [name for name, count in calls.routes().items() if count != before[name]]
     if calls.by_gpu > by_gpu:  # short messages go through slots, whatever the buffers
         assert taken == [route] or (taken == ["eager"] and not is_long)
+    elif barriers_on_tree(comm) > barriers:  # test_tree.py has its routes
+        assert len(taken) == 1
     elif comm._connected().path in ("ucx", "mpi"):  # its messages go whole, or are pushed
         assert taken in (["eager"], ["push"])
     else:

@@ -22,6 +22,10 @@ enum StepKind : u8 {
   // A reduction is a run of kReduce steps and then of kStore steps. The CPU makes it in one pass.
   kReduce,  // take the peer's `source` as the next operand
   kStore,   // write the result to the peer's `target`
+  // A barrier of all ranks. Steps between the two run only on the rank that arrives last. A
+  // transport stops at each, and leaves it to the executor.
+  kArrive,
+  kDepart,
 };
 
 enum Region : u8 { kSend, kRecv, kStage, kWindow, kRegions };

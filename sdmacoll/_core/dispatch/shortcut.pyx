@@ -26,6 +26,7 @@ from ..shm.executor cimport ShmExecutor
 from ..shm.personalized_plans cimport equal_blocks_out, implied_extents, personalized_offer
 from ..shm.planner cimport INLINE, make_offer
 from ..shm.reduction_plans cimport reduction_offer
+from ..shm.tree_plans cimport takes_tree
 
 from mpi4py import MPI
 
@@ -139,7 +140,7 @@ cdef inline bint run(Calls calls, ShmExecutor executor, Call* call, Span send, S
     global taken
     if (call.largest > executor.can.inline_bytes or calls.busy or calls.last is not None
             or calls.gpu is not None or calls.is_logged or executor.closing is not None
-            or executor.team.refusal is not None):
+            or executor.team.refusal is not None or takes_tree(call, &executor.can)):
         return False
     cdef u32 offer = offer_for(executor, call, send, recv)
     if not offer & INLINE:

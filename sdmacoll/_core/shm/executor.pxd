@@ -6,6 +6,7 @@ from ..._transport.contract cimport Abilities
 from ..call.arguments cimport Arguments
 from ..collective.fifo cimport CollectiveQueue, Outcome
 from .autotuning cimport Autotuner
+from .combining_tree cimport CombiningTree
 from .control_block cimport ControlBlock, Header, Places
 from .planner cimport Extents
 
@@ -13,6 +14,7 @@ from .planner cimport Extents
 @cython.final
 cdef class ShmExecutor(CollectiveQueue):
     cdef ControlBlock control
+    cdef CombiningTree tree  # or None
     cdef Abilities can  # for the current call
     cdef u32 unchecked
     cdef readonly Autotuner autotuner
@@ -20,6 +22,8 @@ cdef class ShmExecutor(CollectiveQueue):
     # The current call.
     cdef Plan handshake  # a kPost, then kAwaits
     cdef vector[Step] handshake_steps
+    cdef bint is_on_tree  # then `handshake` is only for ranks that turn out to differ
+    cdef u64 token
     cdef u32 awaited
     cdef u32 typed  # TYPED, if we or an awaited rank offer that
     cdef bint is_starting  # its body is planned, but waits for peers' signal handlers
@@ -33,6 +37,8 @@ cdef class ShmExecutor(CollectiveQueue):
     cdef inline void open_gathering(self, Arguments arguments) noexcept nogil
     cdef void open_reduction(self, Arguments arguments) noexcept nogil
     cdef void open_personalized(self, Arguments arguments) noexcept nogil
+    cdef bint bind_operands(self) noexcept nogil
+    cdef bint lacks_header(self) noexcept nogil
     cdef inline Outcome await_headers(self) noexcept nogil
     cdef inline bint meets_handler(self) noexcept nogil
     cdef inline void copy_inline_blocks(self) noexcept nogil

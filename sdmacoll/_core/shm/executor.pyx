@@ -28,9 +28,11 @@ from ..runtime.team cimport Presence, Team, part_bytes
 from ..runtime.timer cimport restart
 from ..runtime.wait cimport wait
 from .autotuning cimport DIRECT_STORES, STAGE_IT, STAGING_STORES
+from .combining_tree cimport tree_bytes
 from .control_block cimport (
     control_bytes, extents_after, header_of, inline_block, next_header, post, publish)
 from .disagreements cimport disagreement
+from .on_tree cimport advance_on_tree, begin_on_tree, meet_on_tree, open_on_tree
 from .personalized_plans cimport (
     equal_blocks_out, implied_extents, outgoing_bytes, personalized_offer, personalized_route,
     plan_eager_personalized, plan_personalized, plan_personalized_handshake, route_from, route_to,
@@ -40,6 +42,9 @@ from .planner cimport (
     plan_handshake, staging_bytes)
 from .reduction_plans cimport (
     REACHABLE, plan_reduction, plan_reduction_handshake, reduction_offer, reduction_route)
+from .tree_plans cimport takes_tree
+
+from . import groups
 
 
 @cython.final
@@ -47,7 +52,8 @@ cdef class ShmExecutor(CollectiveQueue):
     @staticmethod
     def part_bytes(Transport transport, int size):
         cdef Abilities* can = &transport.abilities
-        cdef u64 payload = control_bytes(can.inline_bytes, size) + staging_bytes(can, size)
+        cdef u64 payload = control_bytes(can.inline_bytes, size) + tree_bytes()
+        payload += staging_bytes(can, size)
         return part_bytes(size, kSignals, payload, sizeof(SharedLog))
 
     def __init__(self, machine, Transport transport, segment):
@@ -63,9 +69,17 @@ cdef class ShmExecutor(CollectiveQueue):
         self.handshake_steps.resize(self.team.size)
         self.offers.resize(self.team.size)
         self.handshake.steps = self.handshake_steps.data()
-        for peer in range(self.team.size):
-            self.team.links[peer].base[kStage] = (
-                self.team.payload_of(peer) + control_bytes(self.can.inline_bytes, self.team.size))
+        starts = [self.team.payload_of(peer) + control_bytes(self.can.inline_bytes, self.team.size)
+                  for peer in range(self.team.size)]
+        for peer, start in enumerate(starts):
+            self.team.links[peer].base[kStage] = start + tree_bytes()
+        if self.can.pull and (
+                paths := groups.paths_to_root([process.place for process in machine.processes])):
+            self.tree = CombiningTree(machine.rank, starts, paths[machine.rank])
+            self.can.has_tree, self.can.is_oversubscribed = True, machine.oversubscribed
+
+    def barriers_on_tree(self):
+        return 0 if self.tree is None else self.tree.number
 
     cdef int run(self, Arguments arguments) except -1:
         self.open(arguments)
@@ -94,7 +108,10 @@ cdef class ShmExecutor(CollectiveQueue):
         self.can.any_memory = self.team.transport.abilities.any_memory and not self.typed
         self.autotuner.route = self.autotuner.stores = NULL
         self.writes_to_peers = False
-        if goes_to_all(call.operation) or call.memory_type != ON_HOST:
+        self.is_on_tree = takes_tree(call, &self.can)
+        if self.is_on_tree:
+            open_on_tree(self, arguments)
+        elif goes_to_all(call.operation) or call.memory_type != ON_HOST:
             self.open_gathering(arguments)
         elif is_reduction(call.operation):
             self.open_reduction(arguments)
@@ -205,6 +222,14 @@ cdef class ShmExecutor(CollectiveQueue):
 
     cdef Outcome step(self, u64 most) noexcept nogil:
         cdef Outcome outcome
+        if self.phase == HANDSHAKE and self.is_on_tree:
+            if meet_on_tree(self) == WAITING:
+                return WAITING
+            if self.is_on_tree:
+                if (outcome := begin_on_tree(self)) != DONE or self.phase == IDLE:
+                    return outcome
+                self.is_starting = self.route != EAGER and self.route != STAGED
+                self.autotuner.start()
         if self.phase == HANDSHAKE:
             outcome = self.await_headers()
             if outcome != DONE:
@@ -281,7 +306,7 @@ cdef class ShmExecutor(CollectiveQueue):
         store_system(&presence.handlers_begun, presence.handlers_begun + 1)
         full_fence()  # either we see the last header, or its readers see this
         try:
-            if self.lacking():
+            if self.lacks_header():
                 PyErr_CheckSignals()
         except BaseException as error:
             self.team.fail(error)  # before those peers go on
@@ -290,6 +315,13 @@ cdef class ShmExecutor(CollectiveQueue):
             store_system(&presence.handlers_ended, presence.handlers_begun)
             ring_bell(&presence.bell)
         return 0
+
+    cdef bint lacks_header(self) noexcept nogil:
+        cdef const Step* step
+        for step in self.handshake.steps[:self.handshake.count]:
+            if load_system(&header_of(self.control, step.peer).sequence) < self.control.sequence:
+                return True
+        return False
 
     cdef inline bint meets_handler(self) noexcept nogil:
         """Whether a peer may be in a signal handler, which must not see its buffers change."""
@@ -346,7 +378,6 @@ cdef class ShmExecutor(CollectiveQueue):
     cdef Outcome begin_reduction(self) noexcept nogil:
         cdef const Call* call = self.call
         cdef Link* own = &self.team.links[call.rank]
-        cdef int peer
         self.route = reduction_route(self.common)
         rewind(self)
         if self.route == EAGER:
@@ -355,15 +386,23 @@ cdef class ShmExecutor(CollectiveQueue):
             return self.complete()
         self.phase = BODY
         plan_reduction(&self.plan, call, &self.can, self.route)
-        for peer in range(call.size if self.route != STAGED else 0):
-            if peer != call.rank and not (self.bind_region(peer, kSend) and (
-                    call.operation == REDUCE_SCATTER or not result_bytes(call, peer)
-                    or self.bind_region(peer, kRecv))):
-                return UNMAPPABLE
+        if self.route != STAGED and not self.bind_operands():
+            return UNMAPPABLE
         if self.can.queued:
             self.team.transport.register(own.base[kSend], call.total)
             self.team.transport.register(own.base[kRecv], result_bytes(call, call.rank))
         return DONE
+
+    cdef bint bind_operands(self) noexcept nogil:
+        """To the peers' buffers of a reduction."""
+        cdef const Call* call = self.call
+        cdef int peer
+        for peer in range(call.size):
+            if peer != call.rank and not (self.bind_region(peer, kSend) and (
+                    call.operation == REDUCE_SCATTER or not result_bytes(call, peer)
+                    or self.bind_region(peer, kRecv))):
+                return False
+        return True
 
     cdef bint counts_agree(self) noexcept nogil:
         cdef const Call* call = self.call
@@ -460,10 +499,10 @@ cdef class ShmExecutor(CollectiveQueue):
         return DONE
 
     cdef Outcome run_body(self) noexcept nogil:
-        cdef Progress progress = advance_plan(self)
+        cdef Progress progress = advance_on_tree(self) if self.is_on_tree else advance_plan(self)
         if progress != FINISHED:
             return WAITING if progress == BLOCKED else FAULT
-        if self.check_grants() != DONE:
+        if not (self.is_on_tree and self.route == EAGER) and self.check_grants() != DONE:
             return TAKEN_BACK
         if self.can.queued:
             self.team.transport.unregister()
@@ -493,12 +532,30 @@ cdef class ShmExecutor(CollectiveQueue):
         return disagreement(
             self.control, self.team.processes, <Arguments>self.arguments, &self.handshake, peer)
 
+    cdef object trouble(self):
+        """A rank in another call may never come to the tree."""
+        cdef Header* header
+        cdef int peer, culprit = -1
+        queues.hold(self)
+        for peer in range(self.team.size if self.is_on_tree and self.phase == HANDSHAKE else 0):
+            header = header_of(self.control, peer)
+            if (load_system(&header.sequence) == self.control.sequence
+                    and header.digest != self.control.digest):
+                culprit = peer
+                break
+        release(self)
+        if culprit >= 0 and self.team.refusal is None:
+            return self.mismatch_error(culprit)
+        return CollectiveQueue.trouble(self)
+
     cdef list lacking(self):
         cdef vector[int] ranks
         cdef const Step* step
         queues.hold(self)
         if self.is_starting:
             ranks.push_back(self.culprit)
+        elif self.is_on_tree and self.phase != IDLE:
+            self.tree.find_lacking(ranks)
         elif self.phase == BODY:
             self.find_lacking(ranks)
         elif self.phase == HANDSHAKE:

@@ -13,6 +13,8 @@ from .planner cimport (
     Extents, choose_route, make_offer, most_steps, plan_body, plan_handshake, staging_bytes)
 from .reduction_plans cimport (
     plan_reduction, plan_reduction_handshake, reduction_offer, reduction_route)
+from .tree_plans cimport (
+    is_worth_granting, plan_tree_body, plan_tree_handshake, takes_tree, tree_route)
 
 
 cdef class Preview:
@@ -48,6 +50,7 @@ cdef class Preview:
             return personalized_offer(call, &self.can, outgoing_bytes(call), send_mapped,
                                       recv_mapped)
         if is_reduction(call.operation):
+            send_mapped &= is_worth_granting(call, &self.can)
             return reduction_offer(call, &self.can, send_mapped, recv_mapped)
         return make_offer(call, &self.can, send_mapped, recv_mapped)
 
@@ -61,6 +64,17 @@ cdef class Preview:
         else:
             unchecked = plan_handshake(&self.plan, call, offer, unchecked)
         return self.export(), unchecked
+
+    def tree_handshake(self, u32 offer):
+        """None if the call does not take the tree."""
+        if not takes_tree(&self.call, &self.can):
+            return None
+        plan_tree_handshake(&self.plan, &self.call, &self.can, offer)
+        return self.export()
+
+    def tree_body(self, u32 common):
+        plan_tree_body(&self.plan, &self.call, &self.can, common)
+        return self.export(), tree_route(&self.call, common)
 
     def extents(self, Preview peer, u32 offer):
         """What a personalized call learns from the header in which `peer` made that offer."""

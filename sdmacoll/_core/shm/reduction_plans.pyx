@@ -6,31 +6,10 @@ the result reduces it. A larger one is cut into slices, and each is reduced by t
 it.
 """
 
-from ..._base.lines cimport CACHE_LINE
 from ..._base.native cimport (
-    Step, kCredit, kData, kGet, kNoSignal, kPut, kQuiet, kRecv, kReduce, kSend, kSignal, kStage,
-    kStore, kWait, u64, u8)
-from ..runtime.steps cimport add, add_copy, begin, pieces_of, refills, repeat, repeat_copy
+    kCredit, kData, kGet, kNoSignal, kPut, kQuiet, kRecv, kSend, kSignal, kStage, kWait)
+from ..runtime.steps cimport add, begin, pieces_of, refills, repeat, repeat_copy
 from .patterns cimport fill_partition, neighbour, partition_chunk, plan_headers, quiet_all
-
-
-cdef enum:
-    FEW_RANKS = 3  # up to here, a root reduces all sooner than it could deal out slices and collect
-
-
-cdef struct Slice:
-    u64 offset
-    u64 nbytes
-
-
-cdef inline Slice slice_of(const Call* call, Route route, int rank) noexcept nogil:
-    if call.operation == REDUCE_SCATTER:
-        return Slice(call.offsets[rank], call.counts[rank])
-    if route == EAGER or (call.operation == REDUCE and route == STAGED and call.size <= FEW_RANKS):
-        return Slice(0, result_bytes(call, rank))
-    cdef u64 each = ((call.total - 1) // (call.size * <u64>CACHE_LINE) + 1) * CACHE_LINE
-    cdef u64 offset = min(rank * each, call.total)
-    return Slice(offset, min(each, call.total - offset))
 
 
 cdef inline bint gets_slice(const Call* call, int rank, int owner) noexcept nogil:
@@ -39,14 +18,6 @@ cdef inline bint gets_slice(const Call* call, int rank, int owner) noexcept nogi
 
 cdef inline u64 result_offset(const Call* call, Slice part) noexcept nogil:
     return 0 if call.operation == REDUCE_SCATTER else part.offset
-
-
-cdef inline Step* operand(Plan* plan, int rank, u8 region, u64 offset, u64 nbytes) noexcept nogil:
-    return add_copy(plan, kReduce, rank, region, offset, 0, 0, nbytes)
-
-
-cdef inline Step* store(Plan* plan, int rank, u8 region, u64 offset, u64 nbytes) noexcept nogil:
-    return add_copy(plan, kStore, rank, 0, 0, region, offset, nbytes)
 
 
 cdef u32 plan_reduction_handshake(
@@ -62,13 +33,16 @@ cdef void plan_reduction(
     plan.reduction = call.reduction
     if route == STAGED:
         plan_staged(plan, call, can)
-    elif route == SPLIT:
-        plan_split(plan, call, can)
+        return
+    if route == SPLIT:
+        reduce_through_kernel(plan, call, can)
     else:
-        plan_direct(plan, call, route)
+        reduce_directly(plan, call, route)
+    if route != EAGER:
+        await_owners(plan, call, route)
 
 
-cdef inline void plan_direct(Plan* plan, const Call* call, Route route) noexcept nogil:
+cdef void reduce_directly(Plan* plan, const Call* call, Route route) noexcept nogil:
     """One pass, from the ranks' headers or send buffers into the receive buffers."""
     cdef Slice own = slice_of(call, route, call.rank)
     cdef bint aside = shifts_in_place(call)
@@ -85,8 +59,6 @@ cdef inline void plan_direct(Plan* plan, const Call* call, Route route) noexcept
             rank = neighbour(call, distance)
             if gets_slice(call, rank, call.rank):
                 store(plan, rank, kRecv, result_offset(call, own), own.nbytes)
-    if route != EAGER:
-        await_owners(plan, call, route)
 
 
 cdef inline void await_owners(Plan* plan, const Call* call, Route route) noexcept nogil:
@@ -99,7 +71,7 @@ cdef inline void await_owners(Plan* plan, const Call* call, Route route) noexcep
             add(plan, kWait, neighbour(call, distance), kData).first = plan.rounds - 1
 
 
-cdef void plan_split(Plan* plan, const Call* call, const Abilities* can) noexcept nogil:
+cdef void reduce_through_kernel(Plan* plan, const Call* call, const Abilities* can) noexcept nogil:
     """Get a piece of our slice from each peer, reduce, and put the result. The staging is only our
     own scratch space here, so it stays in our cache and no rank waits until the end."""
     cdef Slice own = slice_of(call, SPLIT, call.rank)
@@ -123,7 +95,6 @@ cdef void plan_split(Plan* plan, const Call* call, const Abilities* can) noexcep
             if gets_slice(call, rank, call.rank):
                 repeat_copy(plan, add_copy(
                     plan, kPut, rank, region, place, kRecv, own.offset, own.nbytes), 0)
-    await_owners(plan, call, SPLIT)
 
 
 cdef void plan_staged(Plan* plan, const Call* call, const Abilities* can) noexcept nogil:

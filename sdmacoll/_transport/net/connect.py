@@ -75,7 +75,7 @@ def connect(
 
 def fresh_ids(boot: Bootstrap) -> Iterator[int]:
     """Collective. Each set-up needs its own, since one that fails uses up more on some ranks."""
-    return itertools.count(boot.share(secrets.randbits(62))[0])
+    return itertools.count(boot.share(secrets.randbits(62) * (boot.rank == 0))[0])
 
 
 def share_window(boot: Bootstrap, transport: NetTransport) -> None:

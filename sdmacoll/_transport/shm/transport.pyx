@@ -8,8 +8,8 @@ from libcpp.vector cimport vector
 from posix.uio cimport iovec
 
 from ..._base.native cimport (
-    Cursor, Link, Plan, Step, Transfer, kGet, kNoSignal, kPut, kReduce, kWait, load_system,
-    ring_bell, runs_in, store_system, transfer_of, try_wait, u64)
+    Cursor, Link, Plan, Step, Transfer, kArrive, kGet, kNoSignal, kPut, kReduce, kWait,
+    load_system, ring_bell, runs_in, store_system, transfer_of, try_wait, u64)
 from ..contract cimport BLOCKED, FAULTED, FINISHED, Progress, Transport
 from ..reducing cimport local_reduce
 from .copy cimport copy_bytes, fan_out, streams
@@ -118,6 +118,9 @@ cdef class ShmTransport(Transport):
                         return FAULTED
                 elif step.kind == kReduce:
                     done = local_reduce(plan, step, cursor.round, self.links, self.rank)
+                elif step.kind >= kArrive:
+                    cursor.needed_from = self.rank
+                    return BLOCKED
                 else:
                     self.signal(step)
                 cursor.index += done
