@@ -18,9 +18,7 @@ def main(ranks: int) -> None:
     calls = [("Barrier", 0, call_of(Operation.BARRIER, [0] * ranks))]
     calls += [("Allreduce", nbytes, allreduce(ranks, nbytes)) for nbytes in SIZES]
     calls += [("Bcast", nbytes, bcast(ranks, nbytes, 0)) for nbytes in SIZES[::3] + SIZES[-1:]]
-    print(
-        "| Call | Remote lines, flat | On the tree | µs, flat | On the tree | Binomial tree | Ring |"
-    )
+    print("| Call | Remote lines, flat | Ours | µs, flat | Ours | Binomial tree | Ring |")
     print("|---|---|---|---|---|---|---|")
     for name, nbytes, call in calls:
         models = [Model(regular(ranks), has_tree) for has_tree in (False, True)]

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from itertools import takewhile
 from pathlib import Path
 
 CPUS = Path("/sys/devices/system/cpu")
@@ -16,7 +17,8 @@ def own_place() -> Place:
         places = [_place_of(CPUS / f"cpu{cpu}") for cpu in os.sched_getaffinity(0)]
     except (OSError, ValueError):
         return ()
-    return tuple(os.path.commonprefix(places))
+    levels = map(set, zip(*places, strict=False))
+    return tuple(level.pop() for level in takewhile(lambda level: len(level) == 1, levels))
 
 
 def _place_of(cpu: Path) -> list[int]:

@@ -103,10 +103,9 @@ def test_a_rank_that_runs_ahead_in_another_call_is_named(comm):
 
 
 def test_a_timeout_names_only_the_rank_that_has_not_come(comm):
-    comm._set_timeout(0.3 if RANK == 0 else 60)
+    comm._set_timeout(0.3)
     if RANK < SIZE - 1:
-        with pytest.raises((sdmacoll.TimeoutError, sdmacoll.PeerLostError)) as caught:
+        with pytest.raises(sdmacoll.TimeoutError, match=f"waiting for rank {SIZE - 1} ") as caught:
             comm.Allreduce(MPI.IN_PLACE, np.zeros(3000))
-        assert RANK or str(caught.value).count("(pid") == 1
-        assert f"waiting for rank {SIZE - 1} " in str(caught.value)
+        assert str(caught.value).count("(pid") == 1
     WORLD.Barrier()

@@ -1,6 +1,7 @@
 # The executor's steps for a call that takes the combining tree.
 
-from ..._base.native cimport Condition, holds, kArrive, kAwait, kDepart, kReduce, kSend, u64
+from ..._base.native cimport (
+    Condition, Cursor, holds, kArrive, kAwait, kDepart, kReduce, kSend, u64)
 from ..._transport.contract cimport BLOCKED, Progress
 from ..call.arguments cimport Arguments
 from ..call.fingerprint cimport mix
@@ -26,26 +27,27 @@ cdef inline void bind_inline_blocks(ShmExecutor executor) noexcept nogil:
 
 cdef inline Progress advance_on_tree(ShmExecutor executor) noexcept nogil:
     """Take the plan through its barriers. `cursor.partial` marks the last rank to arrive."""
+    cdef Cursor* cursor = &executor.cursor
     cdef Progress progress
-    while (progress := executor.team.transport.advance(&executor.plan, &executor.cursor)) == BLOCKED:
-        if executor.plan.steps[executor.cursor.index].kind == kArrive:
-            executor.cursor.partial = executor.tree.arrive(executor.token)
-            executor.cursor.index += 1
-            if executor.plan.steps[executor.cursor.index].kind == kDepart:
+    while (progress := executor.team.transport.advance(&executor.plan, cursor)) == BLOCKED:
+        if executor.plan.steps[cursor.index].kind == kArrive:
+            cursor.partial = executor.tree.arrive(executor.token)
+            cursor.index += 1
+            if executor.plan.steps[cursor.index].kind == kDepart:
                 continue
-            if executor.cursor.partial and executor.tree.is_unanimous(executor.token, executor.tree.total):
+            if cursor.partial and executor.tree.is_unanimous(executor.token, executor.tree.total):
                 bind_inline_blocks(executor)
                 continue
-            while executor.plan.steps[executor.cursor.index].kind != kDepart:
-                executor.cursor.index += 1
-        if executor.cursor.partial:
+            while executor.plan.steps[cursor.index].kind != kDepart:
+                cursor.index += 1
+        if cursor.partial:
             executor.tree.let_go()
-            executor.cursor.partial = False
+            cursor.partial = False
         executor.need = Condition(&executor.tree.release.number, executor.tree.number)
         if not holds(executor.need):
             executor.bell = executor.tree.bell
             return BLOCKED
-        executor.cursor.index += 1
+        cursor.index += 1
     return progress
 
 
@@ -57,12 +59,13 @@ cdef inline void open_on_tree(ShmExecutor executor, Arguments arguments) noexcep
     if reduces:
         executor.offer = reduction_offer(call, &executor.can, places.send != 0, places.recv != 0)
     else:
-        executor.offer = make_offer(call, &executor.can, places.send != 0, places.recv != 0) | executor.typed
+        executor.offer = make_offer(call, &executor.can, places.send != 0, places.recv != 0)
+        executor.offer |= executor.typed
     places = executor.granted(arguments, places)
     plan_tree_handshake(&executor.plan, call, &executor.can, executor.offer)
     rewind(executor)
     executor.token = mix(call.signature, executor.offer * reduces)
-    if call.signature != arguments.wanted:  # so that it differs from every other
+    if call.signature != arguments.wanted and not reduces:  # then it must read the root's
         executor.token = mix(executor.token, call.rank + 1)
     if (executor.offer & REACHABLE and call.rank == call.root
             and not executor.autotuner.takes_second_route(call)):

@@ -96,8 +96,8 @@ cdef void plan_staged_reduction(Plan* plan, const Call* call, const Abilities* c
         peer = neighbour(call, distance)
         part = slice_of(call, STAGED, peer)
         if part.nbytes:
-            repeat_copy(plan, add_copy(
-                plan, kPut, call.rank, kSend, part.offset, kStage, peer * partition, part.nbytes), 0)
+            repeat_copy(plan, add_copy(plan, kPut, call.rank, kSend, part.offset, kStage,
+                                       peer * partition, part.nbytes), 0)
     for peer in range(call.size if own.nbytes else 0):
         repeat_copy(plan, operand(plan, peer, kSend, own.offset, own.nbytes) if peer == call.rank
                     else operand(plan, peer, kStage, own_partition, own.nbytes), 1)
