@@ -19,19 +19,13 @@ from support.endpoints import (
     connected,
     context,
     data,
+    default_context,
     until,
 )
 
 from sdmacoll import ucx
 
 SIZES = [0, 1, 8, 8191, 8192, 8193, LARGE]
-
-
-@pytest.fixture
-def default_context(monkeypatch):
-    monkeypatch.setenv("SDMACOLL_UCX_NET_DEVICES", "lo")
-    yield
-    ucx.reset()
 
 
 @pytest.mark.parametrize("mode", [*MODES, "thread-polling"])
@@ -213,7 +207,7 @@ async def test_the_thread_moves_data_while_the_loop_is_blocked():
             sending.send(None)
 
 
-@pytest.mark.usefixtures("default_context")
+@default_context()
 def test_the_default_context_serves_one_loop_after_another(monkeypatch):
     monkeypatch.setenv("SDMACOLL_UCX_MAX_RNDV_RAILS", "1")
     assert ucx.get_config()["MAX_RNDV_RAILS"] == "1"

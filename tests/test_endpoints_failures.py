@@ -92,7 +92,7 @@ async def test_a_killed_peer(mode):
         )
         await asyncio.sleep(0.01)
         server.kill()
-        assert [type(error) for error in await waits] == [ConnectionResetError] * 4
+        assert [isinstance(error, ConnectionResetError) for error in await waits] == [True] * 4
         assert endpoint.closed
         with pytest.raises(ConnectionResetError, match=f"{HOST} port"):
             await endpoint.send(b"x")
@@ -224,7 +224,7 @@ async def test_ending_a_connection_wakes_its_waiters(how):
         for _ in range(2):
             await near.close() if how == "close" else near.abort()
         kinds = [ConnectionAbortedError, ConnectionAbortedError, ConnectionResetError]
-        assert [type(error) for error in await waits] == kinds
+        assert list(map(isinstance, await waits, kinds)) == [True] * 3
 
 
 @asynchronous

@@ -19,7 +19,9 @@ def python(*arguments, env=None):
     return succeeded(run([sys.executable, *arguments], env=LOOPBACK | (env or {})))
 
 
-@pytest.mark.parametrize("names", ["forked,before_mpi", "crowd", pytest.param("churn", marks=full)])
+@pytest.mark.parametrize(
+    "names", ["forked,before_mpi", "crowd", "flood", pytest.param("churn", marks=full)]
+)
 def test_scenario(names):
     assert python(SCENARIOS, *names.split(",")).endswith("passed\n")
 
@@ -76,7 +78,19 @@ async def test_ucxx_as_the_peer(listener, settings):
 
 
 @full
-def test_failures_and_remote_memory_over_tcp():
-    files = [f"tests/test_endpoints_{name}.py" for name in ("failures", "remote_memory")]
+@pytest.mark.parametrize(
+    "settings", [TCP, NEWER | {"UCX_MM_ERROR_HANDLING": "y"}], ids=["tcp", "shm"]
+)
+@asynchronous
+async def test_ucxx_by_address_and_under_flow_control(settings):
+    env, job = LOOPBACK | settings, JOBS / "endpoint_ucxx_backlog.py"
+    async with started(UCXX_PYTHON, job, env=env) as server:
+        address = (await server.stdout.readline()).split()[-1].decode()
+        assert "checked" in succeeded(run([sys.executable, job, address], env=env))
+
+
+@full
+def test_failures_remote_memory_and_flow_control_over_tcp():
+    files = [f"tests/test_endpoints_{name}.py" for name in ("failures", "remote_memory", "flow")]
     options = ["-q", "-p", "no:cacheprovider", "-k", "not thread and not polling"]
     assert " passed" in python("-m", "pytest", *files, *options, env=TCP)

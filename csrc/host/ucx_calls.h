@@ -20,6 +20,7 @@ using Status = int8_t;
 #define SDMACOLL_UCX_CONSTANTS(X) \
   X(UCS_OK, 0) X(UCS_INPROGRESS, 1) X(UCS_ERR_NO_MEMORY, -4) X(UCS_ERR_INVALID_PARAM, -5) \
   X(UCS_ERR_MESSAGE_TRUNCATED, -9) X(UCS_ERR_BUSY, -15) X(UCS_ERR_CANCELED, -16) \
+  X(UCS_ERR_ENDPOINT_TIMEOUT, -80) \
   X(UCS_ERR_LAST, -100) X(UCS_THREAD_MODE_SERIALIZED, 1) X(UCS_CONFIG_PRINT_CONFIG, 1) \
   X(UCP_FEATURE_TAG, 1) X(UCP_FEATURE_RMA, 2) X(UCP_FEATURE_AMO32, 4) X(UCP_FEATURE_AMO64, 8) \
   X(UCP_FEATURE_WAKEUP, 16) X(UCP_FEATURE_STREAM, 32) X(UCP_FEATURE_AM, 64) \
@@ -155,6 +156,7 @@ struct TagInfo {
   X(ucp_cleanup, void, void*) \
   X(ucp_worker_create, Status, void*, const WorkerParams*, void**) \
   X(ucp_worker_destroy, void, void*) \
+  X(ucp_worker_print_info, void, void*, FILE*) \
   X(ucp_worker_get_address, Status, void*, void**, size_t*) \
   X(ucp_worker_release_address, void, void*, void*) \
   X(ucp_worker_progress, unsigned, void*) \

@@ -14,7 +14,8 @@ cdef extern from "ucx_calls.h" namespace "sdmacoll::ucx" nogil:
 
     enum:
         kApiMajor, kApiMinor, UCS_OK, UCS_INPROGRESS, UCS_ERR_NO_MEMORY, UCS_ERR_INVALID_PARAM
-        UCS_ERR_MESSAGE_TRUNCATED, UCS_ERR_BUSY, UCS_ERR_CANCELED, UCS_ERR_LAST
+        UCS_ERR_MESSAGE_TRUNCATED, UCS_ERR_BUSY, UCS_ERR_CANCELED, UCS_ERR_ENDPOINT_TIMEOUT
+        UCS_ERR_LAST
         UCS_THREAD_MODE_SERIALIZED, UCS_CONFIG_PRINT_CONFIG, UCP_FEATURE_TAG, UCP_FEATURE_RMA
         UCP_FEATURE_AMO32, UCP_FEATURE_AMO64, UCP_FEATURE_WAKEUP, UCP_FEATURE_STREAM
         UCP_FEATURE_AM
@@ -107,6 +108,7 @@ cdef extern from "ucx_calls.h" namespace "sdmacoll::ucx" nogil:
         void ucp_cleanup(void*)
         Status ucp_worker_create(void*, const WorkerParams*, void**)
         void ucp_worker_destroy(void*)
+        void ucp_worker_print_info(void*, FILE*)
         Status ucp_worker_get_address(void*, void**, size_t*)
         void ucp_worker_release_address(void*, void*)
         unsigned ucp_worker_progress(void*)
@@ -135,6 +137,7 @@ cdef extern from "ucx_calls.h" namespace "sdmacoll::ucx" nogil:
         void* ucp_atomic_op_nbx(
             void*, int, const void*, size_t, uint64_t, void*, const RequestParams*)
         void* ucp_tag_send_nbx(void*, const void*, size_t, uint64_t, const RequestParams*)
+        void* ucp_tag_send_sync_nbx(void*, const void*, size_t, uint64_t, const RequestParams*)
         void* ucp_tag_probe_nb(void*, uint64_t, uint64_t, int, TagInfo*)
         void* ucp_tag_msg_recv_nbx(void*, void*, size_t, void*, const RequestParams*)
         void* ucp_stream_send_nbx(void*, const void*, size_t, const RequestParams*)

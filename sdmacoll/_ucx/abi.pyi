@@ -1,6 +1,7 @@
 CANCELED: int
 TOO_LONG: int
 BUSY: int
+PEER_SILENT: int
 FEATURES: dict[str, int]
 ATOMICS: dict[str, int]
 

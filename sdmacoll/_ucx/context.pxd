@@ -1,4 +1,14 @@
+from libc.stdio cimport FILE
+
 from .abi cimport Calls
+
+
+cdef class Printout:
+    cdef FILE* file
+    cdef char* start
+    cdef size_t length
+
+    cdef str finish(self)
 
 
 cdef class Context:

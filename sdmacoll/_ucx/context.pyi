@@ -7,6 +7,8 @@ class Context:
     config: dict[str, str]
     def __init__(self, features: Iterable[str], overrides: dict[str, str]) -> None:
         """`features` are keys of `abi.FEATURES`."""
+    def info(self) -> str:
+        """UCX's own description of the context."""
     def transports(self) -> list[str]:
         """Such as "tcp/eth0" and "posix/memory"."""
     def memory_types(self) -> list[str]: ...

@@ -1,6 +1,6 @@
 """UCX's configuration, contexts and registered memory."""
 
-from libc.stdio cimport FILE, fclose
+from libc.stdio cimport fclose
 from libc.stdlib cimport free
 from posix.stdio cimport open_memstream
 
@@ -20,10 +20,6 @@ cdef dict MEMORY_TYPES = {
 
 cdef class Printout:
     """Collects what UCX prints to `file`."""
-
-    cdef FILE* file
-    cdef char* start
-    cdef size_t length
 
     def __cinit__(self):
         self.file = open_memstream(&self.start, &self.length)
@@ -90,11 +86,14 @@ cdef class Context:
             raise ValueError("the UCX context is closed")
         return self.handle
 
-    def transports(self):
+    def info(self):
         cdef void* handle = self.opened()
         cdef Printout text = Printout()
         self.ucp.ucp_context_print_info(handle, text.file)
-        return re.findall(r"(?m)^#\s+resource .* (\S+/\S+)$", text.finish())
+        return text.finish()
+
+    def transports(self):
+        return re.findall(r"(?m)^#\s+resource .* (\S+/\S+)$", self.info())
 
     def memory_types(self):
         cdef abi.ContextAttr found

@@ -9,6 +9,10 @@ class RequestTable:
     def __init__(self, worker: Worker) -> None: ...
     def send(self, endpoint: Endpoint, data: memoryview, tag: int | None) -> Completion:
         """Without a tag, send on the stream."""
+    def send_with_receipt(self, endpoint: Endpoint, data: bytes, tag: int) -> Completion:
+        """It ends only once the peer has received the message."""
+    def probe(self, tag: int) -> int | None:
+        """The length of the next message, if one has arrived."""
     def receive(self, data: memoryview | None, tag: int) -> Completion:
         """A message that does not fit (none fits None) stays, and gives TOO_LONG and its length."""
     def discard(self, tag: int) -> None: ...

@@ -25,6 +25,7 @@ cdef extern from "<poll.h>" nogil:
 
 cdef enum Awaited:
     REQUEST, MESSAGE, FAILURE, CLIENT
+    RECEIPT  # a request that waits for the peer's program, so it is no transfer under way
 
 cdef enum:
     BURST = 64  # progress calls in a turn, so that a flood cannot hold up the event loop
@@ -172,6 +173,23 @@ cdef class RequestTable:
             outcome = self.ucp.ucp_tag_send_nbx(endpoint.handle, start, length, number, &kPlain)
         return self.enter(REQUEST, outcome, data, 0, length)
 
+    def send_with_receipt(self, Endpoint endpoint not None, bytes data not None, uint64_t tag):
+        cdef const char* start = data
+        cdef Py_ssize_t length = len(data)
+        if endpoint.handle == NULL:
+            return 0, abi.UCS_ERR_CANCELED, 0
+        self.worker.acquire()
+        cdef void* outcome = self.ucp.ucp_tag_send_sync_nbx(
+            endpoint.handle, start, length, tag, &kPlain)
+        return self.enter(RECEIPT, outcome, data, 0, length)
+
+    def probe(self, uint64_t tag):
+        cdef abi.TagInfo found
+        self.worker.acquire()
+        cdef void* seen = self.ucp.ucp_tag_probe_nb(self.worker.handle, tag, UINT64_MAX, 0, &found)
+        self.worker.lock.unlock()
+        return found.length if seen else None
+
     def receive(self, data, uint64_t tag):
         cdef Py_buffer view
         cdef void* start = NULL
@@ -231,7 +249,7 @@ cdef class RequestTable:
         self.worker.acquire()
         for index in range(self.waiting.size()):
             if self.waiting[index].request_id == request_id:
-                started = self.waiting[index].awaited == REQUEST
+                started = self.waiting[index].awaited in (REQUEST, RECEIPT)
                 withdrawn = abandon or not started
                 if withdrawn and started:
                     self.ucp.ucp_request_free(self.waiting[index].subject)

@@ -4,6 +4,10 @@ class Worker:
     def __init__(self, context: Context) -> None: ...
     def fileno(self) -> int:
         """The wake-up descriptor. The context needs the "wakeup" feature."""
+    def pointer(self) -> int:
+        """The ucp_worker_h, or 0 once it is closed."""
+    def info(self) -> str:
+        """UCX's own description of the worker."""
     def address(self) -> bytes: ...
     def connect(self, address: bytes, detects_failure: bool) -> Endpoint:
         """Connect to a worker. UCX offers atomics only where `detects_failure` is false."""
@@ -14,6 +18,8 @@ class Worker:
 
 class Endpoint:
     status: int
+    def pointer(self) -> int:
+        """The ucp_ep_h, or 0 once it is closed."""
 
 class Listener:
     port: int

@@ -2,6 +2,7 @@
 
 from . cimport abi
 from .abi cimport check, kPlain
+from .context cimport Printout
 
 import socket
 import struct
@@ -45,6 +46,16 @@ cdef class Worker:
         self.lock.unlock()
         check(status, "give a wake-up descriptor")
         return descriptor
+
+    def pointer(self):
+        return <size_t>self.handle
+
+    def info(self):
+        cdef Printout text = Printout()
+        self.acquire()
+        self.ucp.ucp_worker_print_info(self.handle, text.file)
+        self.lock.unlock()
+        return text.finish()
 
     def address(self):
         cdef void* packed = NULL
@@ -125,6 +136,9 @@ cdef class Endpoint:
         check(status, "make an endpoint")
         worker.dependants.add(self)
         return 0
+
+    def pointer(self):
+        return <size_t>self.handle
 
     cdef void* flush(self) noexcept nogil:
         return self.worker.ucp.ucp_ep_flush_nbx(self.handle, &kPlain)

@@ -51,6 +51,10 @@ class PendingRequest:
         self.waiter: asyncio.Future[None] | None = None
         self.then: Callable[[PendingRequest], None] | None = None
 
+    def ended(self) -> asyncio.Future[None]:
+        self.waiter = asyncio.get_running_loop().create_future()
+        return self.waiter
+
 
 class Driver:
     def __init__(self, options: dict[str, str], mode: str) -> None:
@@ -98,6 +102,20 @@ class Driver:
                 for callback in list(self.on_attach):
                     callback()
         return loop
+
+    def enter(self) -> None:
+        """Begin a call that works with or without a running loop."""
+        self.check_owner()
+        if asyncio._get_running_loop():
+            self.attach()
+
+    def progress(self) -> bool:
+        """Take a turn at a user's request."""
+        self.enter()
+        if self.closed:
+            return False
+        self.wake()  # a turn spoils the arming
+        return self.turn()
 
     def check_owner(self) -> None:
         self._check_process()
@@ -155,10 +173,12 @@ class Driver:
         if operation.request_id and self.requests.withdraw(operation.request_id, abandon):
             self._end(operation.request_id, abi.CANCELED, 0)
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """On the loop that is served, which need not be running just now."""
+        task = (self.loop or asyncio.get_running_loop()).create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
 
     def from_finalizer(self, action: Callable[[], None]) -> None:
         """A finalizer may run on any thread, and in the middle of anything."""

@@ -12,6 +12,7 @@ from ._connection import Connection
 from ._driver import Driver, PendingRequest
 from ._endpoint import Endpoint
 from ._silent import drop_silent_clients
+from .exceptions import UCXBusyError
 
 Handler = Callable[[Endpoint], object]
 
@@ -26,6 +27,7 @@ class Acceptor:
         ip: str,
         port: int,
         timeout: float,
+        max_unread: int,
         wrap: Callable[[Connection], Endpoint],
         handler: Handler,
     ) -> None:
@@ -34,12 +36,13 @@ class Acceptor:
         except abi.UcxError as error:
             if error.status == abi.BUSY:
                 message = f"port {port} is in use on {ip}; choose another, or 0 for any free one"
-                raise OSError(errno.EADDRINUSE, message) from None
+                raise UCXBusyError(errno.EADDRINUSE, message) from None
             raise OSError(
                 f"{error}. Is that this machine's address, and a port you may use?"
             ) from None
         self.ip, self.port, self.in_use = ip, self._listener.port, True
         self._driver, self._timeout, self._wrap, self._handler = driver, timeout, wrap, handler
+        self.active_clients, self._max_unread = 0, max_unread
         self._watch: PendingRequest | None = None
         self._timer: asyncio.TimerHandle | None = None
         driver.members.add(self)
@@ -57,7 +60,7 @@ class Acceptor:
                 self._accept()
 
     def _accept(self, _: PendingRequest | None = None) -> None:
-        while self.in_use and self._driver.loop:
+        while self.in_use and self._driver.loop and not self._driver.loop.is_closed():
             try:
                 endpoint = self._listener.accept()
             except abi.UcxError as error:
@@ -65,7 +68,9 @@ class Acceptor:
                 continue
             if endpoint:
                 peer = f"a client of port {self.port}"
-                self._driver.spawn(self._serve(Connection(self._driver, endpoint, peer)))
+                connection = Connection(self._driver, endpoint, peer, self._max_unread)
+                self.active_clients += 1
+                self._driver.spawn(self._serve(connection)).add_done_callback(self._served)
                 continue
             completion = self._driver.requests.watch_clients(self._listener)
             self._watch = self._driver.track(completion, self._accept)
@@ -87,6 +92,9 @@ class Acceptor:
             level = logging.INFO if ordinary else logging.ERROR
             _log.log(level, "the callback of %s failed", self, exc_info=True)
             connection.close()
+
+    def _served(self, _: object) -> None:
+        self.active_clients -= 1
 
     def _sweep_later(self) -> None:
         if self._timer:
@@ -131,6 +139,11 @@ class Listener:
     @property
     def port(self) -> int:
         return self._acceptor.port
+
+    @property
+    def active_clients(self) -> int:
+        """How many clients are being greeted, or have a callback that has not returned."""
+        return self._acceptor.active_clients
 
     @property
     def closed(self) -> bool:

@@ -81,7 +81,11 @@ class Regions:
         request = memoryview(bytearray(REQUEST.size))
         try:
             while True:
-                await self._inbox.exactly(tag, request, "a remote-memory request")
+                self._connection.standing_receives += 1
+                try:
+                    await self._inbox.exactly(tag, request, "a remote-memory request")
+                finally:
+                    self._connection.standing_receives -= 1
                 fields = REQUEST.unpack(request)
                 done = asyncio.get_running_loop().create_future()
                 self._serving = fields[1], done

@@ -8,12 +8,20 @@ import secrets
 import struct
 from typing import SupportsIndex
 
-Tag = SupportsIndex | str | bytes | None
+UserTag = SupportsIndex | str | bytes | None
 
 GREETING = struct.Struct("QQ")  # the tag that the sender receives on, and its digest
 
 _MARK, _SERIAL_BITS = 0x5D3AC0, 40
 _serials = itertools.count(secrets.randbits(_SERIAL_BITS))
+
+
+class Tag(int):
+    """A tag on the wire. Any integer does as well."""
+
+    @property
+    def value(self) -> int:
+        return int(self)
 
 
 def fresh() -> int:
@@ -36,18 +44,28 @@ def reserved(base: int, purpose: str) -> int:
     return digest(base, "sdmacoll", purpose)
 
 
-def on_wire(base: int, tag: Tag, force: bool) -> int:
-    if tag is None:
-        return base
-    if isinstance(tag, str | bytes) and not force:
-        return digest(base, tag)  # not through hash(), which differs between processes
+def shared(tag: object) -> int:
+    """A tag that is used as it is, by the whole context."""
     try:
         number = operator.index(tag)  # type: ignore[arg-type]
     except TypeError:
-        allowed = "an integer with force_tag" if force else "an integer, a string, bytes or None"
-        raise TypeError(f"tag must be {allowed}, not {tag!r}") from None
-    if not force:
-        return digest(base, hash(number))
+        raise TypeError(
+            f"with force_tag or on a context, tag must be an integer, not {tag!r}"
+        ) from None
     if not 0 <= number < 1 << 64:
-        raise ValueError(f"with force_tag, tag must be from 0 to 2**64 - 1, not {number}")
+        raise ValueError(
+            f"with force_tag or on a context, tag must be from 0 to 2**64 - 1, not {number}"
+        )
     return number
+
+
+def private(base: int, tag: UserTag) -> int:
+    """A tag that belongs to the connection whose tag is `base`."""
+    if tag is None:
+        return base
+    if isinstance(tag, str | bytes):
+        return digest(base, tag)  # not through hash(), which differs between processes
+    try:
+        return digest(base, hash(operator.index(tag)))
+    except TypeError:
+        raise TypeError(f"tag must be an integer, a string, bytes or None, not {tag!r}") from None

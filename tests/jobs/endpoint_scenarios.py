@@ -112,14 +112,39 @@ async def crowd():
     assert len(present) == 200
 
 
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+async def flood():
+    """With default settings. Unchecked, each of these would take 80 MiB or more."""
+
+    async def pour(endpoint, count, nbytes):
+        for _ in range(count):
+            await endpoint.send(bytes(nbytes))
+
+    accepted = asyncio.Queue()
+    listener = ucx.create_listener(accepted.put, host=HOST)
+    for count, nbytes in [(10**6, 8), (10**4, 100), (10**4, 8000)]:
+        near, far = await ucx.create_endpoint(HOST, listener.port), await accepted.get()
+        before = resident_bytes()
+        pouring = asyncio.create_task(pour(near, count, nbytes))
+        while not (pouring.done() or near._connection._window.is_holding):
+            await asyncio.sleep(0.01)
+        assert resident_bytes() - before < 40 << 20
+        assert not pouring.done()
+        pouring.cancel()
+        far.abort()
+        await near.close()
+
+
 async def churn():
     async def usage_after(rounds):
         for number in range(rounds):
             await visit(listener.port, number)
         await asyncio.sleep(0.1)
         gc.collect()
-        pages = int(Path("/proc/self/statm").read_text().split()[1])
-        return len(os.listdir("/proc/self/fd")), pages * resource.getpagesize()
+        return len(os.listdir("/proc/self/fd")), resident_bytes()
 
     listener = ucx.create_listener(echo, host=HOST)
     before, after = await usage_after(400), await usage_after(1000)

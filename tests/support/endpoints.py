@@ -4,8 +4,9 @@ import asyncio
 import functools
 import os
 import sys
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -45,6 +46,16 @@ def data(nbytes, turn=0):
 
 def context(mode="blocking", **options):
     return ucx.ApplicationContext({"NET_DEVICES": "lo"}, mode, **options)
+
+
+@contextmanager
+def default_context():
+    """Decorates a test that uses the package's functions."""
+    with mock.patch.dict(os.environ, {"SDMACOLL_UCX_NET_DEVICES": "lo"}):
+        try:
+            yield
+        finally:
+            ucx.reset()
 
 
 async def until(condition):
