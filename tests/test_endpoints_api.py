@@ -267,7 +267,7 @@ async def test_the_death_of_a_worker_is_noticed():
             await ucx.recv(None, 1)
             await asyncio.sleep(60)
         asyncio.run(main())"""
-    home = ucx.ApplicationContext({"NET_DEVICES": "lo", "KEEPALIVE_INTERVAL": "50ms"})
+    home = ucx.ApplicationContext({"NET_DEVICES": "lo", "KEEPALIVE_INTERVAL": "100s"})
     async with started(sys.executable, "-c", program) as peer:
         address = bytes.fromhex((await peer.stdout.readline()).decode())
         endpoint = await home.create_endpoint_from_worker_address(address)
@@ -277,6 +277,27 @@ async def test_the_death_of_a_worker_is_noticed():
         with pytest.raises(errors.UCXConnectionResetError):
             await endpoint.recv(None, 1, force_tag=True)
         assert not endpoint.alive
+
+
+def test_the_end_of_a_context_is_noticed_in_a_later_loop():
+    here, there, ends = context(), context(), []
+
+    @asynchronous
+    async def connect():
+        for home, other in [(here, there), (there, here)]:
+            ends.append(await home.create_endpoint_from_worker_address(other.worker_address))
+
+    @asynchronous
+    async def lose():
+        await ends[1].send(b"last", 1, force_tag=True)
+        there._driver.close()
+        with pytest.raises(errors.UCXConnectionResetError):
+            await ends[0].recv(None, 2, force_tag=True)
+        assert bytes(await ends[0].recv(None, 1, force_tag=True)) == b"last"
+
+    connect()
+    lose()
+    assert not here._driver.on_attach
 
 
 @asynchronous

@@ -24,7 +24,7 @@ def test_one_sided_operations_without_the_gil(tmp_path):
     succeeded(run([*cython, NATIVE / "ucx_user.pyx", "-o", source]))
     options = ["-shared", "-fPIC", f"-I{sysconfig.get_path('include')}"]
     succeeded(run([*COMPILE, *options, source, "-o", tmp_path / "ucx_user.so"]))
-    for transport, folder in [("posix", ""), ("tcp", str(OTHER_UCX / "lib"))]:
+    for transport, folder in [("posix", ""), ("tcp", str(OTHER_UCX.resolve() / "lib"))]:
         env = LOOPBACK | {"PYTHONPATH": f"{tmp_path}:{ROOT}", "LD_LIBRARY_PATH": folder}
         output = succeeded(run([sys.executable, JOBS / "ucx_binding.py", transport], env=env))
         assert f"passed on {folder}" in output

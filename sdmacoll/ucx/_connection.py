@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._ucx import abi, worker
+from . import _lifeline
 from ._driver import Driver, PendingRequest
 from ._tags import GREETING, digest, fresh, is_ours, reserved
 from ._window import Window
@@ -53,11 +54,21 @@ class Connection:
         self._disconnecting = False
         self._gone = asyncio.Event()
         driver.members.add(self)
+        self._drop_lifeline: Callable[[], None] | None = None
         self._notices: PendingRequest | None = None
         self._failure = driver.track(driver.requests.watch_failure(endpoint), self._on_hang_up)
 
     def __str__(self) -> str:
         return f"the connection with {self.peer}"
+
+    def depend_on(self, lifeline: bytes) -> None:
+        """For a connection by address, which has neither a greeting nor a goodbye."""
+
+        def on_end() -> None:
+            self.driver.progress()  # takes in what the peer sent last
+            self._on_hang_up()
+
+        self._drop_lifeline = _lifeline.watch(self.driver, lifeline, on_end)
 
     async def greet(self, first: bool, seconds: float) -> None:
         """Exchange tags, or abort."""
@@ -313,7 +324,7 @@ class Connection:
         else:
             self._disconnect_after(_GOODBYE_SECONDS, "is closed")
 
-    def _on_hang_up(self, _: PendingRequest) -> None:
+    def _on_hang_up(self, _: PendingRequest | None = None) -> None:
         if self.ending is None:
             self.ending, self.lost, self.in_use = "was lost", True, False
         self._disconnect()
@@ -323,6 +334,8 @@ class Connection:
             return
         self._disconnecting = True
         self._window.release()
+        if self._drop_lifeline:
+            self._drop_lifeline()
         for watch in filter(None, [self._failure, self._notices]):
             self.driver.withdraw(watch)
         # Always by force: after an orderly close, UCX keeps the socket until the worker ends.

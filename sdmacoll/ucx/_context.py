@@ -171,10 +171,10 @@ class ApplicationContext:
         self, address: Any, endpoint_error_handling: bool = True
     ) -> Endpoint:
         """Connect to a context that need not listen. Messages need `force_tag`."""
-        packed = bytes(_worker_address.from_buffer(address))
+        address = _worker_address.from_buffer(address)
         self._driver.attach()
         try:
-            endpoint = self._driver.worker.connect(packed, True)
+            endpoint = self._driver.worker.connect(bytes(address), True)
         except abi.UcxError as error:
             raise UCXUnreachableError(
                 errno.ECONNREFUSED,
@@ -182,6 +182,7 @@ class ApplicationContext:
                 f"and that {_TRANSPORT_HINT}",
             ) from None
         connection = Connection(self._driver, endpoint, "a worker", self._max_unread)
+        connection.depend_on(_worker_address.lifeline_of(address))
         return Endpoint(self, connection, self._limit, False)
 
     def continuous_ucx_progress(self, event_loop: asyncio.AbstractEventLoop | None = None) -> None:

@@ -70,6 +70,7 @@ class Driver:
         self.loop: asyncio.AbstractEventLoop | None = None
         self.members: set[Member] = set()
         self.on_attach: set[Callable[[], None]] = set()
+        self.on_close: list[Callable[[], None]] = []
         self.closed = False
         self._owner = os.getpid()
         self._descriptor = self.worker.fileno()
@@ -296,3 +297,5 @@ class Driver:
         for operation in list(self._pending.values()):
             self.withdraw(operation, abandon=True)
         self.context.close()
+        for callback in self.on_close:
+            callback()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
 from .._ucx import abi
+from . import _lifeline
 from ._driver import Driver, PendingRequest
 from ._mailbox import Mailbox, TagProbeResult
 from ._tags import shared
@@ -60,12 +61,15 @@ class Worker:
         self.enable_delayed_submission = enable_delayed_submission
         self.enable_python_future = enable_python_future
         self._driver = driver
+        self._lifeline = b""
         self._mailbox = Mailbox(_AnyPeer(driver), limit)
 
     @property
     def address(self) -> UCXAddress:
         self._driver.enter()  # peers that are given it will need answers
-        return sealed(self._driver.worker.address())
+        packed = self._driver.worker.address()
+        self._lifeline = self._lifeline or _lifeline.hold(self._driver)
+        return sealed(packed, self._lifeline)
 
     @property
     def handle(self) -> int:

@@ -1,13 +1,13 @@
 """A worker's address as bytes that can be sent anywhere, and checked when they come back.
 
-UCX takes an address without its length and trusts every byte. So ours end in a checksum, which UCX
-never reaches: ucxx can use them as they are.
+UCX takes an address without its length and trusts every byte. So ours end in a lifeline's name and a
+checksum, which UCX never reaches: ucxx can use them as they are.
 """
 
 import hashlib
 from typing import Any
 
-from . import _buffers
+from . import _buffers, _lifeline
 from .exceptions import UCXInvalidAddrError
 
 _SEAL_BYTES = 8
@@ -28,8 +28,12 @@ def _seal(packed: bytes) -> bytes:
     return hashlib.blake2b(packed, digest_size=_SEAL_BYTES).digest()
 
 
-def sealed(packed: bytes) -> UCXAddress:
-    return UCXAddress(packed + _seal(packed))
+def sealed(packed: bytes, lifeline: bytes = _lifeline.NAMELESS) -> UCXAddress:
+    return UCXAddress(packed + lifeline + _seal(packed + lifeline))
+
+
+def lifeline_of(address: UCXAddress) -> bytes:
+    return address[-_SEAL_BYTES - _lifeline.NAME.size : -_SEAL_BYTES]
 
 
 def from_buffer(buffer: Any, check: bool = True) -> UCXAddress:
