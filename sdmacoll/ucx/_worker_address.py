@@ -1,7 +1,7 @@
 """A worker's address as bytes that can be sent anywhere, and checked when they come back.
 
-UCX takes an address without its length and trusts every byte. So ours end in a lifeline's name and a
-checksum, which UCX never reaches: ucxx can use them as they are.
+UCX takes an address without its length and trusts every byte. So ours end in a lifeline's name
+and a checksum, which UCX never reaches: ucxx can use them as they are.
 """
 
 import hashlib
