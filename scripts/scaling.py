@@ -41,12 +41,12 @@ def private_kibibytes():
 
 class Meter:
     def __init__(self, world):
-        from sdmacoll._base.bootstrap import Bootstrap
+        from sdmacoll._base.mpi_bootstrap import MpiBootstrap
         from sdmacoll._memory import segment
         from sdmacoll._memory.mapping import Mapping
 
         self._world, self._exchanges, self._files = world, 0, []
-        share = Bootstrap.share
+        share = MpiBootstrap.share
 
         def counted(*arguments):
             self._exchanges += 1
@@ -57,7 +57,7 @@ class Meter:
             return Mapping(file, *arguments)
 
         # PSS misses pages that are reserved but untouched, so a segment is weighed by its file.
-        Bootstrap.share, segment.Mapping = counted, noted
+        MpiBootstrap.share, segment.Mapping = counted, noted
 
     def usage(self):
         self._world.Barrier()

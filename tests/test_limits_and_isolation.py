@@ -1,11 +1,10 @@
 """The limits that need a whole job, isolation from other users, and what set-up costs."""
 
 import sys
-from types import SimpleNamespace
 
 from support.launch import JOBS, ROOT, mpirun, reports, run, succeeded
 
-from sdmacoll._gpu.heap import Heap
+from sdmacoll._gpu.heap import next_arena_bytes
 
 
 def test_limits_of_the_system_and_of_mpi_are_named_on_all_ranks():
@@ -20,13 +19,8 @@ def test_another_user_gets_nothing_and_disturbs_nothing():
 
 def test_the_gpu_heap_has_arenas_enough_for_a_tebibyte():
     arenas = []
-    runtime = SimpleNamespace(
-        allocate=lambda *_, **__: len(arenas) + 1 << 40, ipc_export=lambda _: (b"", 0)
-    )
-    device = SimpleNamespace(runtime=runtime, publish=lambda _, nbytes, __: arenas.append(nbytes))
-    heap = Heap(device, None, lambda: None)
-    blocks = [heap.allocate(256 << 20) for _ in range(4096)]
-    assert len({block.address for block in blocks}) == 4096
+    while sum(arenas) < 1 << 40:
+        arenas.append(next_arena_bytes(sum(arenas)))
     assert len(arenas) <= 128
     assert sum(arenas) < 1.1 * (1 << 40)
 

@@ -15,6 +15,19 @@ from sdmacoll._core.call.operation import Operation
 from sdmacoll._core.shm import groups
 
 RANKS = 128
+NINETY_SIX = """
+import numpy as np, sdmacoll
+from mpi4py import MPI
+comm = sdmacoll.Comm(MPI.COMM_WORLD, timeout=200)
+for turn in range(5):
+    comm.Barrier()
+    for count in (1, 1000, 2000):
+        ramp = np.arange(count) + turn
+        comm.Allreduce(MPI.IN_PLACE, total := ramp * comm.rank)
+        assert (total == ramp * sum(range(comm.size))).all()
+if comm.rank == 0:
+    print("barriers", comm._connected().queues.collectives.barriers_on_tree())
+"""
 
 
 def irregular(ranks, seed):
@@ -104,3 +117,10 @@ def test_set_up_would_receive_under_a_mebibyte_in_a_job_of_8192():
         16, JOBS / "set_up_bytes.py", hosts="4+4+4+4", deadline=200, env={"SDMACOLL_NETWORK": "ucx"}
     )
     assert 0 < 8192 * float(re.search(r"(\S+) bytes for each", succeeded(job))[1]) < 1 << 20
+
+
+@pytest.mark.matrix
+def test_a_machine_of_96_ranks():
+    """Here Barrier and the shortest calls take the tree too, with nothing injected."""
+    job = mpirun(96, "-m", "mpi4py", "-c", NINETY_SIX, mpi="openmpi", deadline=600)
+    assert "barriers 30" in succeeded(job)

@@ -3,6 +3,8 @@ from typing import Any
 
 from .device import Device
 
+def next_arena_bytes(total: int) -> int: ...
+
 class Block:
     address: int
     nbytes: int

@@ -47,6 +47,10 @@ cdef inline u64 round_up(u64 nbytes, u64 step) noexcept nogil:
     return (nbytes + step - 1) // step * step
 
 
+cpdef u64 next_arena_bytes(u64 total) noexcept nogil:
+    return max(<u64>SMALLEST_ARENA, min(total, <u64>LARGE_ARENA), round_up(total // 16, PAGE))
+
+
 @cython.final
 @cython.no_gc_clear
 cdef class Block:
@@ -152,8 +156,7 @@ cdef class Heap:
 
     cdef int grow(self, u64 size, u64* base, u64* end) noexcept nogil:
         cdef u64 needed = round_up(size, PAGE)
-        cdef u64 nbytes = max(needed, <u64>SMALLEST_ARENA, min(self.total, <u64>LARGE_ARENA),
-                              round_up(self.total // 16, PAGE))
+        cdef u64 nbytes = max(needed, next_arena_bytes(self.total))
         cdef int code = self.device.runtime.native.allocate_uncached(base, nbytes)
         if code == kOutOfMemory:
             nbytes, code = needed, self.device.runtime.native.allocate_uncached(base, needed)

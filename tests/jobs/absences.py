@@ -17,7 +17,7 @@ from mpi4py import MPI
 import sdmacoll
 from sdmacoll._api import queues
 from sdmacoll._base.abort import abort
-from sdmacoll._base.bootstrap import Bootstrap
+from sdmacoll._base.mpi_bootstrap import MpiBootstrap
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.data import block, gathered
@@ -44,7 +44,7 @@ def goes_in_set_up(what, how):
     comm = sdmacoll.Comm(WORLD)
     call = {"Split": comm.Split, "window": lambda: comm.window(5)}[what]
     if RANK == 1:
-        step = {"Split": (queues, "_share"), "window": (Bootstrap, "share")}[what]
+        step = {"Split": (queues, "_share"), "window": (MpiBootstrap, "share")}[what]
         with mock.patch.object(*step, go), pytest.raises(KeyboardInterrupt):
             call()
     else:

@@ -26,7 +26,7 @@ from support.paths import NETWORK, NETWORK_PATHS, connect, counter_of, device_of
 
 import sdmacoll
 from sdmacoll._api import queues
-from sdmacoll._base.bootstrap import Bootstrap
+from sdmacoll._base.mpi_bootstrap import MpiBootstrap
 from sdmacoll._gpu.context import this_gpu
 from sdmacoll._memory.arenas import own_heap
 from sdmacoll._transport.net.transport import release_memory
@@ -325,7 +325,7 @@ def footprint():
 def test_derived_communicators_take_only_the_pages_that_they_use(path):
     with (
         connect(path) as comm,
-        mock.patch.object(Bootstrap, "share", side_effect=AssertionError),
+        mock.patch.object(MpiBootstrap, "share", side_effect=AssertionError),
     ):
         comm.Dup().Free()
         descriptors, mappings, nbytes = footprint()

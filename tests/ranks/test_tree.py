@@ -58,7 +58,7 @@ def total(comm, count, turn):
 @pytest.mark.parametrize("name", ["Allreduce", "Iallreduce"])
 def test_each_route_of_a_reduction(comm, is_oversubscribed, name):
     cases = [
-        (2, np.empty, ("eager", int(is_oversubscribed))),
+        (2, np.empty, ("eager", 0)),
         (2048, np.empty, ("eager", 2 - is_oversubscribed)),
         (2049, np.empty, ("staged", 3)),
         (2049, sdmacoll.empty, ("pull", 2)),

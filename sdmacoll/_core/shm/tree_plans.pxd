@@ -23,7 +23,7 @@ cdef inline bint takes_tree(const Call* call, const Abilities* can) noexcept nog
     cdef bint is_heavy = call.size * (call.total + HEADER_WORTH) > MOST_READ_FLAT
     if call.operation == REDUCE:
         return call.total > can.inline_bytes or (is_heavy and not can.is_oversubscribed)
-    return call.operation in (BARRIER, ALLREDUCE) and (is_heavy or can.is_oversubscribed)
+    return call.operation in (BARRIER, ALLREDUCE) and is_heavy
 
 
 cdef inline bint is_worth_granting(const Call* call, const Abilities* can) noexcept nogil:
