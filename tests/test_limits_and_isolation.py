@@ -31,6 +31,6 @@ def test_the_scaling_table():
     )
     rows = {cells[1]: cells[3:-1] for line in output.splitlines() if (cells := line.split("|"))[1:]}
     exchanges, _, shared, _, descriptors = map(int, rows[" A later `Comm` "])
-    assert 0 < exchanges <= 10
+    assert 0 < exchanges <= 9
     assert 0 < shared <= 1024
     assert descriptors == 0

@@ -114,7 +114,7 @@ def test_a_reductions_time_does_not_jump(model, threshold):
 @pytest.mark.full
 def test_set_up_would_receive_under_a_mebibyte_in_a_job_of_8192():
     job = mpirun(
-        16, JOBS / "set_up_bytes.py", hosts="4+4+4+4", deadline=200, env={"SDMACOLL_NETWORK": "ucx"}
+        14, JOBS / "set_up_bytes.py", hosts="4+3+4+3", deadline=200, env={"SDMACOLL_NETWORK": "ucx"}
     )
     assert 0 < 8192 * float(re.search(r"(\S+) bytes for each", succeeded(job))[1]) < 1 << 20
 

@@ -17,6 +17,8 @@ from .bootstrap import RECORD_BYTES, Bootstrap, Machines, grouped
 
 T = TypeVar("T")
 
+MOST_UNCOMPRESSED = 128  # ranks; up to here, one collective of MPI's is sooner done
+
 
 def ranks_in(whole: MPI.Comm, part: MPI.Comm | MPI.Group) -> list[int]:
     """Of each of the part's ranks, or MPI.UNDEFINED."""
@@ -65,9 +67,17 @@ class MpiBootstrap(Bootstrap):
         return self._gather(data, max(self.share(len(data))))
 
     def _gather(self, record: bytes, longest: int) -> list[bytes]:
-        """Bruck's allgather, compressed: the ranks' records are nearly the same, so a large job
-        receives a few bytes for each."""
         assert len(record) <= longest
+        if self.size > MOST_UNCOMPRESSED:
+            return self._gather_compressed(record, longest)
+        rows = np.zeros(self.size, [("length", "u4"), ("data", "u1", (longest,))])
+        rows["length"][self.rank] = len(record)
+        rows["data"][self.rank, : len(record)] = np.frombuffer(record, np.uint8)
+        self._wait(self.comm.Iallgather(MPI.IN_PLACE, rows.view(np.uint8)))
+        return [data[:length].tobytes() for length, data in rows]
+
+    def _gather_compressed(self, record: bytes, longest: int) -> list[bytes]:
+        """Bruck's allgather. The ranks' records are nearly the same, so each adds a few bytes."""
         records = [record]  # of this rank and the next ones
         while (have := len(records)) < self.size:
             count = min(have, self.size - have)

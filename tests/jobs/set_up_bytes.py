@@ -3,6 +3,7 @@
 from mpi4py import MPI
 
 import sdmacoll
+from sdmacoll._base import mpi_bootstrap
 from sdmacoll._base.mpi_bootstrap import MpiBootstrap, compressed
 
 SIZE, gather, added = MPI.COMM_WORLD.size, MpiBootstrap._gather, []
@@ -15,7 +16,7 @@ def counting(boot, *arguments):
     return records
 
 
-MpiBootstrap._gather = counting
-sdmacoll.Comm(MPI.COMM_WORLD).Barrier()
+MpiBootstrap._gather, mpi_bootstrap.MOST_UNCOMPRESSED = counting, 0
+assert sdmacoll.Comm(MPI.COMM_WORLD).allgather(MPI.COMM_WORLD.rank) == list(range(SIZE))
 if MPI.COMM_WORLD.rank == 0:
     print(f"{sum(added) / (SIZE // 2)} bytes for each rank, in {len(added)} exchanges")

@@ -34,9 +34,9 @@ LINE = 64
 SAME_CORE, SAME_CACHE, SAME_SOCKET, OTHER_SOCKET = range(4)
 LATENCY = (0, 25, 110, 210)  # of a line that another core has written
 OVERLAP = 16  # misses that a core has in flight
-OWN_LINE = 2  # to copy a line, wherever it is
+OWN_LINE = 1  # to copy a line, wherever it is
 STEP = 4
-SYSTEM_CALL, PINNED_PAGE = 700, 120
+SYSTEM_CALL, PINNED_PAGE = 1300, 300
 
 
 def regular(ranks, in_cache=8, caches_in_socket=8):
