@@ -106,7 +106,7 @@ class Group(dist.ProcessGroup):
             timeout = timedelta(seconds=timeout)
         self.set_timeout(usual if timeout is None else timeout)
         try:
-            self._run(operations.barrier, False, [])
+            self._run(operations.monitored_barrier, False, [])
         finally:
             self.set_timeout(usual)
 
@@ -123,7 +123,7 @@ class Group(dist.ProcessGroup):
 
     def _sum_sparse(self, tensors: Tensors, op: dist.ReduceOp) -> Work:
         def gather(parts: Tensors, own: Tensor) -> None:
-            self._run(operations.all_gather, False, parts, [parts], [own])
+            self._run(operations.sparse_all_reduce, False, parts, [parts], [own])
 
         for tensor in tensors:
             all_reduce_sparse(tensor, op, self.comm.size, gather)

@@ -18,6 +18,12 @@ def barrier(call: TensorCall, comm: Comm) -> None:
     call.add("Barrier")
 
 
+def monitored_barrier(call: TensorCall, comm: Comm) -> None:
+    """The second tells a latecomer that the others have given up."""
+    call.add("Barrier")
+    call.add("Barrier")
+
+
 def broadcast(call: TensorCall, comm: Comm, tensors: Tensors, root: int) -> None:
     for tensor in tensors:
         call.add("Bcast", call.source(tensor) if comm.rank == root else call.target(tensor), root)
@@ -50,6 +56,13 @@ def all_gather(call: TensorCall, comm: Comm, outputs: Sequence[Tensors], inputs:
             call.add("Allgather", call.source(own), call.split(parts))
         else:
             call.add("Allgatherv", call.source(own), [call.split(parts), counts])
+
+
+def sparse_all_reduce(
+    call: TensorCall, comm: Comm, outputs: Sequence[Tensors], inputs: Tensors
+) -> None:
+    """One of its gathers, under the name that errors and profiles should show."""
+    all_gather(call, comm, outputs, inputs)
 
 
 def reduce_scatter_single(

@@ -1,5 +1,6 @@
 """Makes process groups, on MPI's ranks if torch's are those, and otherwise through its store."""
 
+import multiprocessing
 import os
 import socket
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from .._core.runtime.wait import wait_request
 from ._device_map import MappedGroup
 from ._entry import NAME
 from ._group import Group
+from ._losses import find_loss
 from ._store_bootstrap import StoreComm
 from ._window_store import WindowStore
 
@@ -28,22 +30,15 @@ _latest_store: list[dist.Store] = []  # torch holds only the C++ half of a store
 
 def start_default_group(backend: str, timeout: timedelta | None) -> None:
     world = MPI.COMM_WORLD
-    if world.size == 1 and (size := int(os.environ.get("WORLD_SIZE") or 1)) > 1:
-        if absent := [
-            name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.getenv(name)
-        ]:
-            raise Error(
-                f"WORLD_SIZE is {size}, but this process is alone in MPI.COMM_WORLD, and lacks "
-                f"{' and '.join(absent)} to find the others. Start the job with torchrun or "
-                f"`mpirun -np {size}`, or unset WORLD_SIZE to run alone."
-            )
+    if _has_other_launcher(world):
         dist.init_process_group(backend, timeout=timeout)
         return
     check_launcher()
     limit = timeout or default_pg_timeout
     with rendezvous(world, limit.total_seconds()) as boot:
         here = next(ranks for ranks in boot.machines() if world.rank in ranks)
-        store = None if backend == NAME else _open_tcp_store(boot, limit)
+        is_ours = {entry.rpartition(":")[2] for entry in backend.split(",")} == {NAME}
+        store = None if is_ours else _open_tcp_store(boot, limit)
     if store is None:
         store = WindowStore(_own_comm(range(world.size), limit), limit)
         _latest_store[:] = [store]
@@ -53,6 +48,28 @@ def start_default_group(backend: str, timeout: timedelta | None) -> None:
     dist.init_process_group(
         backend, store=store, rank=world.rank, world_size=world.size, timeout=timeout
     )
+
+
+def _has_other_launcher(world: MPI.Intracomm) -> bool:
+    """It raises if there are signs of peers that neither MPI nor torch's variables lead to."""
+    size, rank = (int(os.environ.get(name) or 0) for name in ("WORLD_SIZE", "RANK"))
+    if world.size == 1 and not size and (rank or multiprocessing.parent_process()):
+        raise Error(
+            "this process was spawned or has a RANK, but no WORLD_SIZE says how many there are. "
+            'Set both, or call dist.init_process_group("sdmacoll", rank=, world_size=). To run '
+            "alone, set WORLD_SIZE=1."
+        )
+    if size <= world.size:
+        return False
+    absent = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.getenv(name)]
+    if absent or world.size > 1:
+        lacking = f", and it lacks {' and '.join(absent)}" * (world.size == 1)
+        raise Error(
+            f"WORLD_SIZE is {size}, but this process's MPI.COMM_WORLD has {world.size}{lacking}, "
+            "so it has no way to find the others. Start the job with torchrun or "
+            f"`mpirun -np {size}`, or unset WORLD_SIZE."
+        )
+    return True
 
 
 def create_group(options: Any, other_backends: dict[str, str]) -> Group:
@@ -73,7 +90,7 @@ def twin_of(group: dist.ProcessGroup, timeout: timedelta) -> Group:
 def _connect(store: dist.Store, rank: int, ranks: Sequence[int], timeout: timedelta) -> Comm:
     """`ranks` are those of torch's default group, and this one is `ranks[rank]`."""
     world, size = MPI.COMM_WORLD, dist.get_world_size() if dist.is_initialized() else len(ranks)
-    if world.size != size or size == 1:
+    if world.size != size:
         return StoreComm.set_up(store, rank, ranks, timeout.total_seconds())
     if ranks[rank] != world.rank:
         raise Error(
@@ -86,8 +103,10 @@ def _connect(store: dist.Store, rank: int, ranks: Sequence[int], timeout: timede
 def _own_comm(ranks: Sequence[int], timeout: timedelta) -> Comm:
     """Only its members call this."""
     world, seconds = MPI.COMM_WORLD, timeout.total_seconds()
-    what = f"making a process group on rank {world.rank} is waiting for its other ranks"
-    wait = partial(wait_request, what=what, timeout=seconds)
+    doing = f"making a process group on rank {world.rank}"
+    loss = partial(find_loss, ranks, doing)
+    what = f"{doing} is waiting for its other ranks"
+    wait = partial(wait_request, what=what, timeout=seconds, find_loss=loss)
     if list(ranks) == list(range(world.size)):
         meet(world, seconds, wait)
         handle = duplicate(world, wait)
@@ -116,8 +135,9 @@ def _call_roll(world: MPI.Intracomm, ranks: Sequence[int], seconds: float) -> No
     turns = (world.Irecv, world.Isend) if is_first else (world.Isend, world.Irecv)
     for start in turns:
         for peer in ranks[1:] if is_first else ranks[:1]:
-            what = f"new_group on rank {world.rank} is waiting for rank {peer}"
-            wait_request(start(bytearray(), peer), what, seconds)
+            doing = f"new_group on rank {world.rank}"
+            what, loss = f"{doing} is waiting for rank {peer}", partial(find_loss, ranks, doing)
+            wait_request(start(bytearray(), peer), what, seconds, loss)
 
 
 def _open_tcp_store(boot: Bootstrap, timeout: timedelta) -> dist.Store:

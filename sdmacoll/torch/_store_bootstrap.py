@@ -18,9 +18,9 @@ from .._api.connection import Connection, Options
 from .._base.bootstrap import Bootstrap, Machines, grouped
 from .._base.cpus import kernel_id
 from .._base.errors import Error, PeerLostError, TimeoutError
-from .._core.runtime.team import Team
 from .._core.runtime.wait import wait_until
 from .._memory.processes import HOST
+from ._losses import find_loss
 
 _LONGEST_PAUSE = 0.05  # between two questions to the store, which all ranks share
 
@@ -28,12 +28,11 @@ _LONGEST_PAUSE = 0.05  # between two questions to the store, which all ranks sha
 class StoreBootstrap(Bootstrap):
     """In each exchange, rank 0 collects the others' keys and publishes them as one.
 
-    `names` are the ranks' numbers in errors. A wait ends if a rank of `team` fails.
+    `names` are the ranks' numbers in torch's default group.
     """
 
     def __init__(self, store: dist.Store, rank: int, names: Sequence[int], timeout: float) -> None:
         self.rank, self.size, self.timeout = rank, len(names), timeout
-        self.team: Team | None = None
         self._store, self._names, self._numbers = store, names, itertools.count()
 
     def share(self, value: Any) -> list[Any]:
@@ -112,20 +111,12 @@ class StoreBootstrap(Bootstrap):
 
         try:
             what = f"{self._doing()} is waiting for its other ranks"
-            wait_until(ask, what, self.timeout, self._find_loss)
+            wait_until(ask, what, self.timeout, lambda: find_loss(self._names, self._doing()))
         except TimeoutError as error:
             keys = zip(self._names, self._keys(name), strict=True)
             if absent := [rank for rank, key in keys if not self._store.check([key])]:
                 raise TimeoutError(f"{error} Ranks {absent} have not come.") from None
             raise
-
-    def _find_loss(self) -> Error | None:
-        for peer in range(self.size):
-            if self.team and peer != self.rank:
-                failure = self.team.failure_of(peer, self._doing())
-                if failure is not None:
-                    return failure
-        return None
 
 
 class StoreComm(Comm):
@@ -148,7 +139,7 @@ class StoreComm(Comm):
         with self._boot.meeting() as boot:
             boot.take_fresh_keys()
             self._connection = Connection.set_up(boot, self._options, self.p2p)
-        self._calls, boot.team = self._connection.calls, self._connection.queues.collectives.team
+        self._calls = self._connection.calls
         return self
 
     @property

@@ -4,6 +4,7 @@ import json
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 
 import numpy as np
 import torch.distributed as dist
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from .._api.comm import Comm
 from .._base.errors import Error
 from .._core.runtime.wait import wait_until
+from ._losses import find_loss
 
 LOG_BYTES = 8 << 20
 _WORD = 8
@@ -28,6 +30,7 @@ class WindowStore(dist.Store):
         self.set_timeout(timeout)
         self._window = comm.window(LOG_BYTES // _WORD * (comm.rank == 0), np.uint64)
         self._log, self._next = self._window.remote(0), 1
+        self._ranks = range(comm.size)
         self._table: dict[str, bytes] = {}
         self._lock = threading.RLock()
 
@@ -57,7 +60,9 @@ class WindowStore(dist.Store):
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         what = f"torch's store is waiting for the keys {list(keys)[:8]}"
-        wait_until(lambda: self.check(keys), what, (timeout or self.timeout).total_seconds())
+        seconds = (timeout or self.timeout).total_seconds()
+        loss = partial(find_loss, self._ranks, "a wait in torch's store")
+        wait_until(lambda: self.check(keys), what, seconds, loss)
 
     def num_keys(self) -> int:
         self.check([])

@@ -7,6 +7,7 @@ import tempfile
 import time
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -76,14 +77,29 @@ def beside_gloo():
     dist.destroy_process_group()
 
 
+def report_loss(call):
+    with pytest.raises(RuntimeError, match="rank 1") as caught:
+        call()
+    report(caught.value)
+
+
 def loses_rank_1():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which torchrun sends when it sees the death
     dist.init_process_group("sdmacoll")
     sums()
     if dist.get_rank() == 1:
         os.kill(os.getpid(), signal.SIGKILL)
-    with pytest.raises(sdmacoll.PeerLostError) as caught:
-        sums()
-    report(caught.value)
+    report_loss(sums)
+    report_loss(dist.new_group)
+
+
+def fails_before_new_groups():
+    sdmacoll.torch.init_process_group()
+    if dist.get_rank() == 1:
+        raise KeyError("no such sample")
+    report_loss(dist.new_group)
+    report_loss(lambda: dist.new_group(backend="gloo"))
+    os._exit(1)
 
 
 def refused():
@@ -98,6 +114,8 @@ def spawns():
 
 
 def spawned(rank, address):
+    with pytest.raises(sdmacoll.Error, match="was spawned"):
+        sdmacoll.torch.init_process_group()
     os.environ["RANK"] = str(rank)
     dist.init_process_group("sdmacoll", address, MINUTE, world_size=2, rank=rank)
     sums()
@@ -125,7 +143,9 @@ def under_mpirun():
 
     sdmacoll.Comm(MPI.COMM_WORLD).Free()
     before = listening_ports()  # those of MPI, and of UCX between hosts
-    sdmacoll.torch.init_process_group(timeout=MINUTE)
+    with mock.patch.dict(os.environ, WORLD_SIZE="9"), pytest.raises(sdmacoll.Error, match="is 9"):
+        sdmacoll.torch.init_process_group()
+    sdmacoll.torch.init_process_group("cpu:sdmacoll,cuda:sdmacoll", timeout=MINUTE)
     assert listening_ports() == before
     sums(dist.new_group(backend="gloo"))
     report(" ".join(os.environ[name] for name in ("WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))

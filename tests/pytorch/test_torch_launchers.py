@@ -45,8 +45,16 @@ def test_only_the_gather_moves_beside_another_backend():
 
 
 def test_a_worker_that_dies_is_named():
-    job = torchrun(2, "--monitor-interval", 3, JOB, "loses_rank_1")
-    assert reports(job.stdout, r"all_reduce.* rank 1 \(pid.* was killed") == [0], job.stdout
+    job = torchrun(2, JOB, "loses_rank_1")
+    for doing in ("all_reduce", "set-up of a process group"):
+        assert reports(job.stdout, rf"{doing}.* rank 1 \(pid.* was killed") == [0], job.stdout
+
+
+def test_a_rank_that_raises_is_named_by_those_that_make_groups():
+    output = mpirun(
+        2, JOB, "fails_before_new_groups", env={"GLOO_SOCKET_IFNAME": "lo"}, deadline=200
+    ).stdout
+    assert reports(output, r"rank 1 \(pid.*KeyError") == [0, 0], output
 
 
 def test_nodes_with_no_ucx_are_told_to_use_mpirun():
@@ -73,6 +81,7 @@ def test_a_data_loaders_workers_start_no_mpi():
     ("env", "words"),
     [
         ({"WORLD_SIZE": "2", "RANK": "1"}, "lacks MASTER_ADDR and MASTER_PORT"),
+        ({"RANK": "1"}, "no WORLD_SIZE says how many"),
         ({"SLURM_STEP_NUM_TASKS": "4"}, "srun started 4 ranks"),
     ],
 )

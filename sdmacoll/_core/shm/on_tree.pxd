@@ -11,7 +11,7 @@ from ..runtime.executor cimport rewind
 from .control_block cimport Places, header_of, inline_block, post
 from .executor cimport ShmExecutor
 from .patterns cimport plan_headers
-from .planner cimport make_offer, plan_body
+from .planner cimport SEND_MAPPED, make_offer, plan_body
 from .reduction_plans cimport REACHABLE, plan_reduction, reduction_offer
 from .tree_plans cimport is_worth_granting, plan_tree_body, plan_tree_handshake, tree_route
 
@@ -67,7 +67,7 @@ cdef inline void open_on_tree(ShmExecutor executor, Arguments arguments) noexcep
     executor.token = mix(call.signature, executor.offer * reduces)
     if call.signature != arguments.wanted and not reduces:  # then it must read the root's
         executor.token = mix(executor.token, call.rank + 1)
-    if (executor.offer & REACHABLE and call.rank == call.root
+    if (executor.offer & (REACHABLE | SEND_MAPPED) == REACHABLE and call.rank == call.root
             and not executor.autotuner.takes_second_route(call)):
         executor.offer &= ~REACHABLE
     executor.unchecked = 0

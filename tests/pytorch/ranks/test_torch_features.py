@@ -79,11 +79,14 @@ def test_ddp_with_a_sparse_embedding(group):
 def test_monitored_barrier_names_the_absent(world):
     group = dist.new_group()
     dist.monitored_barrier(group, timedelta(seconds=30))
-    assert sum(group.stats().values()) == 1
+    assert sum(group.stats().values()) == 2
     if RANK == 0:
         with pytest.raises(sdmacoll.TimeoutError, match=rf"after 0.2 s.*rank {SIZE - 1} "):
             dist.monitored_barrier(group, timedelta(seconds=0.2), wait_all_ranks=True)
     WORLD.Barrier()
+    if RANK:
+        with pytest.raises(sdmacoll.PeerLostError, match=r"monitored_barrier.*rank 0"):
+            dist.monitored_barrier(group, timedelta(seconds=30))
     dist.destroy_process_group(group)
 
 
