@@ -251,7 +251,7 @@ def test_a_send_count_that_its_receiver_does_not_expect(path, name, count):
         words = f"rank 0 sends {4 * count + 4} bytes to rank 1, which expects {4 * count}"
         with pytest.raises(sdmacoll.MismatchError, match=words):
             call_then_barrier()
-        if path in NETWORK_PATHS:  # each block is checked by itself
+        if path in NETWORK_PATHS or (name == "Gatherv" and size > 2):  # others' blocks may come
             assert rank != 1 or not host(recv)[:count].any()
         else:
             assert not host(recv).any() or (name == "Scatterv" and rank != 1)
