@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-from .errors import Error, SetupError
+from .errors import Error, PeerLostError, SetupError, TimeoutError
 
 T = TypeVar("T")
 Machines = Sequence[Sequence[int]]  # the ranks of each, in order of their lowest
@@ -54,6 +54,8 @@ class Bootstrap(ABC):
         """Run `action` on every rank and share its results. If one fails, all raise."""
         try:
             outcome = {"result": action()}
+        except (PeerLostError, TimeoutError):  # of an exchange inside, so this one would fail too
+            raise
         except (OSError, MemoryError, Error) as error:
             kind = "memory" if isinstance(error, MemoryError) else "system"
             outcomes = self.share({kind: shortened(str(error))})
