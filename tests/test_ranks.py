@@ -89,7 +89,8 @@ def run_suite(folder, config, ranks, *selection, env=None, **options):
     arguments = ["-m", "mpi4py", "-m", "pytest", "tests/ranks", "--with-mpi", "-xq"]
     arguments += ["--color=no", "-p", "no:cacheprovider", "-o", "faulthandler_timeout=100"]
     arguments += ["--all"] * config.getoption("--all")
-    env = (env or {}) | {"RANK_REPORTS": str(folder)}
+    # MPI is the oracle, and Open MPI 5.0's han gathers wrongly into a derived type across hosts.
+    env = (env or {}) | {"RANK_REPORTS": str(folder), "OMPI_MCA_coll": "^han"}
     succeeded(mpirun(ranks, *arguments, *selection, env=env, deadline=400, **options))
     reports = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
     assert reports == [reports[0]] * ranks

@@ -52,14 +52,15 @@ def random_type(rng, made, depth):
 
 
 def packed(memory, count, datatype):
+    """Not by a send to self, in which Open MPI 5.0 garbles some long messages."""
     result = np.empty(count * datatype.size, np.uint8)
-    MPI.COMM_SELF.Sendrecv([memory, count, datatype], 0, recvbuf=[result, MPI.PACKED])
+    datatype.Pack(memory[: count * datatype.extent], result, 0, MPI.COMM_SELF)
     return result
 
 
 def unpacked(memory, count, datatype, contents):
     result = memory.copy()
-    MPI.COMM_SELF.Sendrecv([contents, MPI.PACKED], 0, recvbuf=[result, count, datatype])
+    datatype.Unpack(contents, 0, result[: count * datatype.extent], MPI.COMM_SELF)
     return result
 
 
