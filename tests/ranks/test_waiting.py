@@ -46,6 +46,7 @@ def alarm(handler):
     try:
         yield
     finally:
+        signal.signal(signal.SIGALRM, lambda *_: None)  # or a pending handler may set it again
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
 
