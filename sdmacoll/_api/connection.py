@@ -1,7 +1,6 @@
 """A communicator's set-up: the ranks agree on a transport."""
 
 import os
-import secrets
 import warnings
 import weakref
 from dataclasses import dataclass, replace
@@ -78,7 +77,7 @@ class Connection:
         """Collective."""
         watch_finalize()
         ours = options.transport, (os.getpid(), cpu_mask()), MPI.Query_thread()
-        shared = boot.share([*ours, kernel_id(), secrets.randbits(62) * (boot.rank == 0)])
+        shared = boot.share([*ours, kernel_id(), boot.random_id()])
         transports, cpus, thread_levels, kernels, (serial, *_) = zip(*shared, strict=True)
         for rank, transport in enumerate(transports):
             if transport != transports[0]:

@@ -1,6 +1,7 @@
 """Set-up messages between the ranks of a communicator."""
 
 import json
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -30,7 +31,7 @@ def grouped(labels: Sequence[object]) -> Machines:
 
 
 class Bootstrap(ABC):
-    """Every method is collective."""
+    """Every method but `random_id` is collective."""
 
     rank: int
     size: int
@@ -49,6 +50,10 @@ class Bootstrap(ABC):
 
     @abstractmethod
     def machines(self) -> Machines: ...
+
+    def random_id(self) -> int:
+        """For a record. Only rank 0's counts; the others give 0, which compresses well."""
+        return secrets.randbits(62) if self.rank == 0 else 0
 
     def attempt(self, what: str, action: Callable[[], T]) -> list[T]:
         """Run `action` on every rank and share its results. If one fails, all raise."""

@@ -8,9 +8,8 @@ import asyncio
 import os
 import struct
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 
+from .._base.cpus import kernel_id
 from ._driver import Driver
 
 NAME = struct.Struct("36sIIQ")  # the machine's boot id, the process, the descriptor, the inode
@@ -18,9 +17,7 @@ NAMELESS = bytes(NAME.size)
 
 
 def _boot_id() -> bytes:
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_bytes()[:36]
-    return b"?" * 36
+    return kernel_id().encode()[:36].ljust(36)
 
 
 def hold(driver: Driver) -> bytes:

@@ -1,6 +1,5 @@
 """A communicator's GPUs: the engine that they agree on, and the memory that they share."""
 
-import secrets
 import sys
 import warnings
 from contextlib import ExitStack
@@ -149,7 +148,7 @@ class GpuContext:
         The kernels must read the new words, with no cache keeping or writing back the old."""
         engine, ranks, lease = HardwareEngine.of(self.gpu.ordinal), self.on_node_ranks, ExitStack()
         starts = self.share_on_gpus(boot, lease, len(ranks) * AREA_BYTES)[1]
-        seed = boot.share(secrets.randbits(62))[0]
+        seed = boot.share(boot.random_id())[0]
 
         def area(owner: int, sender: int) -> ProofArea:
             return ProofArea(starts[owner] + ranks.index(sender) * AREA_BYTES, seed + sender)

@@ -1,7 +1,6 @@
 """Sets up the transport between machines, over the network that suits the job."""
 
 import itertools
-import secrets
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -75,7 +74,7 @@ def connect(
 
 def fresh_ids(boot: Bootstrap) -> Iterator[int]:
     """Collective. Each set-up needs its own, since one that fails uses up more on some ranks."""
-    return itertools.count(boot.share(secrets.randbits(62) * (boot.rank == 0))[0])
+    return itertools.count(boot.share(boot.random_id())[0])
 
 
 def share_window(boot: Bootstrap, transport: NetTransport) -> None:

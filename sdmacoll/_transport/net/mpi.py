@@ -4,7 +4,6 @@ Messages travel on private communicators that are never freed, since MPI would h
 whichever communicator got its context next. Each serves all later ones within its ranks.
 """
 
-import secrets
 import threading
 from typing import NamedTuple
 
@@ -36,7 +35,7 @@ def meet_peers(boot: MpiBootstrap) -> list[int]:
     """Collective: a handle for each rank's process."""
     fitting = (it for it in _carriers if MPI.UNDEFINED not in ranks_in(it.comm, boot.comm))
     carrier = next(fitting, None)
-    offers = boot.share([carrier and carrier.first_name, secrets.randbits(62) * (boot.rank == 0)])
+    offers = boot.share([carrier and carrier.first_name, boot.random_id()])
     if carrier is None or any(name != carrier.first_name for name, _ in offers):
         comm, first = boot.blocking(MPI.Intracomm.Dup), offers[0][1]
         number = network().add_communicator(comm)
