@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -132,6 +133,21 @@ def test_disagreement_is_named_as_torch_names_the_call(world, how):
     dist.destroy_process_group(group)
     with pytest.raises(sdmacoll.Error, match="destroyed"):
         group.barrier()
+
+
+def test_bfloat16_is_not_broadcast_into_float16(world):
+    group = dist.new_group()
+    tensor = ramp(5).to(torch.float16 if RANK else torch.bfloat16)
+    before = tensor.clone()
+    if RANK:
+        with pytest.raises(sdmacoll.Error, match=r"sends bfloat16 .* receives float16"):
+            dist.broadcast(tensor, 0, group)
+    else:
+        with suppress(sdmacoll.Error):  # a root need not wait to hear of it
+            dist.broadcast(tensor, 0, group)
+    assert torch.equal(tensor, before)
+    WORLD.Barrier()
+    dist.destroy_process_group(group)
 
 
 @pytest.mark.skipif(torch.__version__ < (2, 13), reason="it takes an argument that is newer")
