@@ -134,8 +134,8 @@ async def flood():
         assert resident_bytes() - before < 40 << 20
         assert not pouring.done()
         pouring.cancel()
-        far.abort()
-        await near.close()
+        await near.close()  # first, as UCX warns at exit of what was in flight at an abort
+        await far.close()
 
 
 async def churn():
