@@ -52,18 +52,22 @@ def _deriving(
                 self._note_refusal(error)
                 raise
         connection = self._connected()
-        connection.calls.meet(Operation.NEW_COMMUNICATOR)
+        is_twin = make in (MPI.Intracomm.Dup, MPI.Intracomm.Clone)
         if may_stall or (not check and (args or kwargs)):
+            connection.calls.meet(Operation.NEW_COMMUNICATOR)
             construct = functools.partial(make, self, *args, **kwargs)
             made = derive(self, self._options.timeout, connection.as_parent(self), construct)
         else:
-            made = make(self, *args, **kwargs)
+            # On a raw handle, so that no Python runs between the ranks' agreeing and MPI's call.
+            twin = type(self).__new__(type(self)) if is_twin else None
+            construct = functools.partial(make, MPI.Intracomm(self), *args, **kwargs)
+            made = connection.calls.meet(Operation.NEW_COMMUNICATOR, construct)
+            made = made if twin is None else _with_handle(twin, made)
         try:
             made = _adopt(made, self._options)
             if not made:
                 connection.derive([], None)
             else:
-                is_twin = make in (MPI.Intracomm.Dup, MPI.Intracomm.Clone)
                 members = list(range(self.size)) if is_twin else ranks_in(self, made)
                 made._connection = connection.derive(members, made.p2p)
                 made._calls = made._connection.calls
@@ -130,10 +134,14 @@ def unconnected(cls: type[CommT], comm: MPI.Intracomm | None) -> CommT:
     return self
 
 
+def _with_handle(comm: CommT, raw: MPI.Intracomm) -> CommT:
+    ctypes.memmove(MPI._addressof(comm), MPI._addressof(raw), MPI._sizeof(raw))
+    return comm
+
+
 def wrap_world(raw: MPI.Intracomm) -> "Comm":
     """MPI need not be running yet, as it must be for mpi4py to copy a handle."""
-    world = unconnected(Intracomm, None)
-    ctypes.memmove(MPI._addressof(world), MPI._addressof(raw), MPI._sizeof(raw))
+    world = _with_handle(unconnected(Intracomm, None), raw)
     world._options, world._is_world = Options.checked(None, "auto"), True
     return world
 

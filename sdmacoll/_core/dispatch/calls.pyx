@@ -179,13 +179,15 @@ cdef class Calls:
         finally:
             self.by_route, self.by_mpi = by_route, by_mpi
 
-    def meet(self, Operation operation):
-        """Check that all ranks are about to enter the same MPI call, where MPI would hang."""
+    def meet(self, Operation operation, call=None):
+        """Check that all ranks are about to enter the same MPI call, where MPI would hang. If that
+        `call` is given, and is compiled, no signal handler can raise before it is entered."""
         self.begin()
         try:
             self.gather(operation)
         finally:
             self.end()
+        return None if call is None else call()
 
     cdef int gather(self, Operation operation, u64 signature=0) except -1:
         cdef Arguments arguments = self.inner
