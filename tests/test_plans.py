@@ -116,6 +116,7 @@ def program(abilities, size):
         bcast(size, long, root()),
         bcast(size, long, root(), mapped=True),
         bcast(size, 9000, root(), mapped=coin),
+        bcast(size, 33000, root(), mapped=coin),
         only_root,
         allreduce(size, 8200),  # staged on every transport
     ]
@@ -166,7 +167,8 @@ def test_each_plan_on_the_tree(size):
         (allreduce(size, 8, in_place=True), Route.EAGER),
         (reduce(size, 4000, 5), Route.EAGER),
         (allreduce(size, 8000, **mapped), Route.EAGER),
-        (bcast(size, 9000, 0), Route.STAGED),
+        (bcast(size, 32 << 10, 0), Route.EAGER),
+        (bcast(size, 33000, 0), Route.STAGED),
         (allreduce(size, 8200), Route.STAGED),
         (bcast(size, long, size - 1), Route.STAGED),
         (allreduce(size, long, in_place=True), Route.STAGED),

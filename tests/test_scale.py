@@ -111,6 +111,12 @@ def test_a_reductions_time_does_not_jump(model, threshold):
         assert max(times) < 1.5 * min(times)
 
 
+@pytest.mark.parametrize("threshold", [8 << 10, 32 << 10])
+def test_a_broadcasts_time_does_not_jump(model, threshold):
+    times = [model.cost(bcast(RANKS, n, 0)).nanoseconds for n in (threshold, threshold + 8)]
+    assert max(times) < 1.5 * min(times)
+
+
 @pytest.mark.full
 def test_set_up_would_receive_under_a_mebibyte_in_a_job_of_8192():
     job = mpirun(

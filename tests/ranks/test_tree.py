@@ -73,16 +73,18 @@ def test_each_route_of_a_reduction(comm, is_oversubscribed, name):
 
 def test_each_route_of_a_broadcast(comm):
     cases = [
-        (3000, np.empty, "staged"),
+        (8192, np.empty, "eager"),
+        (8192, sdmacoll.empty, "eager"),
+        (8193, np.empty, "staged"),
         (300_000, np.empty, "staged"),
-        (3000, sdmacoll.empty, "pull"),
+        (8193, sdmacoll.empty, "pull"),
     ]
-    for turn, (count, empty, route) in enumerate(cases):
+    for turn, (count, empty, route) in enumerate(cases * 4):  # through all header slots
         root = turn % SIZE
         array = (empty if root == RANK else np.empty)(count, "i4")
         array[:] = data.values(count, RANK, turn)
         found, barriers = taken(comm, comm.Bcast, array, root)
-        assert (found, barriers >= 2) == (route, True)
+        assert (found, barriers >= 2) == (route, route != "eager")
         assert np.array_equal(array, data.values(count, root, turn))
 
 

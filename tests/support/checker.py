@@ -291,7 +291,7 @@ class Checker:
         """A slot has the header at byte 0, and the inline block from byte 1."""
         me, event = self.ranks[rank], self.event(rank)
         slot = me.slots[sequence % HEADER_SLOTS]
-        slot.size = 1 + self.can["inline_bytes"]
+        slot.size = 1 + self.can["inline_bytes"] * (4 if self.can["has_tree"] else 1)
         slot.write(0, 1, event, me.known, (sequence, 0))
         (memory, base), filled = me.source, 1
         for start, length in call.inline_blocks(rank, inline) if inline else ():

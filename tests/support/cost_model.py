@@ -32,7 +32,8 @@ from .planned_calls import Reduction
 
 LINE = 64
 SAME_CORE, SAME_CACHE, SAME_SOCKET, OTHER_SOCKET = range(4)
-LATENCY = (0, 25, 110, 210)  # of a line that another core has written
+# Of a line that another core has written, on two EPYC 7R13: docs/performance.md has the source.
+LATENCY = (0, 23, 107, 197)
 OVERLAP = 16  # misses that a core has in flight
 OWN_LINE = 1  # to copy a line, wherever it is
 STEP = 4

@@ -21,10 +21,10 @@ cdef u64 control_bytes(u64 inline_bytes, int size) noexcept:
 
 @cython.final
 cdef class ControlBlock(CallLog):
-    def __init__(self, Team team):
+    def __init__(self, Team team, u64 inline_bytes):
         CallLog.__init__(self, team)
         self.rank = team.rank
         self.bell = &team.presences[team.rank].bell
-        self.slot_bytes = slot_size(team.transport.abilities.inline_bytes, team.size)
+        self.slot_bytes = slot_size(inline_bytes, team.size)
         for rank in range(team.size):
             self.slots.push_back(<char*>team.payload_of(rank))

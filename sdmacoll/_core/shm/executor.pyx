@@ -38,8 +38,8 @@ from .personalized_plans cimport (
     plan_eager_personalized, plan_personalized, plan_personalized_handshake, route_from, route_to,
     write_extents)
 from .planner cimport (
-    INLINE, RECV_MAPPED, SEND_MAPPED, TYPED, choose_route, make_offer, most_steps, plan_body,
-    plan_handshake, staging_bytes)
+    INLINE, RECV_MAPPED, SEND_MAPPED, TYPED, choose_route, longest_inline_bcast, make_offer,
+    most_steps, plan_body, plan_handshake, staging_bytes)
 from .reduction_plans cimport (
     REACHABLE, plan_reduction, plan_reduction_handshake, reduction_offer, reduction_route)
 from .tree_plans cimport takes_tree
@@ -47,12 +47,18 @@ from .tree_plans cimport takes_tree
 from . import groups
 
 
+cdef u64 inline_room(Abilities can, int size) except? 0:
+    """In a header's slot, which is laid out before the ranks' places are known."""
+    can.has_tree = can.pull and size >= groups.FEWEST_RANKS
+    return longest_inline_bcast(&can)
+
+
 @cython.final
 cdef class ShmExecutor(CollectiveQueue):
     @staticmethod
     def part_bytes(Transport transport, int size):
         cdef Abilities* can = &transport.abilities
-        cdef u64 payload = control_bytes(can.inline_bytes, size) + tree_bytes()
+        cdef u64 payload = control_bytes(inline_room(can[0], size), size) + tree_bytes()
         payload += staging_bytes(can, size)
         return part_bytes(size, kSignals, payload, sizeof(SharedLog))
 
@@ -63,13 +69,14 @@ cdef class ShmExecutor(CollectiveQueue):
             self.can.direct_bytes = self.can.inline_bytes + 1
         self.team = Team("communicator", machine, transport, segment, kSignals,
                          notice_bytes=sizeof(SharedLog))
-        self.log = self.control = ControlBlock(self.team)
+        cdef u64 room = inline_room(self.can, self.team.size)
+        self.log = self.control = ControlBlock(self.team, room)
         self.autotuner = Autotuner()
         self.reserve(most_steps(self.team.size))
         self.handshake_steps.resize(self.team.size)
         self.offers.resize(self.team.size)
         self.handshake.steps = self.handshake_steps.data()
-        starts = [self.team.payload_of(peer) + control_bytes(self.can.inline_bytes, self.team.size)
+        starts = [self.team.payload_of(peer) + control_bytes(room, self.team.size)
                   for peer in range(self.team.size)]
         for peer, start in enumerate(starts):
             self.team.links[peer].base[kStage] = start + tree_bytes()

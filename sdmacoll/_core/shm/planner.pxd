@@ -18,6 +18,8 @@ cpdef enum:
 
 cdef enum:
     SHORTEST_CHUNK = 8 << 10  # no less than an inline block
+    # A Bcast's may be this many times as long where the other plan has two barriers on the tree.
+    LONGER_BCAST = 4
 
 
 # What a rank of a v-form says of its two blocks with one peer. A table of them follows its header.
@@ -37,6 +39,10 @@ cdef inline u64 staging_bytes(const Abilities* can, int size) noexcept nogil:
                         else size * can.chunk)
 
 
+cdef inline u64 longest_inline_bcast(const Abilities* can) noexcept nogil:
+    return can.inline_bytes * (LONGER_BCAST if can.has_tree else 1)
+
+
 cdef inline u32 make_offer(
         const Call* call, const Abilities* can, bint send_mapped, bint recv_mapped) noexcept nogil:
     cdef u64 own = block_bytes(call, call.rank)
@@ -44,10 +50,11 @@ cdef inline u32 make_offer(
         return SEND_MAPPED | RECV_MAPPED
     # A sender aims at the place that its block has in its own buffer, so layouts must agree.
     recv_mapped = call.packed and (recv_mapped or own == call.total)
-    if call.largest <= can.inline_bytes:
-        # A root decides before it has seen any header, so Bcast goes by size alone.
-        if call.operation == BCAST or call.largest < can.direct_bytes or not recv_mapped:
-            return INLINE | SEND_MAPPED
+    # A root decides before it has seen any header, so Bcast goes by size alone.
+    if (call.largest <= longest_inline_bcast(can) if call.operation == BCAST
+            else call.largest <= can.inline_bytes and (
+                call.largest < can.direct_bytes or not recv_mapped)):
+        return INLINE | SEND_MAPPED
     return (SEND_MAPPED if send_mapped or own == 0 else 0) | (RECV_MAPPED if recv_mapped else 0)
 
 

@@ -2,7 +2,7 @@ from ..._base.native cimport Plan, u32, u64
 from ..._transport.contract cimport Abilities
 from ..call.operation cimport (
     ALLREDUCE, BARRIER, BCAST, EAGER, ON_HOST, PULL, REDUCE, STAGED, Call, Route)
-from .planner cimport SEND_MAPPED
+from .planner cimport SEND_MAPPED, longest_inline_bcast
 from .reduction_plans cimport reduction_route
 
 
@@ -19,7 +19,7 @@ cdef inline bint takes_tree(const Call* call, const Abilities* can) noexcept nog
     if not can.has_tree or call.memory_type != ON_HOST:
         return False
     if call.operation == BCAST:
-        return call.total > can.inline_bytes
+        return call.total > longest_inline_bcast(can)
     cdef bint is_heavy = call.size * (call.total + HEADER_WORTH) > MOST_READ_FLAT
     if call.operation == REDUCE:
         return call.total > can.inline_bytes or (is_heavy and not can.is_oversubscribed)
