@@ -48,8 +48,20 @@ def seconds(comm, start, work, delay):
     return WORLD.bcast(took, 1)
 
 
+def idle_share(comm):
+    """Of a core, in a wait of a second with no traffic."""
+    comm.Barrier()
+    began = time.process_time()
+    time.sleep(WORLD.rank == 1)
+    comm.Barrier()
+    return time.process_time() - began
+
+
 def main():
     ours = sdmacoll.Comm(WORLD)
+    share = np.median([idle_share(ours) for _ in range(3)])
+    if WORLD.rank == 0:
+        print(f"A wait of 1 s with no traffic takes {share:.0%} of a core")
     for name, case in CASES.items():
         for delay in (0, 0.1):
             times = [[seconds(it, *case, delay) for it in (WORLD, ours)] for _ in range(SAMPLES)]

@@ -14,7 +14,7 @@ cdef enum:
 
 cdef Pacing pacing
 
-cdef bint advance_mpi(bint is_cold) noexcept nogil
+cdef double advance_mpi(bint is_cold) noexcept nogil
 cdef void drain_mpi() noexcept
 
 

@@ -38,7 +38,6 @@ ctypedef int (*GetStatus)(uintptr_t request, int* flag, void* status) noexcept n
 # These are multiples of an idle step's time.
 cdef double BUSY_IN_DRAIN = 1.6  # a short message takes little longer than none
 cdef double BUSY = 4
-cdef double BUSY_IF_COLD = 10    # after a sleep, when even an idle step misses the caches
 cdef double LONGEST_GAP = 16     # so that drains take a small part of the time
 
 cdef enum:
@@ -48,6 +47,7 @@ cdef enum:
     MOST_DRAINED = 256
     LEAST_WORK = 48_000  # picoseconds: no message takes less, and the clock is coarse
 
+cdef double MEDIAN_STEP = 1.05  # by which each step after a sleep moves `cold` towards itself
 cdef double CALIBRATION = 100e-6
 cdef double LONGEST_STOP = 1.0
 
@@ -60,12 +60,13 @@ cdef object set_ups = running_calls
 cdef u64 is_open = False
 # Threads may lose each other's updates of these, which only spoils a guess.
 cdef u64 idle = 1 << 40  # picoseconds
+cdef u64 cold = 300_000  # the median after a sleep, when even an idle step misses the caches
 cdef u64 preemptions = 0
 cdef double ticks_per_picosecond = 0
 
 
-cdef bint take_step(double times_idle) noexcept nogil:
-    """Returns whether it took more than so many idle steps."""
+cdef double take_step(double times_idle, bint is_cold=False) noexcept nogil:
+    """Returns the seconds that it took beyond so many idle steps, or 0."""
     cdef u64 status[8]
     cdef u64 took = 0, usual = load_system(&idle)
     cdef int flag
@@ -84,7 +85,10 @@ cdef bint take_step(double times_idle) noexcept nogil:
     # Open MPI skips most of a step while another thread is in one.
     if add_to(&networks.mpi_callers, -1, SEQ_CST) == 0 and is_alone and took:
         store_system(&idle, min(took, usual + (usual >> FORGETTING)))
-    return took > max(times_idle * usual, <double>usual + LEAST_WORK)
+    if is_cold and took:
+        usual = load_system(&cold)
+        store_system(&cold, <u64>(usual * MEDIAN_STEP if took > usual else usual / MEDIAN_STEP))
+    return max(took - max(times_idle * usual, <double>usual + LEAST_WORK), 0.0) * 1e-12
 
 
 cdef bint was_preempted() noexcept nogil:
@@ -96,9 +100,10 @@ cdef bint was_preempted() noexcept nogil:
     return <u64>usage.ru_nivcsw != before
 
 
-cdef bint advance_mpi(bint is_cold) noexcept nogil:
-    """Take one step, and return whether MPI seems to have had work."""
-    return take_step(BUSY_IF_COLD if is_cold else BUSY) and not was_preempted()
+cdef double advance_mpi(bint is_cold) noexcept nogil:
+    """Take one step, and return how many seconds of work MPI seems to have had."""
+    cdef double work = take_step(BUSY, is_cold)
+    return 0 if work == 0 or was_preempted() else work
 
 
 cdef void drain_mpi() noexcept:
@@ -107,7 +112,7 @@ cdef void drain_mpi() noexcept:
     if request is None:
         return
     with nogil:  # a thread that holds MPI's lock may be in a callback, waiting for the GIL
-        left = 3 * take_step(2 * BUSY_IN_DRAIN)
+        left = 3 if take_step(2 * BUSY_IN_DRAIN) else 0
         while left and taken < MOST_DRAINED:
             taken += 1
             left += EARNED if take_step(BUSY_IN_DRAIN) else -1

@@ -15,7 +15,8 @@ cdef class Stall:
     cdef double spin_seconds  # after each sign of movement
     cdef StallTimer timer  # it starts when the wait stops spinning
     cdef double mpi_busy_at  # when MPI last had work
-    cdef double urgency      # grows with that work, and fades with each nap that finds none
+    cdef double polls_until  # for more of it
+    cdef double urgency      # grows with that work, and fades with each nap
 
     cdef Sign look(self) noexcept nogil
     cdef bint help_out(self, bint stays_awake) noexcept nogil

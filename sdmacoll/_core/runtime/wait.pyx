@@ -27,6 +27,8 @@ cdef double OWN_CORE_POLL = 30e-3   # after this, being woken adds about a thous
 cdef double SHARED_CORE_POLL = 500e-6  # ten times what it costs to sleep and be woken
 cdef double PROMPT_PEER = 20e-6     # MPI can wait this long, and so can other threads for a yield
 cdef double MPI_REPLY = 5e-6        # after MPI has had work, in which an on-node peer follows up
+cdef double POLL_PER_WORK = 20
+cdef double LONGEST_MPI_POLL = 500e-6
 cdef double MOST_URGENT = 100
 cdef double LONGEST_NAP = 1e-3      # which also bounds the cost of a missed bell
 cdef double BLIND_NAP = 50e-6       # where no bell rings: for MPI or a GPU
@@ -91,9 +93,17 @@ cdef class Stall:
             f"matching call through sdmacoll, or raise the timeout. {RAW_CALLS}")
 
 
-cdef inline void note_mpi_work(Stall stall) noexcept nogil:
-    """The more often MPI has work, the longer a waiter polls after it, and the shorter it naps."""
-    stall.mpi_busy_at, stall.urgency = now(), min(2 * stall.urgency + 1, MOST_URGENT)
+cdef inline bint serve_mpi(Stall stall, bint is_cold) noexcept nogil:
+    """Take a step. Work earns shorter naps, and polling in proportion. So the few idle steps
+    that seem busy do not earn enough polling to meet the next."""
+    cdef double work = advance_mpi(is_cold), time
+    if work == 0:
+        return False
+    time = stall.mpi_busy_at = now()
+    stall.polls_until = min(max(stall.polls_until, time) + MPI_REPLY + POLL_PER_WORK * work,
+                            time + LONGEST_MPI_POLL)
+    stall.urgency = min(2 * stall.urgency + 1, MOST_URGENT)
+    return True
 
 
 cdef bint rest(Stall stall, double* moved_at, double until) noexcept nogil:
@@ -115,14 +125,14 @@ cdef bint rest(Stall stall, double* moved_at, double until) noexcept nogil:
             return False
         if sign == MOVING or time < moved_at[0] + stall.spin_seconds:
             pause_cpu()
-        elif time < moved_at[0] + patience or time < stall.mpi_busy_at + stall.urgency * MPI_REPLY:
+        elif time < moved_at[0] + patience or time < stall.polls_until:
             is_early = time < moved_at[0] + PROMPT_PEER
             if not (is_early and stall.is_intra_node()) and stall.help_out(True):
                 moved_at[0] = time
             elif is_early:
                 back_off()
-            elif advance_mpi(False):
-                note_mpi_work(stall)
+            elif serve_mpi(stall, False):
+                pass
             elif time >= max(stall.mpi_busy_at + MPI_REPLY, yielded_at + yield_gap):
                 back_off()
                 yielded_at = time
@@ -152,10 +162,15 @@ cdef void doze(Stall stall, double seconds) noexcept nogil:
         sleep_on(stall.bell, seconds)
         if not is_armed(stall.bell):
             return
-    if advance_mpi(True):
-        note_mpi_work(stall)
-    else:  # on a shared core, others empty the caches, so that many an idle step seems busy
-        stall.urgency *= 0.6 if load_system(&has_own_core) else 0.15
+    # On a shared core, others empty the caches, so that many an idle step seems busy.
+    stall.urgency *= 0.6 if load_system(&has_own_core) else 0.15
+    if serve_mpi(stall, True) or stall.bell == NULL:
+        return
+    # Cold caches hide a short request, but not the one that follows it.
+    cdef double until = now() + MPI_REPLY
+    advance_mpi(False)
+    while now() < until and not serve_mpi(stall, False):
+        pass
 
 
 cdef bint is_warning_due(StallTimer* timer) except -1:
