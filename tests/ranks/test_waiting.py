@@ -1,6 +1,7 @@
 """The wait routine: deadlines, warnings, signals, lost peers and MPI's progress."""
 
 import re
+import resource
 import signal
 import threading
 import time
@@ -20,7 +21,7 @@ from support.arrays import (
     xp,
     zeros,
 )
-from support.paths import NETWORK_PATHS, PATHS, connect, counter_of, device_of, set_up_gpu
+from support.paths import NETWORK_PATHS, PATHS, connect, device_of, set_up_gpu
 
 import sdmacoll
 from sdmacoll._core.runtime import wait
@@ -87,6 +88,23 @@ def test_a_timeout_names_the_missing_ranks_and_reaches_them(path):
             assert comm.rank or not host(recv)[20_000:].any()
         else:
             assert not host(recv).any()  # latecomers did not use the grant that rank 0 took back
+
+
+@pytest.mark.host_memory
+@pytest.mark.mpi(min_size=3)
+def test_a_timeout_names_who_holds_up_a_pending_collective(path):
+    """Rank 1 would send after that collective, so it is not the cause."""
+    with connect(path) as comm:
+        comm.Barrier()
+        if comm.rank == 0:
+            comm._connected().queues.messages.team.set_timeout(1.5)
+            pending = comm.Ialltoall(*np.zeros((2, comm.size, 9000)))
+            with pytest.raises(
+                sdmacoll.TimeoutError, match=r"for rank 1 .*Meanwhile call 2 \(Alltoall.* rank 2 \("
+            ):
+                comm.p2p.Recv(bytearray(), 1)
+            assert not pending.Test()
+        WORLD.Barrier()
 
 
 @pytest.mark.host_memory
@@ -248,17 +266,14 @@ def test_waiting_keeps_mpi_moving(comm):
 
 @pytest.mark.host_memory
 def test_a_waiter_sleeps(path):
-    """A busy machine can inflate one round's CPU time, but a waiter that spins fails them all."""
+    """A nap is 1 ms at most, and a yield is no voluntary switch."""
     with connect(path) as comm:
-        shares, most = [], 0.25 if counter_of(path) == "mpi" else 0.1  # MPI has nothing to sleep on
-        while len(shares) < 4 and WORLD.allreduce(min(shares, default=1) >= most):
-            comm.Barrier()
-            cpu, start = time.process_time(), time.monotonic()
-            if comm.rank == 0:
-                time.sleep(0.6)
-            comm.Barrier()
-            shares.append((time.process_time() - cpu) / max(time.monotonic() - start, 0.6))
-        assert min(shares) < most, shares
+        comm.Barrier()
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        WORLD.Barrier()
+        time.sleep(0.6 * (comm.rank == 0))
+        comm.Barrier()
+        assert comm.rank == 0 or resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw > before + 30
 
 
 @pytest.mark.host_memory

@@ -155,6 +155,13 @@ cdef class Calls:
             return ""
         return self.executor.whereabouts(peer)
 
+    def explain_pending(self):
+        """For whom this rank's oldest nonblocking call waits."""
+        cdef CollectiveQueue queue = self.executor
+        if queue is None or queue.team.closed or not queue.requests or not queue.lacking():
+            return ""
+        return queue.explain()
+
     def note_refusal(self, error):
         """This rank stays in step, but its peers may be waiting in the call that it refused."""
         if self.executor is None:

@@ -38,7 +38,13 @@ def giving_up(error: BaseException) -> str:
 
 
 def among_collectives(team: Any, peer: int) -> str:
-    """A rank that sends no message or signal is often stuck in a collective."""
-    connection = team.connection and team.connection()
-    where = connection.calls.whereabouts(peer) if connection else ""
-    return where and f". Among collectives, rank {peer}{where.removeprefix(', which')}"
+    """A rank that sends no message or signal is often stuck in a collective. That may be a
+    nonblocking one in which this rank must first hear from a third."""
+    if not (connection := team.connection and team.connection()):
+        return ""
+    text = ""
+    if where := connection.calls.whereabouts(peer):
+        text += f". Among collectives, rank {peer}{where.removeprefix(', which')}"
+    if pending := connection.calls.explain_pending():
+        text += f". Meanwhile {pending}"
+    return text
