@@ -29,12 +29,14 @@ cdef struct Child:
 
 
 cdef inline int add_child(Child** youngest, u32 number) noexcept nogil:
-    """Call before a fork. Returns the descriptor that the parent must close after it, or -1."""
+    """Call before a fork. Returns the descriptor that the parent must close after it, or -1.
+    A child for which there is no pipe counts as living for good."""
     cdef int ends[2]
     cdef Child* child = <Child*>malloc(sizeof(Child))
-    if child == NULL or pipe2(ends, O_CLOEXEC) != 0:
-        free(child)
+    if child == NULL:
         return -1
+    if pipe2(ends, O_CLOEXEC) != 0:
+        ends[0] = ends[1] = -1  # which poll passes over
     child[0] = Child(ends[0], number, NULL, youngest[0])
     youngest[0] = child
     return ends[1]
