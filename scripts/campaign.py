@@ -21,13 +21,14 @@ from pathlib import Path
 SCRIPTS = Path(__file__).resolve().parent
 sys.path.append(str(SCRIPTS.parent / "tests"))
 
-from reliability.judge import Record, complaints  # noqa: E402
+from reliability.judge import Record, complaints, mpich_crashes  # noqa: E402
 from reliability.plan import Plan  # noqa: E402
 from reliability.sandbox import Sandbox  # noqa: E402
 from support.launch import launcher  # noqa: E402
 
 ALL_SEEDS = range(315)
 DEADLINE = 60  # seconds from the fault. A job has five times that to reach it
+CRASHED = "MPICH-crash"  # neither a pass nor a fault of ours
 GRACE = 10  # seconds, for killed processes to go
 PYTHONPATH = os.pathsep.join(filter(None, [str(SCRIPTS), os.environ.get("PYTHONPATH")]))
 TIMEOUTS = [2, 8]  # for silent faults. The second is for a machine too busy for the first
@@ -47,6 +48,8 @@ def command_of(plan, folder, timeout):
         "OPENBLAS_NUM_THREADS": "1",
         "PYTHONPATH": PYTHONPATH,
         "SDMACOLL_NETWORK": plan.network,
+        "UCX_ERROR_SIGNALS": "SEGV",  # for a backtrace
+        "UCX_HANDLE_ERRORS": "bt",
         "SDMACOLL_CMA": "0" if plan.path == "staged" else "1",
     }
     if plan.fault == "cut" and plan.seed % 2:
@@ -69,7 +72,7 @@ def watch(plan, job, deadline):
         if len(record.texts("ready")) == plan.ranks:
             (job.folder / "start").touch()
         missing = plan.must_report - record.texts("end").keys()
-        if not missing:
+        if len(missing) <= mpich_crashes(plan, job.output()):
             (job.folder / "over").touch()
         elif plan.fault == "stop, resume" and missing == {plan.victim} and is_stopped:
             job.send(signal.SIGCONT)
@@ -109,12 +112,13 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="show every run's errors and output")
     options = parser.parse_args()
     plans = [Plan.of(seed) for some in options.seeds for seed in some]
-    tally, delays, failed = defaultdict(Counter), defaultdict(list), []
+    tally, delays, seeds_with = defaultdict(Counter), defaultdict(list), defaultdict(list)
 
     def try_out(plan):
         record = run(plan, options.deadline)
         found, endings = complaints(plan, record), record.texts("end")
-        lines = [f"{'FAIL' if found else 'ok'} {plan} ({record.texts('aim').get(plan.victim)})"]
+        outcome = "FAIL" if found else CRASHED if mpich_crashes(plan, record.output) else "ok"
+        lines = [f"{outcome} {plan} ({record.texts('aim').get(plan.victim)})"]
         if not plan.is_silent and (seconds := record.seconds_to_notice(plan.victim)) is not None:
             delays[plan.fault].append(seconds)
             lines[0] += f", noticed in {seconds:.2f} s"
@@ -122,12 +126,12 @@ def main():
             lines += [*found, *(f"rank {rank}: {endings[rank]}" for rank in sorted(endings))]
         lines += record.output.splitlines() * (options.verbose or bool(found))
         print("\n    ".join(lines) + "\n", end="", flush=True)
-        return found, [ending.partition(":")[0] for ending in endings.values()]
+        return outcome, [ending.partition(":")[0] for ending in endings.values()]
 
     with ThreadPoolExecutor(options.jobs) as pool:
-        for plan, (found, errors) in zip(plans, pool.map(try_out, plans), strict=True):
-            tally[plan.fault].update(["runs", "failed" if found else "passed", *sorted(errors)])
-            failed += [plan.seed] * bool(found)
+        for plan, (outcome, errors) in zip(plans, pool.map(try_out, plans), strict=True):
+            tally[plan.fault].update(["runs", outcome, *sorted(errors)])
+            seeds_with[outcome].append(plan.seed)
     for fault, counts in tally.items():
         print(f"{fault}: " + ", ".join(f"{count} {name}" for name, count in counts.items()))
     for fault, times in delays.items():
@@ -135,11 +139,10 @@ def main():
             f"{fault}: with no timeout, all survivors knew within {max(times):.2f} s "
             f"(median {statistics.median(times):.2f} s, {len(times)} runs)"
         )
-    print(
-        f"{len(plans) - len(failed)} of {len(plans)} runs passed. Failed seeds:",
-        *failed or ["none"],
-    )
-    return bool(failed)
+    print(f"{len(seeds_with['ok'])} of {len(plans)} runs passed.")
+    print("MPICH itself crashed a survivor in seeds:", *seeds_with[CRASHED] or ["none"])
+    print("Failed seeds:", *seeds_with["FAIL"] or ["none"])
+    return bool(seeds_with["FAIL"])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A slice of the fault campaign and of the soak, and proof that their judges can fail."""
 
 import sys
+from dataclasses import replace
 
 import campaign
 import pytest
@@ -55,6 +56,14 @@ def test_the_judge_sees_leftovers(monkeypatch):
     found = judged(f'touch /dev/shm/a "$TMPDIR/b"; {sys.executable} -c "{listen}"')
     for leftover in ("file /dev/shm/a", "file $TMPDIR/b", "left behind: process", "@stray"):
         assert leftover in found
+
+
+@pytest.mark.parametrize(("library", "is_ours"), [("libmpi.so.12", False), ("team.so", True)])
+def test_the_judge_sets_apart_only_a_crash_inside_mpich(library, is_ours):
+    plan = replace(KILL, hosts="1+1", ranks=2, victim=1, hidden=True)
+    output = "Caught signal 11 (Segmentation fault at address 0x110)\n==== backtrace ====\n"
+    output += "".join(f" /lib/{name}(+0x1)\n" for name in ("libucs.so.0", "libc.so.6", library))
+    assert ("rank 0 reported nothing" in complaints(plan, Record([], 1, [], output))) == is_ours
 
 
 def test_the_judge_sees_a_wrong_result():

@@ -6,6 +6,16 @@ from dataclasses import dataclass
 MPIS_OWN = re.compile(r"file .*/(mpich_|sm_segment\.|ompi\.|prte\.|prterun\.|pmix)")
 # Waits that cannot know which rank they lack.
 FOR_NO_ONE = re.compile(r"waiting for (any rank|all \d+ ranks)")
+# When UCX refuses a send to a dead rank, MPICH 5.0 writes to the request that it did not make.
+MPICH_CRASH = re.compile(
+    r"Caught signal 11 .* at address 0x\w{1,3}\)\n==== backtrace.*\n"
+    r"(?:.*/libucs\.so.*\n)+.*/libc\.so.*\n.*/libmpi\.so"
+)
+
+
+def mpich_crashes(plan, output):
+    """Survivors that MPICH itself took, as it would under plain mpi4py."""
+    return len(MPICH_CRASH.findall(output)) if plan.fault == "kill" and plan.hosts else 0
 
 
 @dataclass
@@ -50,6 +60,9 @@ def complaint_of(plan, record, rank):
     if ending is None:
         # Open MPI itself aborts a rank that finds one of MPI's own sockets closed.
         was_spared = plan.hidden and "error occurred in Socket closed" not in record.output
+        was_spared &= len(plan.must_report - record.texts("end").keys()) > mpich_crashes(
+            plan, record.output
+        )
         return "reported nothing" if was_spared and rank in plan.must_report else None
     kind = ending.partition(":")[0]
     if kind == "WrongResult":
