@@ -127,6 +127,18 @@ def test_suite_on_a_combining_tree(suite, ranks, keywords):
     suite(ranks, "-k", keywords, env={"SUITE_PATHS": "shm", "SUITE_TREE": "1"})
 
 
+@pytest.mark.parametrize(
+    ("hosts", "keywords"),
+    [
+        pytest.param("4+1", "", marks=matrix),
+        pytest.param("5+2", f"{SUMS} or (mpi4py and 1) or disagreements", id="brief", marks=full),
+    ],
+)
+def test_suite_on_groups_within_a_host(suite, hosts, keywords):
+    env = {"SUITE_PATHS": "hosts", "SUITE_GROUP": "2"} | NETWORKS["ucx"]
+    suite(sum(map(int, hosts.split("+"))), "-k", keywords, env=env, hosts=hosts, mpi="openmpi")
+
+
 @pytest.mark.parametrize(("ranks", "engine", "paths", "keywords"), SIMULATED_JOBS)
 def test_suite_on_the_simulated_gpu(suite, gpu_job, ranks, engine, paths, keywords):
     env = simulated_gpu.environment() | gpu_job

@@ -50,11 +50,12 @@ def check(checker, call, dtype="float32"):
     traffic, machine_of = checker.run(call, dtype), checker.machine_of
     size, machines = len(machine_of), max(machine_of) + 1
     levels = (machines - 1).bit_length()
+    hops = 2 if checker.schedule.limits["group_size"] else 1
     if isinstance(call, Personalized):
         to_all = call.operation.name.startswith("ALL")
         if call.operation.name[-1] != "V" and max(map(max, call.send_counts)) <= 1 << 10:
             off_node = [(a, b) for a, b, *_ in traffic.messages if machine_of[a] != machine_of[b]]
-            assert traffic.rounds <= (3 if to_all else levels + 2)
+            assert traffic.rounds <= (3 if to_all else levels + hops + 1)
             assert len(off_node) == (machines - 1) * (machines if to_all else 1)
             assert to_all or max(Counter(sum(off_node, ())).values(), default=0) <= levels
             return
@@ -73,7 +74,7 @@ def check(checker, call, dtype="float32"):
                 off_node[receiver].add(sender)
     assert max(map(len, off_node.values()), default=0) <= 2 * levels
     if (call.total if isinstance(call, Reduction) else max(call.counts)) <= SHORT:
-        assert traffic.rounds <= 2 * levels + 4
+        assert traffic.rounds <= 2 * levels + 2 * hops + 2
     if not isinstance(call, Reduction):
         own = Counter()
         for machine, count in zip(machine_of, call.counts, strict=True):
@@ -152,6 +153,43 @@ def test_every_call_on_every_count_of_machines(machines):
         )
         for call in calls if len(machine_of) <= 16 else generator.sample(calls, 12):
             check(checker, call, generator.choice(["float16", "float32", "float64"]))
+
+
+@pytest.mark.parametrize("groups", [[4, 1], [5, 2], [7, 4, 6], [9, 3, 4, 1, 2]], ids=str)
+@pytest.mark.parametrize("group_size", [2, 3])
+def test_every_call_on_groups_within_machines(groups, group_size):
+    machine_of = placement(groups, interleaved=group_size == 3)
+    checker = ScheduleChecker(machine_of)
+    checker.schedule.limits |= {"group_size": group_size}
+    generator = random.Random(sum(groups) + group_size)
+    for call in calls_of_every_kind(len(machine_of), generator):
+        check(checker, call, generator.choice(["float16", "float32", "float64"]))
+
+
+@pytest.mark.parametrize(("groups", "most"), [([128] * 2, 48), ([192, 150], 76)], ids=str)
+def test_no_rank_of_a_large_machine_has_a_message_for_each_other(groups, most):
+    size, checker = sum(groups), ScheduleChecker(placement(groups))
+    for call in [
+        call_of(Operation.BARRIER, [0] * size),
+        allreduce(size, 8),
+        reduce(size, 8, 77),
+        bcast(size, 16 << 10, 77),
+        allgather(size, 8),
+        personalized(Operation.GATHER, size, 8, 77),
+        personalized(Operation.SCATTER, size, 8, 200),
+    ]:
+        ends = Counter(rank for message in checker.run(call).messages for rank in message[:2])
+        assert max(ends.values()) <= most
+
+
+@pytest.mark.parametrize(("nbytes", "times"), [(8 << 10, 9), (32 << 10, 9), (1 << 20, 3)])
+def test_the_ranks_of_a_large_machine_share_a_reduction(nbytes, times):
+    """One leader would take in 127 times the input."""
+    taken = Counter()
+    traffic = ScheduleChecker(placement([128] * 2)).run(allreduce(256, nbytes))
+    for _, receiver, count, _ in traffic.messages:
+        taken[receiver] += count
+    assert max(taken.values()) <= times * nbytes
 
 
 @pytest.mark.full

@@ -27,7 +27,7 @@ def assumed(comm):
         import cupy
 
         cupy.cuda.Device(RANK).use()
-        names |= {"cupy": cupy, "local_rank": RANK, "x": cupy.asarray(ROWS[RANK])}
+        names |= {"cupy": cupy, "x": cupy.asarray(ROWS[RANK])}
         names |= {"s": cupy.cuda.Stream()}
     return names
 

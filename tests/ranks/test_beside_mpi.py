@@ -92,7 +92,7 @@ def program(comm, seed, is_plain):
     counter = np.zeros(1, "i8")
     win = MPI.Win.Create(counter, comm=comm)
     for turn in range(25):
-        shape = (*common.integers(2, [6, 60][turn % 5 == 0], common.integers(0, 3)), 7)
+        shape = (*common.integers(2, [6, 60][turn % 5 == 0], common.integers(0, 3)), SIZE + 5)
         root, source, dest = map(int, common.integers(SIZE, size=3))
 
         def fresh(*leading, order=None, shape=shape, turn=turn):

@@ -118,7 +118,7 @@ def bracket(first, second):
 
 
 def floats(count, dtype=float):
-    return (np.random.default_rng(RANK).standard_normal(count) * 10.0**RANK).astype(dtype)
+    return (np.random.default_rng(RANK).standard_normal(count) * 10.0 ** (RANK % 4)).astype(dtype)
 
 
 REDUCTIONS = [

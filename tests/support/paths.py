@@ -9,6 +9,7 @@ from mpi4py import MPI
 
 import sdmacoll
 from sdmacoll._base.mpi_bootstrap import MpiBootstrap
+from sdmacoll._core.schedule import schedule
 from sdmacoll._core.shm import groups
 from sdmacoll._transport.net import ucx
 from sdmacoll._transport.sdma.transport import packets_executed
@@ -42,15 +43,15 @@ def on_a_tree():
     """Communicators that are made inside take a large machine's plans, with two L3 caches."""
 
     def injected(places):
-        with mock.patch.object(groups, "FEWEST_RANKS", 2):
-            return _paths_to_root([(0, 0, rank % 2) for rank in range(len(places))])
+        return _paths_to_root([(0, 0, rank % 2) for rank in range(len(places))])
 
-    return mock.patch.object(groups, "paths_to_root", injected)
+    return mock.patch.multiple(groups, paths_to_root=injected, FEWEST_RANKS=2)
 
 
 _paths_to_root = groups.paths_to_root
 if ON_TREE:
     on_a_tree().start()
+schedule.SMALLEST_GROUP = int(os.environ.get("SUITE_GROUP", schedule.SMALLEST_GROUP))
 
 
 def barriers_on_tree(comm):

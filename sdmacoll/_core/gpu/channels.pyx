@@ -39,7 +39,7 @@ cdef Sizes sizes_for(u64 staging_bytes, const Topology* topology) noexcept:
         off_node_slot=min(max(off_node, <u64>SHORTEST_OFF_NODE_SLOT), <u64>LONGEST_OFF_NODE_SLOT),
         limits=Limits(work_bytes=work_slots * slot, shortest_piece=min(<u64>SHORTEST_PIECE, slot),
                       longest_piece=slot, shortest_step=SHORTEST_STEP, uses_all_rails=True,
-                      transposes=False))
+                      transposes=False, group_size=0))
 
 
 cdef inline void point_at_counters(Channel* channel, u64 ours, u64 theirs, int arrived,

@@ -4,6 +4,7 @@
 
 from ..._base.native cimport u64
 from ..call.operation cimport Call, block_bytes, block_offset, has_own_counts, has_root
+from .local_tree cimport Group, group_of, head_of, hops_of, local, next_group
 from .moves cimport add, add_copy
 from .schedule cimport INPUT, OUTPUT, RECEIVE, SEND, WORK, Act, Schedule, Spot
 from .topology cimport machine_at, member, node_of, span_of
@@ -57,17 +58,41 @@ cdef inline void move_branch(Schedule schedule, Act act, int partner, int machin
                         machine_at(&schedule.topology, node + span, 0))
 
 
-cdef inline void move_own_aggregate(Schedule schedule, bint collects) noexcept nogil:
-    """Between a machine's ranks and its leader. A root leaves its own block out."""
+cdef inline void move_own_aggregate(Schedule schedule, int hop, bint collects) noexcept nogil:
+    """Between a machine's ranks and its leader."""
+    cdef int leading = schedule.local_rank_of[leader(schedule, schedule.machine)]
+    cdef Group group = group_of(schedule, schedule.local_rank)
+    cdef int head = head_of(schedule, group, leading)
+    if hop == (0 if collects else hops_of(schedule) - 1):
+        move_blocks(schedule, group, head, collects)
+    elif schedule.local_rank == leading:
+        group = next_group(schedule, 0, leading)
+        while group.first < group.end:
+            move_group(schedule, RECEIVE if collects else SEND, head_of(schedule, group, leading),
+                       group)
+            group = next_group(schedule, group.end, leading)
+    elif schedule.local_rank == head:
+        move_group(schedule, SEND if collects else RECEIVE, leading, group)
+
+
+cdef inline void move_group(Schedule schedule, Act act, int partner, Group group) noexcept nogil:
+    cdef const u64* places = &schedule.places[schedule.starts[schedule.machine]]
+    add(schedule, act, local(schedule, partner), Spot(WORK, places[group.first]),
+        places[group.end] - places[group.first])
+
+
+cdef inline void move_blocks(Schedule schedule, Group group, int head,
+                             bint collects) noexcept nogil:
+    """Between a group's ranks and its head. A root leaves its own block out."""
     cdef const Call* call = schedule.call
     cdef bint is_root = has_root(call.operation) and call.rank == call.root
     cdef Spot own = Spot(INPUT if collects else OUTPUT, 0), place
-    cdef int index, rank
-    if not leads(schedule):
-        add(schedule, SEND if collects else RECEIVE, leader(schedule, schedule.machine), own,
+    cdef int start = schedule.starts[schedule.machine], index, rank
+    if schedule.local_rank != head:
+        add(schedule, SEND if collects else RECEIVE, local(schedule, head), own,
             block_bytes(call, call.rank))
         return
-    for index in range(schedule.starts[schedule.machine], schedule.starts[schedule.machine + 1]):
+    for index in range(start + group.first, start + group.end):
         rank, place = schedule.members[index], Spot(WORK, schedule.places[index])
         if rank != call.rank:
             add(schedule, RECEIVE if collects else SEND, rank, place, block_bytes(call, rank))

@@ -4,13 +4,14 @@
 
 from ..call.operation cimport Call, block_offset
 from .aggregation cimport leads, move_branch, move_own_aggregate, place_blocks, unpack
+from .local_tree cimport hops_of
 from .moves cimport add_copy
 from .schedule cimport INPUT, OUTPUT, RECEIVE, SEND, WORK, Schedule, Spot
 from .topology cimport NOBODY, Edge, edge_of
 
 
 cdef inline void begin_binomial_tree(Schedule schedule) noexcept nogil:
-    schedule.hears_all, schedule.rounds = False, schedule.topology.levels + 2
+    schedule.hears_all, schedule.rounds = False, schedule.topology.levels + hops_of(schedule) + 1
     place_blocks(schedule)
 
 
@@ -23,10 +24,11 @@ cdef inline void cross_level(Schedule schedule, int level, bint upwards) noexcep
 
 
 cdef inline void gather(Schedule schedule, int stage) noexcept nogil:
-    if stage == 0:
-        move_own_aggregate(schedule, True)
-    elif stage <= schedule.topology.levels:
-        cross_level(schedule, stage - 1, True)
+    cdef int level = stage - hops_of(schedule)
+    if level < 0:
+        move_own_aggregate(schedule, stage, True)
+    elif level < schedule.topology.levels:
+        cross_level(schedule, level, True)
     elif schedule.call.rank == schedule.call.root:
         unpack(schedule)
 
@@ -35,7 +37,7 @@ cdef inline void scatter(Schedule schedule, int stage) noexcept nogil:
     cdef const Call* call = schedule.call
     cdef int index, rank
     if stage > schedule.topology.levels:
-        move_own_aggregate(schedule, False)
+        move_own_aggregate(schedule, stage - schedule.topology.levels - 1, False)
     elif stage:
         cross_level(schedule, schedule.topology.levels - stage, False)
     elif call.rank == call.root:

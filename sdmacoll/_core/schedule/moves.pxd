@@ -2,7 +2,7 @@
 
 from ..._base.native cimport u64
 from .schedule cimport COPY, OPERAND, RECEIVE, SEND, Act, Move, Schedule, Spot, kNoLanding
-from .topology cimport NOBODY, Edge, edge_of, member, population
+from .topology cimport NOBODY, Edge, edge_of, member
 
 
 cdef inline Move* add(Schedule schedule, Act act, int peer, Spot spot, u64 nbytes) noexcept nogil:
@@ -19,19 +19,6 @@ cdef inline void add_copy(Schedule schedule, Spot source, Spot target, u64 nbyte
     if nbytes:
         add(schedule, OPERAND, NOBODY, source, nbytes)
         add(schedule, COPY, NOBODY, target, nbytes)
-
-
-cdef inline void hand_round(Schedule schedule, int local_rank, Spot source, Spot target,
-                            u64 nbytes, u64 landing) noexcept nogil:
-    """From one rank of this machine to the others."""
-    cdef int other, peer = member(&schedule.topology, schedule.machine, local_rank)
-    if local_rank != schedule.local_rank:
-        add(schedule, RECEIVE, peer, target, nbytes).landing = landing
-        return
-    for other in range(population(&schedule.topology, schedule.machine)):
-        if other != local_rank:
-            peer = member(&schedule.topology, schedule.machine, other)
-            add(schedule, SEND, peer, source, nbytes).landing = landing
 
 
 cdef inline void pass_down(Schedule schedule, int level, int owner, Spot source, Spot target,

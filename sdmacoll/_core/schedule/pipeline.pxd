@@ -19,8 +19,8 @@ cdef inline u64 how_many(u64 nbytes, u64 each) noexcept nogil:
     return 1 if nbytes <= each else (nbytes - 1) // each + 1
 
 
-cdef inline Limits host_limits() noexcept nogil:
-    return Limits(WORK_BYTES, SHORTEST_PIECE, LONGEST_PIECE, SHORTEST_STEP, False, True)
+cdef inline Limits host_limits(int group_size) noexcept nogil:
+    return Limits(WORK_BYTES, SHORTEST_PIECE, LONGEST_PIECE, SHORTEST_STEP, False, True, group_size)
 
 
 cdef inline u64 piece_for(const Limits* limits, u64 nbytes, int rails) noexcept nogil:

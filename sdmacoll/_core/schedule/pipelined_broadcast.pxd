@@ -4,7 +4,8 @@
 
 from ..._base.native cimport u64
 from ..call.operation cimport ALLGATHER, ALLGATHERV, BCAST, Call, block_bytes, block_offset
-from .moves cimport add, add_copy, hand_round, pass_down
+from .local_tree cimport hand_round, hops_of
+from .moves cimport add, add_copy, pass_down
 from .pipeline cimport how_many, piece_for
 from .schedule cimport INPUT, OUTPUT, RECEIVE, SEND, Schedule, Spot, kNoLanding
 from .topology cimport Topology, member
@@ -14,6 +15,8 @@ cdef inline void begin_pipelined_broadcast(Schedule schedule) noexcept nogil:
     cdef const Call* call = schedule.call
     schedule.hears_all = call.operation == ALLGATHER
     schedule.rails = schedule.topology.rails if call.operation == BCAST else 1
+    if call.operation != BCAST:  # all ranks have blocks to hand round, so the load is even
+        schedule.group_size = 0
     schedule.piece = piece_for(&schedule.limits, call.largest, schedule.rails)
     if call.size <= 2 or schedule.topology.machines == 1:  # nothing is passed on
         schedule.piece = max(call.largest, <u64>1)
@@ -24,7 +27,7 @@ cdef inline void begin_pipelined_broadcast(Schedule schedule) noexcept nogil:
         call.operation == BCAST and schedule.steps >= <u64>schedule.topology.machines)
     schedule.depth = (
         schedule.topology.machines - 1 if schedule.is_chain else schedule.topology.levels)
-    schedule.stages = schedule.depth + 2 if schedule.depth else 1
+    schedule.stages = schedule.depth + hops_of(schedule) * (2 if schedule.depth else 1)
     schedule.rounds = schedule.steps + schedule.stages - 1
 
 
@@ -51,22 +54,24 @@ cdef inline void broadcast_piece(Schedule schedule, int origin, u64 piece, int r
     cdef Spot target = Spot(OUTPUT, block_offset(schedule.call, origin) + done)
     cdef Spot source = Spot(INPUT, done) if origin == schedule.call.rank else target
     cdef int owner = topology.machine_of[origin], count = topology.machines
-    cdef int hops = (schedule.machine + count - owner) % count
+    cdef int distance = (schedule.machine + count - owner) % count
+    cdef int crossing = stage - hops_of(schedule)  # of the network
     cdef u64 landing = done if count == 1 else (  # ranks' displacements may differ
         kNoLanding if schedule.call.operation == ALLGATHERV else target.offset)
-    if stage == 0:
-        if hops == 0:
-            hand_round(schedule, topology.local_rank_of[origin], source, target, nbytes, landing)
-    elif stage > schedule.depth:
-        if hops:
-            hand_round(schedule, rail, source, target, nbytes, landing)
+    if crossing < 0:
+        if distance == 0:
+            hand_round(
+                schedule, stage, topology.local_rank_of[origin], source, target, nbytes, landing)
+    elif crossing >= schedule.depth:
+        if distance:
+            hand_round(schedule, crossing - schedule.depth, rail, source, target, nbytes, landing)
     elif rail != schedule.local_rank:
         pass
     elif not schedule.is_chain:
-        pass_down(schedule, schedule.depth - stage, owner, source, target, nbytes)
-    elif hops == stage - 1:
+        pass_down(schedule, schedule.depth - 1 - crossing, owner, source, target, nbytes)
+    elif distance == crossing:
         add(schedule, SEND, member(topology, (schedule.machine + 1) % count, rail), source, nbytes)
-    elif hops == stage:
+    elif distance == crossing + 1:
         add(schedule, RECEIVE, member(topology, (schedule.machine + count - 1) % count, rail),
             target, nbytes)
 

@@ -20,6 +20,7 @@ cdef struct Limits:
     u64 shortest_step  # of a pipeline
     bint uses_all_rails  # even for less than a step
     bint transposes    # short Alltoalls
+    int group_size     # of the tree within a machine, or 0 for none
 
 
 cpdef enum Area:
@@ -87,7 +88,7 @@ cdef class Schedule:
     cdef readonly u64 rounds
     cdef readonly bint hears_all  # no rank finishes it unless all have made the same call
     cdef readonly u64 kept_bytes
-    cdef int machine, local_rank, stages, depth, rails
+    cdef int machine, local_rank, stages, depth, rails, group_size
     cdef bint exchanges, is_chain
     cdef u64 piece, pieces, steps, stride
     cdef u64 width, partial_width, slot

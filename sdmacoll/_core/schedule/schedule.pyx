@@ -18,6 +18,14 @@ from .pipelined_broadcast cimport begin_pipelined_broadcast, broadcast_step, pla
 from .recursive_doubling cimport allgather, begin_recursive_doubling
 from .tree_reduction cimport begin_tree_reduction, reduce_step, return_kept
 
+SMALLEST_GROUP = 8  # a second hop costs about as much as this many messages
+
+
+def group_size_for(int widest):
+    """Near the square root of a machine's ranks, so that a leader has the fewest messages."""
+    size = SMALLEST_GROUP * (2 if widest >= 2 * SMALLEST_GROUP**2 else 1)
+    return size if widest >= 2 * size else 0
+
 
 @cython.final
 cdef class Schedule:
@@ -33,7 +41,8 @@ cdef class Schedule:
             for rank in group:
                 self.members.push_back(rank)
             self.starts.push_back(self.members.size())
-        self.machine_of, self.limits = machine_of, host_limits()
+        self.machine_of = machine_of
+        self.limits = host_limits(group_size_for(max(map(len, groups))))
         self.places.resize(len(machine_of) + 1)
         self.topology = Topology(
             size=len(machine_of), machines=count, rails=min(map(len, groups)),
@@ -44,7 +53,7 @@ cdef class Schedule:
 
     cdef void begin(self, const Call* call) noexcept nogil:
         """Every choice here follows from what all ranks must agree on."""
-        self.call, self.kept_bytes = call, 0
+        self.call, self.kept_bytes, self.group_size = call, 0, self.limits.group_size
         self.machine, self.local_rank = self.machine_of[call.rank], self.local_rank_of[call.rank]
         if is_reduction(call.operation) and is_worth_one_shot(self):
             self.algorithm = DIRECT_REDUCTION

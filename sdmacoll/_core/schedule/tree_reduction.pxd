@@ -4,39 +4,49 @@
 # These partial values go up the tree to the piece's owner, and the result to the ranks that want
 # it. Owners take turns, so a long Allreduce moves what a reduce-scatter and an allgather would. Up
 # to 32 KiB, partners exchange their values instead, which is recursive doubling. Its pieces are
-# cut to fit the work space.
+# cut to fit the work space. On machines of many ranks they are short, so that many leaders share
+# the work, and up to 32 KiB a group's operands reach their leader in one message.
 
 from ..._base.lines cimport CACHE_LINE
 from ..._base.native cimport u64
 from ..._base.reduction cimport element_bytes, partial_bytes
 from ..call.operation cimport ALLREDUCE, REDUCE, REDUCE_SCATTER, Call, block_offset, result_bytes
-from .moves cimport add, add_copy, add_operand_receive, hand_round, pass_down
+from .local_tree cimport Group, group_of, hand_round, head_of, hops_of, local, next_group
+from .moves cimport add, add_copy, add_operand_receive, pass_down
 from .pipeline cimport how_many, piece_for
 from .schedule cimport (
-    INPUT, KEPT, LOCAL_REDUCE, OPERAND, OUTPUT, RECEIVE, SEND, WORK, WORK_BYTES, Move, Piece,
-    Schedule, Spot)
+    INPUT, KEPT, LOCAL_REDUCE, OPERAND, OUTPUT, RECEIVE, SEND, WORK, WORK_BYTES, Limits, Move,
+    Piece, Schedule, Spot)
 from .topology cimport NOBODY, Edge, Topology, edge_of, member, population, span_of
 
 
 cdef enum:
     LONGEST_EXCHANGED = 32 << 10
+    LEAST_COLLECTED = 16 << 10  # bytes of operands that are worth a leader of their own
 
 
 cdef inline void begin_tree_reduction(Schedule schedule) noexcept nogil:
     cdef const Call* call = schedule.call
     cdef int levels = schedule.topology.levels
     cdef bint to_all = call.operation == ALLREDUCE
+    cdef Limits limits = schedule.limits
     schedule.hears_all, schedule.rails = to_all, schedule.topology.rails
+    if limits.group_size:
+        limits.uses_all_rails = True
+        limits.shortest_piece = CACHE_LINE * how_many(
+            LEAST_COLLECTED, CACHE_LINE * schedule.topology.widest)
+        if call.total <= LONGEST_EXCHANGED:  # so that each leader has heads of its own
+            schedule.rails = min(schedule.rails, limits.group_size)
     schedule.width = element_bytes(call.reduction)
     schedule.partial_width = partial_bytes(call.reduction)
     schedule.exchanges = call.operation != REDUCE and (
         call.total <= LONGEST_EXCHANGED or (to_all and schedule.topology.machines == 2))
     schedule.depth = schedule.topology.pairs > 0 if schedule.exchanges else levels if to_all else 0
-    schedule.stages = levels + schedule.depth + 2
+    schedule.stages = stages_of(schedule)
     # There is a slot for each step under way, for each level, and for each rank of a machine.
     schedule.piece = min(
-        piece_for(&schedule.limits, call.total, schedule.rails),
-        schedule.limits.work_bytes // (schedule.stages + levels + schedule.topology.widest)
+        piece_for(&limits, call.total, schedule.rails),
+        limits.work_bytes // (schedule.stages + levels + schedule.topology.widest)
         // CACHE_LINE * schedule.width // schedule.partial_width * CACHE_LINE)
     schedule.slot = how_many(min(schedule.piece, call.total), CACHE_LINE) * CACHE_LINE * (
         schedule.partial_width // schedule.width)
@@ -48,15 +58,26 @@ cdef inline void begin_tree_reduction(Schedule schedule) noexcept nogil:
         schedule.kept_bytes = result_bytes(call, call.rank) if call.in_place else 0
     schedule.steps = how_many(
         how_many(schedule.pieces, schedule.stride) * schedule.stride, schedule.rails)
+    # A head has one set of slots, which a second step would fill while the first leaves them.
+    if call.total > LONGEST_EXCHANGED or schedule.steps > 1:
+        schedule.group_size = 0
+        schedule.stages = stages_of(schedule)
     schedule.rounds = schedule.steps + schedule.stages
+
+
+cdef inline int stages_of(Schedule schedule) noexcept nogil:
+    return hops_of(schedule) + schedule.topology.levels + schedule.depth + (
+        hops_of(schedule) if schedule.call.operation == ALLREDUCE else 1)
 
 
 cdef inline Spot level_slot(Schedule schedule, int level) noexcept nogil:
     return Spot(WORK, (schedule.stages + level) * schedule.slot)
 
 
-cdef inline Spot local_rank_slot(Schedule schedule, int local_rank) noexcept nogil:
-    return level_slot(schedule, schedule.topology.levels + local_rank)
+cdef inline Spot operand_slot(Schedule schedule, const Piece* piece, int local_rank) noexcept nogil:
+    """A group's have no gaps between them."""
+    return Spot(WORK, level_slot(schedule, schedule.topology.levels).offset + local_rank * (
+        piece.nbytes if schedule.group_size else schedule.slot))
 
 
 cdef inline u64 result_start(const Call* call, int rank) noexcept nogil:
@@ -95,39 +116,57 @@ cdef inline void reduce_step(Schedule schedule, u64 step, int stage) noexcept no
 
 
 cdef inline void advance(Schedule schedule, const Piece* piece, int stage) noexcept nogil:
-    cdef int levels = schedule.topology.levels
+    cdef int levels = schedule.topology.levels, level = stage - hops_of(schedule)
+    cdef int hop = level - levels - schedule.depth  # of the result, within the machine
     if stage == 0:
         collect(schedule, piece)
-        return
-    if piece.rail == schedule.local_rank:
-        if stage == 1:
+    elif level < 0:
+        collect_groups(schedule, piece)
+    elif piece.rail == schedule.local_rank:
+        if level == 0:
             reduce_machine(schedule, piece)
-        elif stage <= levels + 1:
-            reduce_level(schedule, piece, stage - 2)
-        if stage <= levels:
-            pass_up(schedule, piece, stage - 1)
-        elif stage < schedule.stages - 1:
-            pass_down(schedule, schedule.stages - 2 - stage, piece.owner, piece.result,
-                      piece.result, piece.nbytes)
-    if stage < schedule.stages - 1:
+        elif level <= levels:
+            reduce_level(schedule, piece, level - 1)
+        if level < levels:
+            pass_up(schedule, piece, level)
+        elif hop < 0:
+            pass_down(schedule, -1 - hop, piece.owner, piece.result, piece.result, piece.nbytes)
+    if hop < 0:
         pass
     elif schedule.call.operation == ALLREDUCE:
-        hand_round(schedule, piece.rail, piece.result, piece.result, piece.nbytes, piece.start)
+        hand_round(schedule, hop, piece.rail, piece.result, piece.result, piece.nbytes, piece.start)
     else:
         deliver(schedule, piece)
 
 
 cdef inline void collect(Schedule schedule, const Piece* piece) noexcept nogil:
-    cdef const Topology* topology = &schedule.topology
-    cdef int local_rank
-    if piece.rail != schedule.local_rank:
-        add(schedule, SEND, member(topology, schedule.machine, piece.rail),
-            Spot(INPUT, piece.start), piece.nbytes)
+    cdef Group group = group_of(schedule, schedule.local_rank)
+    cdef int head = head_of(schedule, group, piece.rail), local_rank
+    cdef Spot own = Spot(INPUT, piece.start), slot
+    if schedule.local_rank != head:
+        add(schedule, SEND, local(schedule, head), own, piece.nbytes)
         return
-    for local_rank in range(population(topology, schedule.machine)):
-        if local_rank != schedule.local_rank:
-            add_operand_receive(schedule, member(topology, schedule.machine, local_rank),
-                                local_rank_slot(schedule, local_rank), piece.nbytes)
+    for local_rank in range(group.first, group.end):
+        slot = operand_slot(schedule, piece, local_rank)
+        if local_rank != head:
+            add(schedule, RECEIVE, local(schedule, local_rank), slot,
+                piece.nbytes).is_operand = not schedule.group_size
+        elif head != piece.rail:
+            add_copy(schedule, own, slot, piece.nbytes)
+
+
+cdef inline void collect_groups(Schedule schedule, const Piece* piece) noexcept nogil:
+    cdef Group group = group_of(schedule, schedule.local_rank)
+    if schedule.local_rank == piece.rail:
+        group = next_group(schedule, 0, piece.rail)
+        while group.first < group.end:
+            add(schedule, RECEIVE, local(schedule, head_of(schedule, group, piece.rail)),
+                operand_slot(schedule, piece, group.first),
+                (group.end - group.first) * piece.nbytes)
+            group = next_group(schedule, group.end, piece.rail)
+    elif schedule.local_rank == head_of(schedule, group, piece.rail):
+        add(schedule, SEND, local(schedule, piece.rail), operand_slot(schedule, piece, group.first),
+            (group.end - group.first) * piece.nbytes)
 
 
 cdef inline bint input_is_partial(Schedule schedule) noexcept nogil:
@@ -156,7 +195,7 @@ cdef inline void reduce_machine(Schedule schedule, const Piece* piece) noexcept 
     for local_rank in range(population(&schedule.topology, schedule.machine)):
         add(schedule, OPERAND, NOBODY,
             Spot(INPUT, piece.start) if local_rank == schedule.local_rank
-            else local_rank_slot(schedule, local_rank), 0)
+            else operand_slot(schedule, piece, local_rank), 0)
     add_reduce(schedule, piece, False, schedule.topology.levels == 0)
 
 
