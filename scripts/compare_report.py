@@ -11,14 +11,7 @@ from matplotlib.ticker import LogLocator
 from sdmacoll._base.sizes import format_bytes
 
 ARRAYS = {"numpy": "ordinary", "shared": "peer-mappable"}
-# At 8 B, 4 KiB, 64 KiB, and from 1 MiB.
-TARGETS = {
-    (2, "numpy"): (8, 3, 1.3, 1.1),
-    (2, "shared"): (8, 5, 2.5, 2),
-    (4, "shared"): (2.5, 3, 3, 2),
-}
-C_TARGETS = (1.2, 2, 1.3, 1.5)
-FLOOR_TARGETS = (None, None, None, 1.15)
+SETUPS = [(2, "numpy"), (2, "shared"), (4, "shared")]  # ranks and arrays
 LARGE = 1 << 20
 
 
@@ -80,28 +73,15 @@ class Table:
     def __init__(self, sizes, *headings):
         self.sizes, self.rows = sizes, []
         self.headings = [*headings, *map(format_bytes, sizes)]
-        self.judged = self.missed = 0
 
-    def add(self, labels, value_at, targets=(None,) * 4, at_most=False):
+    def add(self, labels, value_at):
         values = list(map(value_at, self.sizes))
         if any(values):
-            small = dict(zip((8, 4 << 10, 64 << 10), targets, strict=False))
-            goals = [targets[3] if size >= LARGE else small.get(size) for size in self.sizes]
-            self.rows.append([*labels, *map(partial(self._cell, at_most), values, goals)])
-
-    def _cell(self, at_most, value, target):
-        if value is None:
-            return ""
-        missed = bool(target) and (value > target if at_most else value < target)
-        self.judged += bool(target)
-        self.missed += missed
-        return f"**{figure(value)}** (miss: {target})" if missed else figure(value)
+            self.rows.append([*labels, *(figure(value) if value else "" for value in values)])
 
     def under(self, title, text):
         if not self.rows:
             return ""
-        if self.judged:
-            text += f" {self.missed} of {self.judged} cells miss their target."
         lines = [self.headings, ["---"] * len(self.headings), *self.rows]
         table = "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
         return f"\n## {title}\n\n{text}\n\n{table}"
@@ -109,14 +89,14 @@ class Table:
 
 def against_mpi(results, touch):
     table = Table(results.sizes, "Call", "Ranks", "Arrays")
-    for (ranks, arrays), targets in TARGETS.items():
+    for ranks, arrays in SETUPS:
         for operation in results.operations(results.mpis):
             value_at = partial(results.speedup, results.mpis, arrays, ranks, touch, operation)
-            table.add([operation.title(), ranks, ARRAYS[arrays]], value_at, targets)
+            table.add([operation.title(), ranks, ARRAYS[arrays]], value_at)
     if touch:
         text = "Each call's time includes rewriting its input and reading its output with NumPy."
         return table.under("The same with `--touch`", text)
-    table.add(["Allgather, against C", 2, ARRAYS["shared"]], results.speedup_over_c, C_TARGETS)
+    table.add(["Allgather, against C", 2, ARRAYS["shared"]], results.speedup_over_c)
     return table.under("Against the fastest MPI", "The fastest peer's time over ours.")
 
 
@@ -125,7 +105,7 @@ def against_floor(results):
     for touch in (False, True):
         for operation in results.operations(results.mpis):
             labels = [operation.title(), "yes" if touch else "no"]
-            table.add(labels, partial(results.over_floor, touch, operation), FLOOR_TARGETS, True)
+            table.add(labels, partial(results.over_floor, touch, operation))
     text = "Our time on peer-mappable arrays over a local copy's, on 2 ranks. Lower is better."
     return table.under("Against the floor", text)
 
@@ -143,7 +123,7 @@ def times(results):
     table = Table(results.sizes, "Call", "Ranks", "Contender")
     for ranks in (2, 4):
         rows = [(name, [peer], "mpi_seconds") for peer, name in results.names.items()]
-        kinds = [arrays for count, arrays in TARGETS if count == ranks]
+        kinds = [arrays for count, arrays in SETUPS if count == ranks]
         rows += [(f"sdmacoll, {ARRAYS[arrays]}", results.mpis, arrays) for arrays in kinds]
         rows += [("Floor", results.mpis, "floor_seconds")]
         for operation in results.operations(results.names):
@@ -159,7 +139,7 @@ def page(results):
     introduction = (
         "# Speed\n\n"
         "`scripts/compare.py` wrote this page. Sizes are each rank's block, and all ranks share\n"
-        "two cores. A cell in bold misses the target in brackets.\n\n"
+        "two cores.\n\n"
         f"- Machine: {results.machine}\n- Peers: {', '.join(results.names.values())}\n"
     )
     tables = [against_mpi(results, False), against_mpi(results, True), against_floor(results)]

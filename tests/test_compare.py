@@ -1,6 +1,7 @@
 """scripts/compare.py, whose tables go into the docs."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -25,10 +26,9 @@ def test_a_cell_is_the_median_ratio_against_the_fastest_peer(tmp_path):
     (tmp_path / "saved.json").write_text(json.dumps(jobs))
     page = succeeded(run([*COMPARE, "--redraw", tmp_path / "saved.json", "--out", tmp_path]))
     assert "| Allgather | 2 | ordinary | 1.50 |" in page
-    assert "| Allgather | 2 | peer-mappable | **1.50** (miss: 2) |" in page
+    assert "| Allgather | 2 | peer-mappable | 1.50 |" in page
     assert "| Allgather, against C | 2 | peer-mappable | 2.00 |" in page
-    assert "| Allgather | no | **2.00** (miss: 1.15) |" in page
-    assert "1 of 3 cells miss" in page
+    assert "| Allgather | no | 2.00 |" in page
     assert "Allgather" in (tmp_path / "speed.svg").read_text()
 
 
@@ -38,6 +38,7 @@ def test_a_short_comparison_fills_its_cells(tmp_path):
     arguments += ["--rounds", "1", "--samples", "1", "--out", tmp_path]
     succeeded(run([*COMPARE, *arguments], deadline=300))
     page = (tmp_path / "speed.md").read_text()
-    assert "of 9 cells miss" in page
-    assert "of 3 cells miss" in page
+    for call in ("Allgather", "Alltoall", "Allreduce"):
+        for row in ("2 | ordinary", "2 | peer-mappable", "4 | peer-mappable", "no"):
+            assert re.search(re.escape(f"| {call} | {row} | ") + r"[\d.]+ \|", page)
     assert "| `all_reduce` | peer-mappable |" in page
