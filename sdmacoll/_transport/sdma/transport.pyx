@@ -6,7 +6,7 @@ from libcpp.vector cimport vector
 
 from ..._base.native cimport Bell, Cursor, Link, Plan, Queue, kReduce, u64
 from ..contract cimport BLOCKED, FAULTED, FINISHED, Part, Progress, Transport
-from ..reducing cimport local_reduce
+from ..shm.reduce cimport local_reduce
 
 
 cdef extern from "sdmacoll/interpreter.h" namespace "sdmacoll" nogil:

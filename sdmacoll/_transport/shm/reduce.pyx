@@ -1,11 +1,12 @@
-"""The CPU reduce kernels."""
+"""The CPU reduce kernels. They run a plan's reductions, whichever transport moves the bytes."""
 
 cimport numpy as cnp
 from libcpp.vector cimport vector
 
-from ..._base.native cimport u64
+from ..._base.native cimport kReduce, kStore, piece_bytes, piece_of, u64
 from ..._base.reduction cimport (
     element_bytes, is_defined, kElementTypes, kMaxLoc, kMinLoc, kReduceOps, partial_bytes)
+from .copy cimport streams
 from .typemap cimport copy_typed, is_typed
 
 cnp.import_array()
@@ -69,6 +70,38 @@ cdef void reduce_typed(Reduction reduction, const LocalReduce* whole) noexcept n
             if is_typed(<u64>starts[index]):
                 copy_typed(starts[index] + done * given, pieces[index], work.elements * given)
         done += work.elements
+
+
+cdef u32 local_reduce(
+        const Plan* plan, const Step* first, u32 round, const Link* links, int rank) noexcept nogil:
+    """Run the reduction that starts at `first`, in one pass. Returns how many steps it has."""
+    cdef const Step* end = plan.steps + plan.count
+    cdef const Step* step = first
+    cdef char** places = <char**>alloca((end - first) * sizeof(char*))
+    cdef char* target
+    cdef int sources = 0, targets = 0, streamed = 0
+    while step.kind == kReduce:
+        places[sources] = <char*>piece_of(
+            plan[0], step[0], round, links[step.peer], step.source, step.source_offset)
+        sources += 1
+        step += 1
+    while step != end and step.kind == kStore:
+        target = <char*>piece_of(
+            plan[0], step[0], round, links[step.peer], step.target, step.target_offset)
+        # A line that the reduction has just read is in our cache already.
+        if (streamed == targets and streams(plan, step, rank)
+                and not (step.peer < sources and places[step.peer] == target)):
+            streamed += 1
+        places[sources + targets] = target
+        targets += 1
+        step += 1
+    cdef LocalReduce work = LocalReduce(
+        sources=<const char**>places, targets=places + sources,
+        elements=piece_bytes(plan[0], first[0], round) // element_bytes(plan.reduction),
+        source_count=sources, target_count=targets, streamed=streamed, ranks=sources,
+        from_partials=False, to_partials=False)
+    reduce(plan.reduction, &work)
+    return sources + targets
 
 
 def kernels():

@@ -11,8 +11,8 @@ from ..._base.native cimport (
     Cursor, Link, Plan, Step, Transfer, kArrive, kGet, kNoSignal, kPut, kReduce, kWait,
     load_system, ring_bell, runs_in, store_system, transfer_of, try_wait, u64)
 from ..contract cimport BLOCKED, FAULTED, FINISHED, Progress, Transport
-from ..reducing cimport local_reduce
 from .copy cimport copy_bytes, fan_out, streams
+from .reduce cimport local_reduce
 
 from .copy import kernels
 

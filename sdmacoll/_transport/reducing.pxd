@@ -1,5 +1,0 @@
-from .._base.native cimport Link, Plan, Step, u32
-
-
-cdef u32 local_reduce(
-        const Plan* plan, const Step* first, u32 round, const Link* links, int rank) noexcept nogil
