@@ -8,6 +8,8 @@ import os
 import re
 import shutil
 import subprocess
+import sys
+import sysconfig
 from pathlib import Path
 
 import numpy
@@ -37,11 +39,19 @@ CPP_SOURCES = {
         "csrc/host/software_engine.cpp",
     ],
 }
-# A fused multiply-add would round differently from one CPU to the next.
-EXTRA_FLAGS = {"sdmacoll._transport.shm.reduce": ["-ffp-contract=off"]}
 # It overrides Python's own level, but not the user's.
 LEVEL = [] if "-O" in os.environ.get("CXXFLAGS", "") else ["-O2"]
-FLAGS = ["-std=c++17", *LEVEL, "-g0", "-fno-plt", "-pthread", "-Wno-unused"]
+FLAGS = [
+    "-std=c++17",
+    *LEVEL,
+    "-g0",
+    "-fno-plt",
+    "-pthread",
+    "-ffp-contract=off",  # a fused multiply-add would round differently from one CPU to the next
+    "-Wno-all",  # Python's -Wall takes time, and reports the habits of generated code
+]
+# Cython marks what runs once, at import. It is a sixth of the code, and not worth optimising.
+RUN_ONCE = ("CYTHON_SMALL_CODE", "__attribute__((cold,optimize(0)))")
 # Before NumPy 2.3, the default target lacks memory handlers.
 NUMPY_API = [
     ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"),
@@ -49,19 +59,47 @@ NUMPY_API = [
 ]
 HEADER_FOLDERS = ["csrc/include", "csrc/host"]
 # Parsing these is half the cost of compiling a typical module, so they are precompiled.
-COMMON_HEADERS = "Python.h atomic cmath deque ios map memory mutex string thread vector"
+COMMON_HEADERS = """Python.h algorithm atomic cmath deque ios list map memory mutex string thread
+    unordered_map unordered_set vector"""
 FEWEST_TO_PRECOMPILE_FOR = 4
+# Cython generates this module, with the helpers that each of the others would have a copy of.
+SHARED_UTILITY = Path("sdmacoll/_base/cython_utility.cpp")
+DIRECTIVES = {
+    "language_level": 3,
+    "auto_pickle": False,
+    "binding": False,  # plain C methods, which the interpreter calls fastest
+    "cdivision": True,
+    "embedsignature": True,
+    "embedsignature.format": "clinic",
+}
+
+
+def check_build_tools() -> None:
+    compiler = (os.environ.get("CXX") or sysconfig.get_config_var("CXX")).split()[0]
+    if not shutil.which(compiler):
+        lacking, debian, red_hat = f"a C++17 compiler, and {compiler} is missing", "g++", "gcc-c++"
+    elif not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").is_file():
+        lacking, debian, red_hat = "Python's headers", "python3-dev", "python3-devel"
+    else:
+        return
+    sys.exit(
+        f"Building sdmacoll needs {lacking}: run `apt-get install {debian}` or "
+        f"`dnf install {red_hat}`, or install a wheel."
+    )
+
+
+def module_of(source: Path) -> str:
+    return ".".join(source.with_suffix("").parts)
 
 
 def extension(source: Path) -> Extension:
-    name = ".".join(source.with_suffix("").parts)
     return Extension(
-        name,
-        [str(source), *CPP_SOURCES.get(name, [])],
-        language="c++",
+        module_of(source),
+        [str(source), *CPP_SOURCES.get(module_of(source), [])],
+        language="c++" if source.suffix == ".pyx" else None,  # Cython refuses one for its module
         include_dirs=[*HEADER_FOLDERS, numpy.get_include()],
-        define_macros=NUMPY_API,
-        extra_compile_args=[*FLAGS, *EXTRA_FLAGS.get(name, [])],
+        define_macros=[*NUMPY_API, RUN_ONCE],
+        extra_compile_args=[*FLAGS],
         extra_link_args=["-pthread", "-ldl"],
     )
 
@@ -89,16 +127,31 @@ class BuildWithKernelSources(build_py):
 
 class BuildQuickly(build_ext):
     def build_extensions(self) -> None:
+        self.generate_cpp()
         for ext in self.extensions:
             headers = set().union(*(headers_of(Path(source)) for source in ext.sources))
             ext.depends = sorted(map(str, headers))
         # So that no core is left alone with a long one at the end.
         self.extensions.sort(key=lambda ext: -len(ext.sources))
-        alike = [ext for ext in self.extensions if ext.name not in EXTRA_FLAGS and self.is_due(ext)]
-        if len(alike) >= FEWEST_TO_PRECOMPILE_FOR and (header := self.precompile()):
-            for ext in alike:
+        due = list(filter(self.is_due, self.extensions))
+        if len(due) >= FEWEST_TO_PRECOMPILE_FOR and (header := self.precompile()):
+            for ext in due:
                 ext.extra_compile_args += ["-include", str(header)]
         super().build_extensions()
+
+    def generate_cpp(self) -> None:
+        """Only a build needs it, so an sdist or the metadata takes no time."""
+        gc.set_threshold(200_000)  # or Cython spends a fifth of its time walking its syntax trees
+        generated = cythonize(
+            self.extensions,
+            build_dir="build/cython",
+            nthreads=os.cpu_count() if multiprocessing.get_start_method() == "fork" else 0,
+            shared_utility_qualified_name=module_of(SHARED_UTILITY),
+            compiler_directives=DIRECTIVES,
+        )
+        sources = {ext.name: ext.sources for ext in generated}
+        for ext in self.extensions:
+            ext.sources = sources[ext.name]
 
     def is_due(self, ext: Extension) -> bool:
         return self.force or newer_group(ext.sources + ext.depends, self.get_ext_fullpath(ext.name))
@@ -126,21 +179,9 @@ class BuildQuickly(build_ext):
         build_ext.build_extension(private, ext)
 
 
-gc.set_threshold(200_000)  # or Cython spends a fifth of its time walking its own syntax trees
+check_build_tools()
 setup(
     cmdclass={"build_py": BuildWithKernelSources, "build_ext": BuildQuickly},
-    ext_modules=cythonize(
-        [extension(source) for source in sorted(Path("sdmacoll").rglob("*.pyx"))],
-        build_dir="build/cython",
-        nthreads=os.cpu_count() if multiprocessing.get_start_method() == "fork" else 0,
-        compiler_directives={
-            "language_level": 3,
-            "auto_pickle": False,
-            "binding": False,  # plain C methods, which the interpreter calls fastest
-            "cdivision": True,
-            "embedsignature": True,
-            "embedsignature.format": "clinic",
-        },
-    ),
+    ext_modules=list(map(extension, [SHARED_UTILITY, *sorted(Path("sdmacoll").rglob("*.pyx"))])),
     options={"build_ext": {"parallel": os.cpu_count()}},
 )
