@@ -6,7 +6,7 @@ pytest.register_assert_rewrite("support")
 
 HARDWARE = "needs hardware"  # how the reason for an allowed skip begins
 # So that no worker is left alone with a long test at the end.
-LONGEST_FIRST = ["test_ranks", "test_torch_jobs", "test_install", "test_network"]
+LONGEST_FIRST = ["test_ranks", "test_torch_jobs", "test_network"]
 
 
 def pytest_addoption(parser):

@@ -3,14 +3,12 @@
 import json
 import re
 import sys
-from pathlib import Path
 
 import pytest
-from support.launch import HOSTS, JOBS, reports, run, succeeded
+from support.launch import HOSTS, JOBS, SITES, reports, run, succeeded
 
 pytestmark = pytest.mark.full
 
-SITES = Path(sys.prefix, "sites")
 OLD_MPICH = {"MPI4PY_LIBMPI": f"{SITES}/mpich33/lib/libmpi.so.12"}
 INTEL = {
     "MPI4PY_LIBMPI": f"{SITES}/intel/lib/libmpi.so.12",

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 JOBS = ROOT / "tests" / "jobs"
 HOSTS = ROOT / "scripts" / "hosts"
 OPEN_MPI = Path(sys.prefix) / "openmpi"  # where scripts/setup puts it
+SITES = Path(sys.prefix) / "sites"  # what scripts/sites installs
 MPIS = ["mpich", pytest.param("openmpi", marks=pytest.mark.full)]
 OPEN_MPI_LIBRARY = {"MPI4PY_LIBMPI": str(OPEN_MPI / "lib" / "libmpi.so.40")}
 # MPI then loads UCX 1.22 in place of its own 1.20, and sdmacoll uses what MPI has loaded.
