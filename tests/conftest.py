@@ -5,13 +5,15 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 HARDWARE = "needs hardware"  # how the reason for an allowed skip begins
+SHARES = 20  # of the `matrix` tests, so that each has about one long job
 # So that no worker is left alone with a long test at the end.
-LONGEST_FIRST = ["test_ranks", "test_torch_jobs", "test_network"]
+LONGEST_FIRST = ["test_sanitize", "test_ranks", "test_torch_jobs", "test_network"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run `full` tests too, and fail on skips")
     parser.addoption("--matrix", action="store_true", help="--all, and `matrix` tests too")
+    parser.addoption("--rotate", metavar="COMMIT", help="add that commit's share of `matrix` tests")
     parser.addoption("--fuzz", type=int, default=1, help="make the fuzzers run N times as long")
 
 
@@ -26,9 +28,13 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_collection_modifyitems(config, items):
+    share = []
+    if config.option.rotate:
+        turn = int(config.option.rotate, 16) % SHARES
+        share = [item for item in items if item.get_closest_marker("matrix")][turn::SHARES]
     for marker, option in [("full", "--all"), ("matrix", "--matrix")]:
         if not config.getoption(option):
-            unwanted = [item for item in items if item.get_closest_marker(marker)]
+            unwanted = [it for it in items if it.get_closest_marker(marker) and it not in share]
             config.hook.pytest_deselected(items=unwanted)
             items[:] = [item for item in items if item not in unwanted]
     places = {name: place for place, name in enumerate(LONGEST_FIRST)}

@@ -222,11 +222,12 @@ def test_the_launcher_of_another_mpi_is_named():
 @pytest.mark.parametrize(
     ("path", "mpi"),
     [
+        ("shm", "mpich"),
         *(
             pytest.param(path, "mpich", marks=pytest.mark.matrix)
-            for path in ("shm", "shm+shared", "staged", "sdma", "sdma+shared")
+            for path in ("shm+shared", "staged", "sdma", "sdma+shared")
         ),
-        ("mpi", "openmpi"),
+        pytest.param("mpi", "openmpi", marks=pytest.mark.matrix),
     ],
 )
 def test_sizes_past_two_gibibytes(path, mpi):

@@ -3,7 +3,6 @@
 import json
 import sys
 from functools import partial
-from itertools import product
 
 import pytest
 import simulated_gpu
@@ -31,13 +30,17 @@ NETWORK_JOBS = [  # placement, network, MPI, and keywords for the tests
     *(
         pytest.param(*job, "", id="-".join(job), marks=matrix)
         for job in [
-            *product(PLACEMENTS, ["ucx", "newer-ucx"], ["mpich"]),
-            ("2+2", "ucx", "openmpi"),
-            *product(["2+2", "3+1"], ["mpi"], ["mpich", "openmpi"]),
+            ("2+2", "newer-ucx", "mpich"),
+            ("3+1", "ucx", "mpich"),
+            ("tcp", "ucx", "mpich"),
+            ("shared-memory", "newer-ucx", "mpich"),
+            ("2+2", "mpi", "mpich"),
+            ("3+1", "mpi", "openmpi"),
         ]
     ),
+    pytest.param("2+2", "ucx", "openmpi", "", id="2+2-ucx-openmpi", marks=full),
+    pytest.param("2+2", "mpi", "openmpi", "", id="2+2-mpi-openmpi", marks=full),
     pytest.param("2+2", "ucx", "mpich", ACROSS, id="2+2-ucx-brief"),
-    pytest.param("2+2", "mpi", "openmpi", ACROSS, id="2+2-mpi-brief", marks=full),
     pytest.param(
         "3+1", "mpi", "mpich", f"{SUMS} or (mpi4py and 1)", id="3+1-mpi-brief", marks=full
     ),
@@ -48,18 +51,10 @@ JOBS = [  # ranks, MPI, paths, and keywords
     # MPICH's own waits are slow where ranks outnumber cores.
     pytest.param(4, "mpich", "shm staged sdma", "", marks=matrix),
     pytest.param(3, "mpich", "shm staged mpi", "", marks=matrix),
-    pytest.param(2, "mpich", "sdma", "", marks=matrix),
     pytest.param(1, "mpich", "staged sdma", "", marks=matrix),
-    pytest.param(3, "openmpi", "shm mpi", "", marks=matrix),
-    pytest.param(
-        2,
-        "openmpi",
-        "shm mpi",
-        "requests or remote_memory or mpi4py or threads",
-        marks=full,
-    ),
+    pytest.param(3, "openmpi", "shm", "", marks=full),
     (2, "mpich", "shm staged mpi", ""),
-    pytest.param(3, "mpich", "sdma", "", marks=matrix),
+    pytest.param(3, "openmpi", "sdma", "", marks=matrix),
     (3, "mpich", "sdma", f"{DATA} or {SUMS}"),
     (1, "mpich", "shm", ""),
     pytest.param(5, "mpich", "shm", SUMS, id="5-mpich-shm-brief"),
@@ -119,7 +114,7 @@ def test_suite(suite, ranks, mpi, paths, keywords):
     ("ranks", "keywords"),
     [
         pytest.param(5, "not shortcut", marks=matrix),  # which a call on the tree does not take
-        pytest.param(3, "not shortcut", marks=full),
+        pytest.param(3, "not shortcut", marks=matrix),
         pytest.param(4, f"{DATA} or {SUMS} or test_tree", id="4-brief"),
     ],
 )

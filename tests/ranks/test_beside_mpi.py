@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.host_memory, pytest.mark.
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
+PRIME = 11  # a last axis that the ranks cannot share, as they would that of a Fortran array
 
 
 def test_a_rank_that_never_waits_still_sends(comm):
@@ -92,7 +93,7 @@ def program(comm, seed, is_plain):
     counter = np.zeros(1, "i8")
     win = MPI.Win.Create(counter, comm=comm)
     for turn in range(25):
-        shape = (*common.integers(2, [6, 60][turn % 5 == 0], common.integers(0, 3)), SIZE + 5)
+        shape = (*common.integers(2, [6, 60][turn % 5 == 0], common.integers(0, 3)), PRIME)
         root, source, dest = map(int, common.integers(SIZE, size=3))
 
         def fresh(*leading, order=None, shape=shape, turn=turn):
