@@ -49,6 +49,7 @@ FLAGS = [
     "-pthread",
     "-ffp-contract=off",  # a fused multiply-add would round differently from one CPU to the next
     "-Wno-all",  # Python's -Wall takes time, and reports the habits of generated code
+    "-Wno-sign-compare",
 ]
 # Cython marks what runs once, at import. It is a sixth of the code, and not worth optimising.
 RUN_ONCE = ("CYTHON_SMALL_CODE", "__attribute__((cold,optimize(0)))")
@@ -127,6 +128,7 @@ class BuildWithKernelSources(build_py):
 
 class BuildQuickly(build_ext):
     def build_extensions(self) -> None:
+        self.parallel = self.parallel or os.cpu_count()
         self.generate_cpp()
         for ext in self.extensions:
             headers = set().union(*(headers_of(Path(source)) for source in ext.sources))
@@ -183,5 +185,4 @@ check_build_tools()
 setup(
     cmdclass={"build_py": BuildWithKernelSources, "build_ext": BuildQuickly},
     ext_modules=list(map(extension, [SHARED_UTILITY, *sorted(Path("sdmacoll").rglob("*.pyx"))])),
-    options={"build_ext": {"parallel": os.cpu_count()}},
 )
