@@ -37,7 +37,8 @@ ctypedef int (*GetStatus)(uintptr_t request, int* flag, void* status) noexcept n
 
 # These are multiples of an idle step's time.
 cdef double BUSY_IN_DRAIN = 1.6  # a short message takes little longer than none
-cdef double BUSY = 4
+cdef double BUSY = 2
+cdef double BUSY_IF_COLD = 4     # of the median after a sleep
 cdef double LONGEST_GAP = 16     # so that drains take a small part of the time
 
 cdef enum:
@@ -48,6 +49,7 @@ cdef enum:
     LEAST_WORK = 48_000  # picoseconds: no message takes less, and the clock is coarse
 
 cdef double MEDIAN_STEP = 1.05  # by which each step after a sleep moves `cold` towards itself
+cdef double LEAST_SWITCH = 500e-9  # for less, asking about one would only slow the next step
 cdef double CALIBRATION = 100e-6
 cdef double LONGEST_STOP = 1.0
 
@@ -102,8 +104,8 @@ cdef bint was_preempted() noexcept nogil:
 
 cdef double advance_mpi(bint is_cold) noexcept nogil:
     """Take one step, and return how many seconds of work MPI seems to have had."""
-    cdef double work = take_step(BUSY, is_cold)
-    return 0 if work == 0 or was_preempted() else work
+    cdef double work = take_step(BUSY_IF_COLD if is_cold else BUSY, is_cold)
+    return 0 if work > LEAST_SWITCH and was_preempted() else work
 
 
 cdef void drain_mpi() noexcept:

@@ -31,6 +31,7 @@ cdef double POLL_PER_WORK = 20
 cdef double LONGEST_MPI_POLL = 500e-6
 cdef double MOST_URGENT = 100
 cdef double LONGEST_NAP = 1e-3      # which also bounds the cost of a missed bell
+cdef double OWN_CORE_NAP = 500e-6   # the first of a burst of MPI's requests waits this long
 cdef double BLIND_NAP = 50e-6       # where no bell rings: for MPI or a GPU
 cdef double REST = 8e-3
 cdef double STALLED = 2.0           # a call that has written to its buffer then lets handlers run
@@ -94,15 +95,17 @@ cdef class Stall:
 
 
 cdef inline bint serve_mpi(Stall stall, bint is_cold) noexcept nogil:
-    """Take a step. Work earns shorter naps, and polling in proportion. So the few idle steps
-    that seem busy do not earn enough polling to meet the next."""
+    """Take a step. Now and then an idle one seems busy, so it takes two close together to earn
+    shorter naps, and polling in proportion to their work."""
     cdef double work = advance_mpi(is_cold), time
     if work == 0:
         return False
-    time = stall.mpi_busy_at = now()
-    stall.polls_until = min(max(stall.polls_until, time) + MPI_REPLY + POLL_PER_WORK * work,
-                            time + LONGEST_MPI_POLL)
-    stall.urgency = min(2 * stall.urgency + 1, MOST_URGENT)
+    time = now()
+    if time - work < stall.mpi_busy_at + MPI_REPLY:
+        stall.polls_until = min(max(stall.polls_until, time) + MPI_REPLY + POLL_PER_WORK * work,
+                                time + LONGEST_MPI_POLL)
+        stall.urgency = min(2 * stall.urgency + 1, MOST_URGENT)
+    stall.mpi_busy_at, stall.polls_until = time, max(stall.polls_until, time + MPI_REPLY)
     return True
 
 
@@ -143,7 +146,8 @@ cdef bint rest(Stall stall, double* moved_at, double until) noexcept nogil:
             stall.help_out(False)
             arm_bell(armed)
         else:
-            length = BLIND_NAP if stall.polls else LONGEST_NAP / (1 + stall.urgency)
+            length = OWN_CORE_NAP if load_system(&has_own_core) else LONGEST_NAP
+            length = BLIND_NAP if stall.polls else length / (1 + stall.urgency)
             doze(stall, min(length, until - time))
             armed = NULL
         if stall.bell == NULL:
@@ -164,11 +168,12 @@ cdef void doze(Stall stall, double seconds) noexcept nogil:
             return
     # On a shared core, others empty the caches, so that many an idle step seems busy.
     stall.urgency *= 0.6 if load_system(&has_own_core) else 0.15
-    if serve_mpi(stall, True) or stall.bell == NULL:
+    serve_mpi(stall, True)
+    if stall.bell == NULL:
         return
-    # Cold caches hide a short request, but not the one that follows it.
-    cdef double until = now() + MPI_REPLY
+    # Cold caches hide a short request, but not those that follow it.
     advance_mpi(False)
+    cdef double until = now() + MPI_REPLY
     while now() < until and not serve_mpi(stall, False):
         pass
 
