@@ -68,7 +68,8 @@ cdef double ticks_per_picosecond = 0
 
 
 cdef double take_step(double times_idle, bint is_cold=False) noexcept nogil:
-    """Returns the seconds that it took beyond so many idle steps, or 0."""
+    """Returns the seconds that it took beyond so many idle steps, or -1 if those may have been
+    another thread's."""
     cdef u64 status[8]
     cdef u64 took = 0, usual = load_system(&idle)
     cdef int flag
@@ -90,11 +91,12 @@ cdef double take_step(double times_idle, bint is_cold=False) noexcept nogil:
     if is_cold and took:
         usual = load_system(&cold)
         store_system(&cold, <u64>(usual * MEDIAN_STEP if took > usual else usual / MEDIAN_STEP))
-    return max(took - max(times_idle * usual, <double>usual + LEAST_WORK), 0.0) * 1e-12
+    cdef double work = max(took - max(times_idle * usual, <double>usual + LEAST_WORK), 0.0) * 1e-12
+    return -1 if work > LEAST_SWITCH and was_preempted() else work
 
 
 cdef bint was_preempted() noexcept nogil:
-    """Since the last time of asking. A yield to another thread counts."""
+    """Since the last time of asking. A yield counts, such as that of an MPICH told to throttle."""
     cdef rusage usage
     cdef u64 before = load_system(&preemptions)
     getrusage(RUSAGE_THREAD, &usage)
@@ -104,20 +106,21 @@ cdef bint was_preempted() noexcept nogil:
 
 cdef double advance_mpi(bint is_cold) noexcept nogil:
     """Take one step, and return how many seconds of work MPI seems to have had."""
-    cdef double work = take_step(BUSY_IF_COLD if is_cold else BUSY, is_cold)
-    return 0 if work > LEAST_SWITCH and was_preempted() else work
+    return max(take_step(BUSY_IF_COLD if is_cold else BUSY, is_cold), 0.0)
 
 
 cdef void drain_mpi() noexcept:
     """Take steps until MPI seems to have no more work."""
     cdef int left, taken = 0
+    cdef double first
     if request is None:
         return
     with nogil:  # a thread that holds MPI's lock may be in a callback, waiting for the GIL
-        left = 3 if take_step(2 * BUSY_IN_DRAIN) else 0
+        first = take_step(2 * BUSY_IN_DRAIN)
+        left = 3 if first > 0 else first < 0  # that switch may have been long before
         while left and taken < MOST_DRAINED:
             taken += 1
-            left += EARNED if take_step(BUSY_IN_DRAIN) else -1
+            left += EARNED if take_step(BUSY_IN_DRAIN) > 0 else -1
             left = min(left, <int>MOST_AHEAD)
     pacing.called_at = pacing.drained_at = ticks()
     pacing.longest_gap = <u64>(LONGEST_GAP * ticks_per_picosecond * load_system(&idle))
