@@ -46,6 +46,7 @@ cdef enum:
     EARNED = 4       # further steps of a drain, by each busy one
     MOST_AHEAD = 32
     MOST_DRAINED = 256
+    YIELDING_STEP = 20_000_000  # picoseconds, with the turns of the ranks that share the core
     LEAST_WORK = 48_000  # picoseconds: no message takes less, and the clock is coarse
 
 cdef double MEDIAN_STEP = 1.05  # by which each step after a sleep moves `cold` towards itself
@@ -112,18 +113,20 @@ cdef double advance_mpi(bint is_cold) noexcept nogil:
 cdef void drain_mpi() noexcept:
     """Take steps until MPI seems to have no more work."""
     cdef int left, taken = 0
-    cdef double first
+    cdef double work
     if request is None:
         return
     with nogil:  # a thread that holds MPI's lock may be in a callback, waiting for the GIL
-        first = take_step(2 * BUSY_IN_DRAIN)
-        left = 3 if first > 0 else first < 0  # that switch may have been long before
+        work = take_step(2 * BUSY_IN_DRAIN)
+        left = 3 if work > 0 else work < 0  # that switch may have been long before
         while left and taken < MOST_DRAINED:
             taken += 1
-            left += EARNED if take_step(BUSY_IN_DRAIN) > 0 else -1
+            work = take_step(BUSY_IN_DRAIN)
+            left += EARNED if work > 0 else -1
             left = min(left, <int>MOST_AHEAD)
     pacing.called_at = pacing.drained_at = ticks()
-    pacing.longest_gap = <u64>(LONGEST_GAP * ticks_per_picosecond * load_system(&idle))
+    pacing.longest_gap = <u64>(LONGEST_GAP * ticks_per_picosecond * (
+        YIELDING_STEP if work < 0 else load_system(&idle)))
 
 
 cdef void close() noexcept nogil:
