@@ -73,6 +73,17 @@ def test_a_rank_with_another_dtype(path, name, count):
         assert comm.rank != 1 or not host(recv)[:count].any()
 
 
+@pytest.mark.mpi(min_size=4)
+@pytest.mark.host_memory
+def test_a_rank_that_passes_on_anothers_dtype_is_not_blamed_alone(path):
+    with connect(path) as comm:
+        last = comm.size - 1
+        send = values(2, comm.rank, 0, "float32" if comm.rank == last else "int32")
+        blame = rf"rank {last} sends float32|ranks whose blocks it passes on send several dtypes"
+        with pytest.raises(sdmacoll.MismatchError, match=blame):
+            then_barrier(comm, "Gather", send, zeros(2 * comm.size, "int32"))
+
+
 @pair
 def test_only_the_two_ends_of_a_block_need_agree(comm):
     """Each rank sends to the next, in a dtype of its own."""

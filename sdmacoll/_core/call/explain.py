@@ -173,9 +173,11 @@ def conversion(sent: int, wanted: int) -> str:
 
 def _difference(sender: int, sent: int, receiver: int, wanted: int) -> tuple[str, str]:
     if differ_in_type(sent, wanted):
+        sends = f"rank {sender} sends {dtype_name(sent)}"
+        if dtype_name(sent) == "several dtypes":
+            sends = f"rank {sender} and the ranks whose blocks it passes on send several dtypes,"
         return "ranks disagree on the dtype", (
-            f"rank {sender} sends {dtype_name(sent)} and rank {receiver} receives "
-            f"{dtype_name(wanted)}, {_UNCONVERTED}"
+            f"{sends} and rank {receiver} receives {dtype_name(wanted)}, {_UNCONVERTED}"
         )
     return "ranks disagree on the layout", (
         f"the blocks have one shape, but rank {sender}'s travel in {order_name(sent)} and rank "
