@@ -5,7 +5,7 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 HARDWARE = "needs hardware"  # how the reason for an allowed skip begins
-SHARES = 20  # of the `matrix` tests, so that each has about one long job
+SHARES = 30  # of the `matrix` tests, so that each has about one long job
 # So that no worker is left alone with a long test at the end.
 LONGEST_FIRST = ["test_sanitize", "test_ranks", "test_torch_jobs", "test_network"]
 

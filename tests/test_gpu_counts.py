@@ -8,7 +8,11 @@ pytestmark = [pytest.mark.full, pytest.mark.xdist_group("gibibytes")]
 
 
 @pytest.mark.parametrize(
-    "part", ["one_node", "engines", pytest.param("across_nodes", marks=pytest.mark.matrix)]
+    "part",
+    [
+        "engines",
+        *(pytest.param(part, marks=pytest.mark.matrix) for part in ("one_node", "across_nodes")),
+    ],
 )
 def test_the_manuals_counts_hold(tmp_path, part):
     lines = (ROOT / "docs" / "gpu.md").read_text().splitlines()

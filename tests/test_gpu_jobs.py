@@ -74,7 +74,9 @@ def test_no_buffer_is_written_until_all_of_a_machine_agree(scenario):
 
 
 @full
-@pytest.mark.parametrize(("ranks", "hosts"), [(8, None), (16, "8+8")])
+@pytest.mark.parametrize(
+    ("ranks", "hosts"), [(8, None), pytest.param(16, "8+8", marks=pytest.mark.matrix)]
+)
 def test_whole_nodes(scenario, ranks, hosts):
     output = succeeded(scenario("smoke", ranks=ranks, hosts=hosts, deadline=300))
     assert reports(output, "engine hardware") == list(range(ranks))

@@ -45,7 +45,10 @@ def compile_kernels(folder, vendor, architecture, driver=13, extra=""):
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("vendor", "architectures"),
-    [("amd", ["gfx90a", "gfx942:sramecc+:xnack-"]), ("nvidia", ["sm_80", "sm_90"])],
+    [
+        ("amd", ["gfx90a", "gfx942:sramecc+:xnack-"]),
+        pytest.param("nvidia", ["sm_80", "sm_90"], marks=pytest.mark.matrix),
+    ],
 )
 def test_the_real_compiler_builds_every_kernel(tmp_path, vendor, architectures):
     codes = set()

@@ -158,7 +158,7 @@ def test_calls_on_the_tree_among_all_others(transport, is_oversubscribed, size):
 
 @pytest.mark.parametrize(
     "size",
-    [16, pytest.param(61, marks=pytest.mark.full), pytest.param(192, marks=pytest.mark.full)],
+    [16, pytest.param(61, marks=pytest.mark.full), pytest.param(192, marks=pytest.mark.matrix)],
 )
 def test_each_plan_on_the_tree(size):
     long, mapped = size * (32 << 10) + 8, {"send": True, "recv": True}

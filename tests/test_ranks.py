@@ -42,9 +42,9 @@ NETWORK_JOBS = [  # placement, network, MPI, and keywords for the tests
     pytest.param("2+2", "mpi", "openmpi", "", id="2+2-mpi-openmpi", marks=full),
     pytest.param("2+2", "ucx", "mpich", ACROSS, id="2+2-ucx-brief"),
     pytest.param(
-        "3+1", "mpi", "mpich", f"{SUMS} or (mpi4py and 1)", id="3+1-mpi-brief", marks=full
+        "3+1", "mpi", "mpich", f"{SUMS} or (mpi4py and 1)", id="3+1-mpi-brief", marks=matrix
     ),
-    pytest.param("tcp", "newer-ucx", "mpich", DATA, id="tcp-newer-ucx-brief", marks=full),
+    pytest.param("tcp", "newer-ucx", "mpich", DATA, id="tcp-newer-ucx-brief", marks=matrix),
     pytest.param("shared-memory", "ucx", "mpich", DATA, id="shared-memory-brief"),
 ]
 JOBS = [  # ranks, MPI, paths, and keywords
@@ -67,7 +67,7 @@ SIMULATED_JOBS = [  # ranks, engine, paths, and keywords for the tests
     pytest.param(3, "stores", "gpu", f"not ({BRIEF})", id="3-stores-rest", marks=matrix),
     pytest.param(3, "stores", "gpu", BRIEF, id="3-stores-brief"),
     pytest.param(4, "hardware", "gpu", "", id="4-hardware", marks=matrix),
-    pytest.param(4, "hardware", "gpu", BRIEF, id="4-hardware-brief", marks=full),
+    pytest.param(4, "hardware", "gpu", BRIEF, id="4-hardware-brief", marks=matrix),
     pytest.param(2, "stores", "shm", THROUGH_HOST, id="2-through-host-memory", marks=matrix),
 ]
 OFF_NODE = "lands_before or training_step or long_reductions or (mpi4py and 1)"
@@ -75,7 +75,7 @@ OFF_NODE_GPU_JOBS = [  # placement, network, engine, and keywords for the tests
     pytest.param("2+2", "ucx", "hardware", "", id="2+2-ucx-hardware", marks=matrix),
     pytest.param("2+2", "mpi", "hardware", "", id="2+2-mpi-hardware", marks=matrix),
     pytest.param("2+2", "mpi", "hardware", OFF_NODE, id="2+2-mpi-hardware-brief"),
-    pytest.param("3+1", "ucx", "stores", OFF_NODE, id="3+1-ucx-stores-brief", marks=full),
+    pytest.param("3+1", "ucx", "stores", OFF_NODE, id="3+1-ucx-stores-brief", marks=matrix),
 ]
 
 

@@ -75,8 +75,8 @@ def test_golden_packets(native):
     ("sanitizer", "name"),
     [
         *(("address", name) for name in THREADED + SERIAL),
-        *(("thread", name) for name in THREADED[1:]),
-        pytest.param("thread", THREADED[0], marks=pytest.mark.matrix),
+        *(("thread", name) for name in THREADED[2:]),
+        *(pytest.param("thread", name, marks=pytest.mark.matrix) for name in THREADED[:2]),
         *(pytest.param("none", name, marks=pytest.mark.matrix) for name in THREADED + SERIAL),
     ],
 )

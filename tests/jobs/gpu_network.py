@@ -40,6 +40,8 @@ def crosses_once():
         before = bytes_received()
         call(*arguments)
         entered = (bytes_received() - before) / (4 * COUNT)
+        if call == comm.Allreduce:  # where a machine's share depends on its place in the tree
+            entered = WORLD.allreduce(entered / on_node) / count
         assert blocks - 0.01 < entered < 1.25 * blocks + 0.4, (call, entered, blocks)
 
     inputs = [order.operands(COUNT, "f4", rank) for rank in range(SIZE)]
