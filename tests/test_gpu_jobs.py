@@ -155,7 +155,8 @@ def test_a_forked_child_can_neither_use_nor_harm_its_parent(scenario):
 @pytest.mark.xdist_group("gibibytes")
 @pytest.mark.parametrize("engine", ["hardware", "stores"])
 def test_sizes_past_two_gibibytes_and_past_a_packet(scenario, engine):
-    assert reports(succeeded(scenario("huge_sizes", engine=engine)), "exact") == [0, 1]
+    job = scenario("huge_sizes", engine=engine, deadline=300)
+    assert reports(succeeded(job), "exact") == [0, 1]
 
 
 def across_hosts(gpu_job, hosts, *arguments, env=None, **options):

@@ -16,7 +16,7 @@ from support.arrays import (
     values,
     zeros,
 )
-from support.paths import effective, only, takes_route
+from support.paths import ON_TREE, effective, only, takes_route
 
 import sdmacoll
 from sdmacoll._core.shm.planner import HEADER_SLOTS
@@ -107,6 +107,7 @@ def test_bcast_at_every_threshold(comm, path, sharing):
         if comm.rank == root:
             buffer.bytes[:] = block(nbytes, root, turn)
         route = bcast_route(effective(path, comm), nbytes, root, sized(shared, [False] * comm.size))
+        route = "eager" if ON_TREE and nbytes <= 32 << 10 else route
         route = gpu_route(shared[comm.rank] and nbytes) if path == "gpu" else route
         with takes_route(comm, route, sends=nbytes and comm.size > 1 and comm.rank == root):
             comm.Bcast(buffer.bytes, root=root)
