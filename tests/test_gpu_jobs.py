@@ -169,7 +169,8 @@ def across_hosts(gpu_job, hosts, *arguments, env=None, **options):
 @pytest.mark.parametrize("hosts", ["2+1+1", "3+2"])
 def test_each_byte_enters_each_machine_once(gpu_job, hosts):
     env = {"SDMACOLL_GPU_STAGING": "8M"}
-    output = succeeded(across_hosts(gpu_job, hosts, "crosses_once", env=env, interleave=True))
+    job = across_hosts(gpu_job, hosts, "crosses_once", env=env, interleave=True, deadline=200)
+    output = succeeded(job)
     assert len(reports(output, "exact")) == sum(map(int, hosts.split("+")))
 
 
