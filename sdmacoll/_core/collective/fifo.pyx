@@ -11,7 +11,7 @@ from ..gpu.program cimport Program, Stage
 from ..runtime.chain cimport append, clear, first, remove
 from ..runtime.executor cimport Executor
 from ..runtime.fences cimport finish_loads
-from ..runtime.progress_queue cimport finish
+from ..runtime.progress_queue cimport finish, hold, release
 from ..runtime.team cimport FAILED, Presence, is_off_node
 
 from ..._base import lifecycle
@@ -75,7 +75,10 @@ cdef class CollectiveQueue(ProgressQueue):
         return self.team.failure_of(peer, self.doing())
 
     cdef bint is_writing(self) noexcept:
-        return self.phase == BODY or self.phase == ON_THE_GPU
+        hold(self)
+        cdef bint answer = self.phase == BODY or self.phase == ON_THE_GPU
+        release(self)
+        return answer
 
     cdef bint is_in(self, Arguments arguments) noexcept:
         """Whether that call has posted its header, and has not finished."""
