@@ -7,7 +7,7 @@ from ..._memory.processes import Process
 from ..runtime.losses import name
 from .operation import MemoryType, Operation, reduces
 from .reductions import op_name, type_name
-from .signatures import differ_in_type, dtype_name, order_name
+from .signatures import differ_in_type, dtype_name, is_mixture, order_name
 
 
 class Fingerprint(TypedDict):
@@ -174,7 +174,7 @@ def conversion(sent: int, wanted: int) -> str:
 def _difference(sender: int, sent: int, receiver: int, wanted: int) -> tuple[str, str]:
     if differ_in_type(sent, wanted):
         sends = f"rank {sender} sends {dtype_name(sent)}"
-        if dtype_name(sent) == "several dtypes":
+        if is_mixture(sent):
             sends = f"rank {sender} and the ranks whose blocks it passes on send several dtypes,"
         return "ranks disagree on the dtype", (
             f"{sends} and rank {receiver} receives {dtype_name(wanted)}, {_UNCONVERTED}"

@@ -68,10 +68,15 @@ def differ_in_type(u64 first, u64 second):
     return types_clash(first, second)
 
 
+def is_mixture(u64 signature):
+    """Whether it stands for blocks of several dtypes."""
+    return signature >> 32 >> KIND_SHIFT == ord("*")
+
+
 def dtype_name(u64 signature):
     cdef u32 code = signature >> 32
     kind, size = chr(code >> KIND_SHIFT), code >> SIZE_SHIFT & SIZE_MASK
-    if kind == "*":
+    if is_mixture(signature):
         return "several dtypes"
     if kind == "V":
         return f"records (whose fields' checksum is {size:x})"
