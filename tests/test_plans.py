@@ -19,6 +19,7 @@ from support.planned_calls import (
 
 from sdmacoll._core.call.operation import Operation, Route
 from sdmacoll._core.shm.autotuning import choices
+from sdmacoll._core.shm.groups import MOST_READ_FLAT
 from sdmacoll._core.shm.planner import HEADER_SLOTS
 from sdmacoll._core.shm.preview import Preview
 from sdmacoll._transport.sdma.transport import SdmaTransport
@@ -142,15 +143,18 @@ def test_no_deadlock_race_or_misplaced_byte(transport, size):
     assert set(routes) == ROUTES[transport] or (size == 1 and set(routes) <= ROUTES[transport])
 
 
-def tree_abilities(transport, size, is_oversubscribed=False):
-    more = {"has_tree": True, "is_oversubscribed": is_oversubscribed}
-    return TRANSPORTS[transport](size).abilities | more
+def tree_abilities(transport, size, is_oversubscribed=False, most_read_flat=MOST_READ_FLAT):
+    more = {"is_oversubscribed": is_oversubscribed, "most_read_flat": most_read_flat}
+    return TRANSPORTS[transport](size).abilities | {"has_tree": True} | more
 
 
 @pytest.mark.parametrize("size", [2, 3, 4, 7, 17])
 @pytest.mark.parametrize(("transport", "is_oversubscribed"), [("shm", False), ("staged", True)])
 def test_calls_on_the_tree_among_all_others(transport, is_oversubscribed, size):
-    abilities = tree_abilities(transport, size, is_oversubscribed)
+    """At the odd sizes, the shortest calls take it too."""
+    abilities = tree_abilities(
+        transport, size, is_oversubscribed, 0 if size % 2 else MOST_READ_FLAT
+    )
     checker = Checker(abilities, size)
     checker.run(program(abilities, size))
     assert len(checker.releases) > 5

@@ -97,6 +97,19 @@ def test_an_allreduce_reads_three_times_its_input(model, nbytes):
     assert model.cost(allreduce(RANKS, nbytes)).bytes_read <= 3 * nbytes
 
 
+@pytest.mark.parametrize("nbytes", [8, 2 << 10, 1 << 20])
+def test_an_allreduce_beats_the_textbooks(model, nbytes):
+    ways = model.machine.binomial_tree, model.machine.ring
+    fastest = min(way(Operation.ALLREDUCE, nbytes) for way in ways)
+    assert model.cost(allreduce(RANKS, nbytes)).nanoseconds < fastest
+
+
+def test_packed_operands_cost_the_same_however_ranks_are_numbered(model):
+    cyclic = Model([regular(RANKS)[rank % 16 * 8] for rank in range(RANKS)])
+    times = [it.cost(allreduce(RANKS, 8)).nanoseconds for it in (model, cyclic)]
+    assert max(times) < 1.1 * min(times)
+
+
 @pytest.mark.parametrize("nbytes", [16 << 10, 1 << 20])
 def test_a_broadcasts_root_makes_no_system_call(model, nbytes):
     call = bcast(RANKS, nbytes, 0)
@@ -104,7 +117,7 @@ def test_a_broadcasts_root_makes_no_system_call(model, nbytes):
     assert Model(regular(RANKS), has_tree=False).cost(call).root_system_calls == RANKS - 1
 
 
-@pytest.mark.parametrize("threshold", [128, 8 << 10])
+@pytest.mark.parametrize("threshold", [32, 64, 8 << 10])
 def test_a_reductions_time_does_not_jump(model, threshold):
     for make in (lambda n: allreduce(RANKS, n), lambda n: reduce(RANKS, n, 0)):
         times = [model.cost(make(nbytes)).nanoseconds for nbytes in (threshold, threshold + 8)]

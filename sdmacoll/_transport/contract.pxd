@@ -13,6 +13,7 @@ cdef struct Abilities:
     # A communicator's executor sets these.
     bint has_tree     # it has a combining tree
     bint is_oversubscribed
+    u64 most_read_flat  # of all ranks' headers by each; a call that needs more takes the tree
 
 
 cdef enum Progress:

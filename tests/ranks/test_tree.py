@@ -58,15 +58,15 @@ def total(comm, count, turn):
 @pytest.mark.parametrize("name", ["Allreduce", "Iallreduce"])
 def test_each_route_of_a_reduction(comm, is_oversubscribed, name):
     cases = [
-        (2, np.empty, ("eager", 0)),
+        *[(count, np.empty, ("eager", 1)) for count in (1, 2, 7, 8, 9)],  # packed up to 32 bytes
         (2048, np.empty, ("eager", 2 - is_oversubscribed)),
         (2049, np.empty, ("staged", 3)),
         (2049, sdmacoll.empty, ("pull", 2)),
     ]
-    for turn, (count, empty, expected) in enumerate(cases * 3):
+    for turn, (count, empty, expected) in enumerate(cases * SIZE):
         send, recv = empty(count, "f4"), empty(count, "f4")
         send[:] = order.operands(count, "f4", RANK, turn)
-        time.sleep(0.002 * (turn % SIZE == RANK))  # so each is the last in turn
+        time.sleep(0.002 * (turn // len(cases) == RANK))  # so each is the last in turn
         assert taken(comm, getattr(comm, name), send, recv) == expected
         assert np.array_equal(recv, total(comm, count, turn))
 

@@ -6,7 +6,7 @@ Each rank has a clock, in nanoseconds. All start together, and a call's time is 
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from sdmacoll._core.call.operation import Operation
 from sdmacoll._core.shm import groups
@@ -96,6 +96,8 @@ class Model:
         self.paths = groups.paths_to_root(places)
         self.can = ShmTransport(0, [0] * self.size, None).abilities
         self.can["has_tree"] = bool(self.paths) if has_tree is None else has_tree
+        self.can["most_read_flat"] = groups.MOST_READ_FLAT
+        self.positions = groups.positions(places)
 
     @without_collector()
     def cost(self, call):
@@ -110,6 +112,7 @@ class Model:
             planner.offer(call.send_mapped[rank], call.recv_mapped[rank])
             for rank, planner in enumerate(self.planners)
         ]
+        self.is_packed, self.packed_lines = self.planners[0].is_packed(self.offers[0]), {}
         programs = {rank: self.program(rank, call) for rank in range(self.size)}
         waiting = {}
         while programs:  # in the order of their clocks, since the order of arrivals matters
@@ -170,6 +173,8 @@ class Model:
                     self.read(rank, rank, nbytes)
                     self.cost_so_far.bytes_read += nbytes
                     self.posts[rank] = self.clocks[rank]
+                    if self.is_packed:
+                        yield from self.pack(rank, nbytes)
                 elif kind == AWAIT:
                     if peer not in self.posts:
                         yield lambda peer=peer: peer in self.posts
@@ -211,7 +216,24 @@ class Model:
                 return False
         return True
 
+    def pack(self, rank, nbytes):
+        """A line's writers take turns. The first takes it from its last reader, anywhere."""
+        yield lambda: True
+        line = self.positions[rank] * nbytes // LINE
+        farthest = max(range(self.size), key=partial(self.machine.distance, rank))
+        holder, free_at = self.packed_lines.get(line, (farthest, 0))
+        latency = LATENCY[self.machine.distance(rank, holder)]
+        self.clocks[rank] = max(self.clocks[rank], free_at) + latency
+        self.read(rank, holder, LINE)
+        self.packed_lines[line] = rank, self.clocks[rank]
+
     def move(self, rank, call, step, nbytes):
+        if self.is_packed and step["kind"] == REDUCE:
+            line = self.positions[step["peer"]] * nbytes // LINE
+            self.read(rank, self.packed_lines[line][0], LINE)
+            self.packed_lines[line] = rank, self.clocks[rank]
+            self.cost_so_far.bytes_read += nbytes
+            return
         reads_peer = step["kind"] in (GET, REDUCE)
         owner, side = step["peer"], "source" if reads_peer else "target"
         mapped = (call.send_mapped if reads_peer else call.recv_mapped)[owner]

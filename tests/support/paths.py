@@ -45,7 +45,7 @@ def on_a_tree():
     def injected(places):
         return _paths_to_root([(0, 0, rank % 2) for rank in range(len(places))])
 
-    return mock.patch.multiple(groups, paths_to_root=injected, FEWEST_RANKS=2)
+    return mock.patch.multiple(groups, paths_to_root=injected, FEWEST_RANKS=2, MOST_READ_FLAT=0)
 
 
 _paths_to_root = groups.paths_to_root

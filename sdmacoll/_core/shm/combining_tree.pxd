@@ -4,6 +4,10 @@ from libcpp.vector cimport vector
 from ..._base.native cimport Bell, u64
 
 
+cdef enum:
+    MOST_PACKED = 32  # bytes of an operand
+
+
 cdef struct Node:
     u64* word  # the arrivals so far, under the sum of their tokens
     u64 arrivals
@@ -18,6 +22,8 @@ cdef struct Release:
 cdef class CombiningTree:
     cdef vector[Node] path
     cdef vector[u64*] numbers  # of the last barrier in which each rank has done its part
+    cdef vector[int] positions
+    cdef char* operands  # of a short reduction, by position
     cdef Release* release
     cdef Bell* bell
     cdef int rank
@@ -30,4 +36,9 @@ cdef class CombiningTree:
     cdef void find_lacking(self, vector[int]& ranks) noexcept nogil
 
 
-cdef u64 tree_bytes() noexcept
+cdef u64 tree_bytes(int size) noexcept
+
+
+cdef inline char* packed_operand(CombiningTree tree, int rank, u64 nbytes) noexcept nogil:
+    """A rank writes its own before it arrives, and the last reads all before it lets them go."""
+    return tree.operands + tree.positions[rank] * nbytes

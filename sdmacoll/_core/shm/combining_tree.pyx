@@ -22,21 +22,22 @@ cdef enum:  # the lines in each rank's memory; the middle two are used only in r
     NUMBER
     RELEASE
     BELL
-    NODES
+    NODES  # and after them, in rank 0's, the operands
 
 cdef enum:
     COUNT_BITS = 8
 
 
-cdef u64 tree_bytes() noexcept:
-    return (NODES + MOST_LEVELS) * LINE_PAIR
+cdef u64 tree_bytes(int size) noexcept:
+    return (NODES + MOST_LEVELS + (size * MOST_PACKED + LINE_PAIR - 1) // LINE_PAIR) * LINE_PAIR
 
 
 @cython.final
 cdef class CombiningTree:
-    def __init__(self, int rank, list starts, list path):
+    def __init__(self, int rank, list starts, list path, list positions):
         """`starts` are those of each rank's zeroed `tree_bytes`."""
-        self.rank = rank
+        self.rank, self.positions = rank, positions
+        self.operands = <char*><u64>(starts[0] + tree_bytes(0))
         self.release = <Release*><u64>(starts[0] + RELEASE * LINE_PAIR)
         self.bell = <Bell*><u64>(starts[0] + BELL * LINE_PAIR)
         for start in starts:

@@ -32,21 +32,13 @@ cdef class ShmExecutor(CollectiveQueue):
 
     cdef inline Places places_of(self, Arguments arguments, bint wanted) noexcept nogil
     cdef inline Places granted(self, Arguments arguments, Places places) noexcept nogil
-    cdef inline void try_staging(self) noexcept nogil
     cdef inline void try_stores(self) noexcept nogil
-    cdef inline void open_gathering(self, Arguments arguments) noexcept nogil
-    cdef void open_reduction(self, Arguments arguments) noexcept nogil
-    cdef void open_personalized(self, Arguments arguments) noexcept nogil
     cdef bint bind_operands(self) noexcept nogil
     cdef bint lacks_header(self) noexcept nogil
-    cdef inline Outcome await_headers(self) noexcept nogil
     cdef inline bint meets_handler(self) noexcept nogil
     cdef inline void copy_inline_blocks(self) noexcept nogil
     cdef Outcome begin_body(self) noexcept nogil
     cdef Outcome begin_reduction(self) noexcept nogil
-    cdef bint counts_agree(self) noexcept nogil
-    cdef bint blocks_fit(self) noexcept nogil
-    cdef inline bint sizes_fit(self, int peer, u64 sends, u64 expects) noexcept nogil
     cdef Outcome begin_personalized(self) noexcept nogil
     cdef inline Extents extents_of(self, int peer, Header* header) noexcept nogil
     cdef Outcome bind_blocks(self) noexcept nogil

@@ -1,8 +1,7 @@
-"""Carries out collective calls on one machine: the handshake, the choice of route and the body."""
+"""Carries out collective calls on one machine: after a handshake, the route and the body."""
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
-from libc.stdint cimport UINT32_MAX
 
 from ..._base.native cimport (
     Condition, Link, holds, kRecv, kSend, kSignals, kStage, kWhole, load_system, ring_bell,
@@ -13,10 +12,10 @@ from ..._transport.contract cimport BLOCKED, FINISHED, Progress, Transport
 from ..._transport.shm.copy cimport copy_bytes
 from ..._transport.shm.typemap cimport is_typed
 from ..call.operation cimport (
-    ALLGATHER, EAGER, ON_HOST, PULL, PUSH, REDUCE_SCATTER, SCATTER, SPLIT, STAGED, Call,
-    allows_room, block_bytes, block_offset, goes_to_all, has_own_counts, has_root, is_reduction,
-    received_bytes, received_offset, result_bytes, sent_bytes, sent_offset)
-from ..collective.call_log cimport SharedLog, entry_of
+    EAGER, ON_HOST, PULL, PUSH, REDUCE_SCATTER, SCATTER, SPLIT, STAGED, Call, block_bytes,
+    block_offset, goes_to_all, has_own_counts, has_root, is_reduction, received_bytes,
+    received_offset, result_bytes, sent_bytes, sent_offset)
+from ..collective.call_log cimport SharedLog
 from ..collective.fifo cimport (
     BODY, DISAGREED, DONE, FAULT, HANDSHAKE, IDLE, LONG_COPY, ON_THE_GPU, TAKEN_BACK, UNMAPPABLE,
     WAITING)
@@ -29,19 +28,17 @@ from ..runtime.timer cimport restart
 from ..runtime.wait cimport wait
 from .autotuning cimport DIRECT_STORES, STAGE_IT, STAGING_STORES
 from .combining_tree cimport tree_bytes
-from .control_block cimport (
-    control_bytes, extents_after, header_of, inline_block, next_header, post, publish)
+from .control_block cimport control_bytes, extents_after, header_of, inline_block
 from .disagreements cimport disagreement
+from .flat_handshake cimport (
+    await_headers, blocks_fit, counts_agree, open_gathering, open_personalized, open_reduction)
 from .on_tree cimport advance_on_tree, begin_on_tree, meet_on_tree, open_on_tree
 from .personalized_plans cimport (
-    equal_blocks_out, implied_extents, outgoing_bytes, personalized_offer, personalized_route,
-    plan_eager_personalized, plan_personalized, plan_personalized_handshake, route_from, route_to,
-    write_extents)
+    equal_blocks_out, implied_extents, personalized_route, plan_personalized, route_from, route_to)
 from .planner cimport (
-    INLINE, RECV_MAPPED, SEND_MAPPED, TYPED, choose_route, longest_inline_bcast, make_offer,
-    most_steps, plan_body, plan_handshake, staging_bytes)
-from .reduction_plans cimport (
-    REACHABLE, plan_reduction, plan_reduction_handshake, reduction_offer, reduction_route)
+    INLINE, RECV_MAPPED, SEND_MAPPED, TYPED, choose_route, longest_inline_bcast, most_steps,
+    plan_body, staging_bytes)
+from .reduction_plans cimport plan_reduction, reduction_route
 from .tree_plans cimport takes_tree
 
 from . import groups
@@ -58,7 +55,7 @@ cdef class ShmExecutor(CollectiveQueue):
     @staticmethod
     def part_bytes(Transport transport, int size):
         cdef Abilities* can = &transport.abilities
-        cdef u64 payload = control_bytes(inline_room(can[0], size), size) + tree_bytes()
+        cdef u64 payload = control_bytes(inline_room(can[0], size), size) + tree_bytes(size)
         payload += staging_bytes(can, size)
         return part_bytes(size, kSignals, payload, sizeof(SharedLog))
 
@@ -79,11 +76,13 @@ cdef class ShmExecutor(CollectiveQueue):
         starts = [self.team.payload_of(peer) + control_bytes(room, self.team.size)
                   for peer in range(self.team.size)]
         for peer, start in enumerate(starts):
-            self.team.links[peer].base[kStage] = start + tree_bytes()
-        if self.can.pull and (
-                paths := groups.paths_to_root([process.place for process in machine.processes])):
-            self.tree = CombiningTree(machine.rank, starts, paths[machine.rank])
+            self.team.links[peer].base[kStage] = start + tree_bytes(self.team.size)
+        places = [process.place for process in machine.processes]
+        if self.can.pull and (paths := groups.paths_to_root(places)):
+            self.tree = CombiningTree(
+                machine.rank, starts, paths[machine.rank], groups.positions(places))
             self.can.has_tree, self.can.is_oversubscribed = True, machine.oversubscribed
+            self.can.most_read_flat = groups.MOST_READ_FLAT
 
     def barriers_on_tree(self):
         return 0 if self.tree is None else self.tree.number
@@ -119,11 +118,11 @@ cdef class ShmExecutor(CollectiveQueue):
         if self.is_on_tree:
             open_on_tree(self, arguments)
         elif goes_to_all(call.operation) or call.memory_type != ON_HOST:
-            self.open_gathering(arguments)
+            open_gathering(self, arguments)
         elif is_reduction(call.operation):
-            self.open_reduction(arguments)
+            open_reduction(self, arguments)
         else:
-            self.open_personalized(arguments)
+            open_personalized(self, arguments)
         self.phase, self.awaited, self.common = HANDSHAKE, 1, self.offer
 
     cdef inline Places places_of(self, Arguments arguments, bint wanted) noexcept nogil:
@@ -142,12 +141,6 @@ cdef class ShmExecutor(CollectiveQueue):
         return Places(places.send if self.offer & SEND_MAPPED else arguments.send.address,
                       places.recv if self.offer & RECV_MAPPED else arguments.recv.address)
 
-    cdef inline void try_staging(self) noexcept nogil:
-        if (self.call.rank == self.call.root and self.can.any_memory and self.offer == 0
-                and self.call.largest > self.can.inline_bytes
-                and self.autotuner.takes_second_route(self.call)):
-            self.offer = STAGE_IT
-
     cdef inline void try_stores(self) noexcept nogil:
         if not self.team.spins:  # the times of a rank that shares its CPU say little
             return
@@ -155,77 +148,6 @@ cdef class ShmExecutor(CollectiveQueue):
             self.autotuner.choose_stores(DIRECT_STORES, self.call.operation, &self.plan)
         elif self.route == STAGED and has_root(self.call.operation):  # so bytes go one way
             self.autotuner.choose_stores(STAGING_STORES, self.call.operation, &self.plan)
-
-    # Each handshake plans the eager body while the headers are on their way.
-
-    cdef inline void open_gathering(self, Arguments arguments) noexcept nogil:
-        cdef const Call* call = self.call
-        cdef Places places = self.places_of(arguments, call.largest >= self.can.direct_bytes)
-        if call.memory_type == ON_HOST:
-            self.offer = make_offer(call, &self.can, places.send != 0, places.recv != 0)
-            self.offer |= self.typed
-            places = self.granted(arguments, places)
-            if call.operation == ALLGATHER:
-                self.try_staging()
-        else:  # the header only says which call it is
-            self.offer, places = 0, Places(0, 0)
-        self.unchecked = plan_handshake(&self.handshake, call, self.offer, self.unchecked)
-        if has_own_counts(call.operation):  # on the GPU, where only the counts are of use
-            header = next_header(self.control, call)
-            publish(self.control, header, call, self.offer,
-                    write_extents(call, 0, extents_after(header)))
-            return
-        post(self.control, call, self.offer, places, <char*>arguments.send.address,
-             self.handshake.steps[0].bytes)
-        if self.offer & INLINE:
-            plan_body(&self.plan, call, &self.can, EAGER)
-
-    cdef void open_reduction(self, Arguments arguments) noexcept nogil:
-        cdef const Call* call = self.call
-        cdef Places places = self.places_of(arguments, call.total >= self.can.direct_bytes)
-        self.offer = reduction_offer(call, &self.can, places.send != 0, places.recv != 0)
-        if not self.offer & SEND_MAPPED:
-            places = Places(arguments.send.address, arguments.recv.address)
-            # One rank chooses for all.
-            if (self.offer & REACHABLE and call.rank == call.root
-                    and not self.autotuner.takes_second_route(call)):
-                self.offer &= ~REACHABLE
-        self.unchecked = plan_reduction_handshake(&self.handshake, call, self.offer, self.unchecked)
-        post(self.control, call, self.offer, places, <char*>arguments.send.address,
-             self.handshake.steps[0].bytes)
-        if self.offer & INLINE:
-            plan_reduction(&self.plan, call, &self.can, EAGER)
-
-    cdef void open_personalized(self, Arguments arguments) noexcept nogil:
-        cdef const Call* call = self.call
-        cdef u64 outgoing = outgoing_bytes(call), nbytes
-        cdef Places places = self.places_of(
-            arguments, call.largest >= self.can.direct_bytes or outgoing > self.can.inline_bytes)
-        self.offer = personalized_offer(call, &self.can, outgoing, places.send != 0,
-                                        places.recv != 0)
-        self.offer |= self.typed
-        self.try_staging()
-        self.unchecked = plan_personalized_handshake(
-            &self.handshake, call, self.offer, outgoing, self.unchecked)
-        cdef Header* header = next_header(self.control, call)
-        cdef char* blocks = inline_block(header, outgoing)
-        cdef u32 checksum = min(call.largest, <u64>UINT32_MAX)
-        cdef int peer
-        if has_own_counts(call.operation):
-            checksum = write_extents(call, self.offer, extents_after(header))
-            blocks = <char*>(extents_after(header) + call.size)
-        if not self.offer & INLINE:
-            header.attachment.places = self.granted(arguments, places)
-        else:
-            for peer in range(call.size):
-                if peer != call.rank and (nbytes := sent_bytes(call, peer)):
-                    copy_bytes(
-                        blocks, <char*>arguments.send.address + sent_offset(call, peer), nbytes)
-                    blocks += nbytes
-        publish(self.control, header, call, self.offer, checksum)
-        self.offers[call.rank] = self.offer
-        if call.largest <= self.can.inline_bytes:
-            plan_eager_personalized(&self.plan, call)
 
     cdef Outcome step(self, u64 most) noexcept nogil:
         cdef Outcome outcome
@@ -238,12 +160,12 @@ cdef class ShmExecutor(CollectiveQueue):
                 self.is_starting = self.route != EAGER and self.route != STAGED
                 self.autotuner.start()
         if self.phase == HANDSHAKE:
-            outcome = self.await_headers()
+            outcome = await_headers(self)
             if outcome != DONE:
                 return outcome
-            if has_own_counts(self.call.operation) and not self.counts_agree():
+            if has_own_counts(self.call.operation) and not counts_agree(self):
                 return DISAGREED
-            if self.call.operation == SCATTER and not self.blocks_fit():
+            if self.call.operation == SCATTER and not blocks_fit(self):
                 return DISAGREED
             if self.call.memory_type != ON_HOST:
                 return self.begin_program(most)
@@ -276,33 +198,6 @@ cdef class ShmExecutor(CollectiveQueue):
         if self.plan.footprint >= most:
             return LONG_COPY
         return self.run_body()
-
-    cdef inline Outcome await_headers(self) noexcept nogil:
-        """The rest of the handshake. It leaves in `common` what all the headers offer."""
-        cdef const Call* call = self.call
-        cdef Header* header
-        cdef int peer
-        while self.awaited < self.handshake.count:
-            peer = self.handshake.steps[self.awaited].peer
-            header = header_of(self.control, peer)
-            if load_system(&header.sequence) < self.control.sequence:
-                self.need = Condition(&header.sequence, self.control.sequence)
-                self.bell = &self.team.presences[peer].bell
-                return WAITING
-            if header.digest != self.control.digest or (
-                    (header.signature != call.signature
-                     or call.signature != (<Arguments>self.arguments).wanted)
-                    and not (<Arguments>self.arguments).accepts(peer, header.signature)):
-                self.culprit = peer
-                return DISAGREED
-            self.common &= header.offer
-            self.typed |= header.offer & TYPED
-            if header.offer & INLINE:
-                self.team.links[peer].base[kSend] = <u64>inline_block(
-                    header, call.total if is_reduction(call.operation) else block_bytes(call, peer))
-                self.team.links[peer].unmapped = 0
-            self.awaited += 1
-        return DONE
 
     cdef int run_handlers(self) except -1:
         """Our header grants our buffers to whoever has seen all the headers. So handlers run only
@@ -410,44 +305,6 @@ cdef class ShmExecutor(CollectiveQueue):
                     or self.bind_region(peer, kRecv))):
                 return False
         return True
-
-    cdef bint counts_agree(self) noexcept nogil:
-        cdef const Call* call = self.call
-        cdef u32 checksum = header_of(self.control, call.rank).checksum
-        cdef const Step* step
-        cdef Header* header
-        cdef Extents extents
-        for step in self.handshake.steps[1:self.handshake.count]:
-            header, self.culprit = header_of(self.control, step.peer), step.peer
-            extents = extents_after(header)[call.rank]
-            checksum += header.checksum
-            if not self.sizes_fit(step.peer, extents.sent_bytes, extents.received_bytes):
-                return False
-        return checksum == 0 or <int>self.handshake.count != call.size or allows_room(call)
-
-    cdef bint blocks_fit(self) noexcept nogil:
-        """Of a Scatter on the host, whose digest leaves out their size."""
-        cdef const Call* call = self.call
-        cdef const Step* step
-        cdef u64 theirs
-        for step in self.handshake.steps[1:self.handshake.count if allows_room(call) else 1]:
-            theirs, self.culprit = header_of(self.control, step.peer).checksum, step.peer
-            if theirs == UINT32_MAX:
-                theirs = entry_of(self.control, step.peer,
-                                  self.control.sequence).fingerprint.own_bytes
-            if not self.sizes_fit(step.peer, theirs * (step.peer == call.root), theirs):
-                return False
-        return True
-
-    cdef inline bint sizes_fit(self, int peer, u64 sends, u64 expects) noexcept nogil:
-        """Given the bytes that the peer sends to us, and expects from us."""
-        cdef const Call* call = self.call
-        if not allows_room(call):
-            return sends == received_bytes(call, peer) and expects == sent_bytes(call, peer)
-        if sends < received_bytes(call, peer):
-            (<Arguments>self.arguments).shorten(peer, sends)
-            plan_eager_personalized(&self.plan, call)
-        return sends == received_bytes(call, peer) and expects >= sent_bytes(call, peer)
 
     cdef Outcome begin_personalized(self) noexcept nogil:
         cdef const Call* call = self.call

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..._base.topology import Place
 
 FEWEST_RANKS = 8  # by the cost model, a tree gains little below this
+MOST_READ_FLAT = 20 << 10  # bytes of headers; also by the cost model
 MOST_LEVELS = 12
 # The arrivals at a node take turns, so fewer meet where its line has far to travel.
 _MOST_IN_CACHE, _MOST_BETWEEN_CACHES = 8, 4
@@ -16,6 +17,12 @@ class Node(NamedTuple):
     owner: int  # the rank whose memory has it
     level: int
     arrivals: int
+
+
+def positions(places: Sequence[Place]) -> list[int]:
+    """Each rank's among the leaves, where those that share a cache are neighbours."""
+    leaves = sorted(range(len(places)), key=places.__getitem__)
+    return sorted(range(len(places)), key=leaves.__getitem__)
 
 
 def paths_to_root(places: Sequence[Place]) -> list[list[Node]] | None:

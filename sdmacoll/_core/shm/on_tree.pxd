@@ -3,25 +3,31 @@
 from ..._base.native cimport (
     Condition, Cursor, holds, kArrive, kAwait, kDepart, kReduce, kSend, u64)
 from ..._transport.contract cimport BLOCKED, Progress
+from ..._transport.shm.copy cimport copy_bytes
 from ..call.arguments cimport Arguments
 from ..call.fingerprint cimport mix
 from ..call.operation cimport BCAST, EAGER, STAGED, Call, is_reduction
 from ..collective.fifo cimport BODY, DONE, UNMAPPABLE, WAITING, Outcome
 from ..runtime.executor cimport rewind
+from .combining_tree cimport packed_operand
 from .control_block cimport Places, header_of, inline_block, post
 from .executor cimport ShmExecutor
 from .patterns cimport plan_headers
 from .planner cimport SEND_MAPPED, make_offer, plan_body
 from .reduction_plans cimport REACHABLE, plan_reduction, reduction_offer
-from .tree_plans cimport is_worth_granting, plan_tree_body, plan_tree_handshake, tree_route
+from .tree_plans cimport (
+    is_packed, is_worth_granting, plan_tree_body, plan_tree_handshake, tree_route)
 
 
 cdef inline void bind_inline_blocks(ShmExecutor executor) noexcept nogil:
+    cdef const Call* call = executor.call
+    cdef bint packed = is_packed(call, &executor.can, executor.offer)
     cdef int peer
-    for peer in range(executor.call.size):
-        if peer != executor.call.rank:
-            executor.team.links[peer].base[kSend] = <u64>inline_block(
-                header_of(executor.control, peer), executor.call.total)
+    for peer in range(call.size):
+        if peer != call.rank:
+            executor.team.links[peer].base[kSend] = <u64>(
+                packed_operand(executor.tree, peer, call.total) if packed
+                else inline_block(header_of(executor.control, peer), call.total))
             executor.team.links[peer].unmapped = 0
 
 
@@ -76,6 +82,9 @@ cdef inline void open_on_tree(ShmExecutor executor, Arguments arguments) noexcep
     post(executor.control, call, executor.offer, places, <char*>arguments.send.address,
          executor.plan.steps[0].bytes)
     executor.token = mix(executor.token, executor.control.digest)
+    if is_packed(call, &executor.can, executor.offer):
+        copy_bytes(packed_operand(executor.tree, call.rank, call.total),
+                   <char*>arguments.send.address, call.total)
 
 
 cdef inline Outcome meet_on_tree(ShmExecutor executor) noexcept nogil:

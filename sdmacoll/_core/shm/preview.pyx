@@ -14,7 +14,7 @@ from .planner cimport (
 from .reduction_plans cimport (
     plan_reduction, plan_reduction_handshake, reduction_offer, reduction_route)
 from .tree_plans cimport (
-    is_worth_granting, plan_tree_body, plan_tree_handshake, takes_tree, tree_route)
+    is_packed, is_worth_granting, plan_tree_body, plan_tree_handshake, takes_tree, tree_route)
 
 
 cdef class Preview:
@@ -71,6 +71,9 @@ cdef class Preview:
             return None
         plan_tree_handshake(&self.plan, &self.call, &self.can, offer)
         return self.export()
+
+    def is_packed(self, u32 offer):
+        return takes_tree(&self.call, &self.can) and is_packed(&self.call, &self.can, offer)
 
     def tree_body(self, u32 common):
         plan_tree_body(&self.plan, &self.call, &self.can, common)
