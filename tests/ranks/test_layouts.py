@@ -168,6 +168,27 @@ def test_a_flat_block_that_is_as_long_as_a_row_stays_columns(comm):
     assert same(recv, np.concatenate(blocks).reshape(recv.shape, order="F"))
 
 
+@pytest.mark.parametrize("columns", [2, 3])
+def test_flat_blocks_are_columns_even_with_a_row_for_each_rank(comm, columns):
+    rank, size, count = comm.rank, comm.size, comm.size * columns
+    whole = numbers((size, count), 0)
+    blocks = whole.ravel("F").reshape(size, count)
+    comm.Scatter(laid_out("F", whole), recv := zeros(count, "int32"))
+    assert same(recv, blocks[rank])
+    comm.Scatterv([laid_out("F", whole), [count] * size], recv := zeros(count, "int32"))
+    assert same(recv, blocks[rank])
+    comm.Gather(place(blocks[rank]), recv := blank("F", whole.shape))
+    assert rank != 0 or same(recv, whole)
+    comm.Allgather(place(blocks[rank]), recv := blank("F", whole.shape))
+    assert same(recv, whole)
+    comm.Allgatherv(place(blocks[rank]), [recv := blank("F", whole.shape), [count] * size])
+    assert same(recv, whole)
+    comm.Alltoall(laid_out("F", whole + rank), recv := zeros(whole.size, "int32"))
+    assert same(recv, np.concatenate([blocks[rank] + peer for peer in range(size)]))
+    comm.Reduce_scatter_block(laid_out("F", whole + rank), recv := zeros(count, "int32"))
+    assert same(recv, size * blocks[rank] + sum(range(size)))
+
+
 def test_one_row_for_each_rank_of_a_square(comm):
     whole = numbers((comm.size, comm.size), 0)
     comm.Scatter(laid_out("F", whole), recv := blank("C", (1, comm.size)))

@@ -77,6 +77,7 @@ cdef bint is_cut_across(Buffer whole, Buffer other, bint by_rows) except -1:
     if whole.blocks == 1 or not is_fortran(whole):
         return False
     ours, theirs = shape_of(whole), shape_of(other)
+    cdef bint is_flat = len(theirs) == 1  # so it may hold any number of whole columns
     cdef bint favours_rows = (len(squeezed(theirs)) > 1 and not is_fortran(other)) or (
         theirs == (1, *ours[1:]))
     if by_rows:  # all ranks of an Allgatherv must find the same
@@ -84,11 +85,13 @@ cdef bint is_cut_across(Buffer whole, Buffer other, bint by_rows) except -1:
             return False
         fits_rows = has_whole(whole, ours[1:]) and (ours[1:] == theirs[1:] or (
             ours[1:] == theirs and (len(theirs) > 1 or has_only(whole, other.nbytes))))
-        fits_columns = ours[:-1] in (theirs[:-1], theirs) and has_whole(whole, ours[:-1])
+        fits_columns = has_whole(whole, ours[:-1]) and (
+            is_flat or ours[:-1] in (theirs[:-1], theirs))
     else:
         rows, columns = cut(whole, 0), cut(whole, -1)
         fits_rows = rows is not None and rows == cut(other, 0)
-        fits_columns = columns is not None and columns == cut(other, 0 if favours_rows else -1)
+        fits_columns = columns is not None and (
+            is_flat or columns == cut(other, 0 if favours_rows else -1))
     return fits_rows and (favours_rows or not fits_columns)
 
 
