@@ -71,6 +71,15 @@ def test_each_route_of_a_reduction(comm, is_oversubscribed, name):
         assert np.array_equal(recv, total(comm, count, turn))
 
 
+def test_short_calls_that_stay_flat_alternate_with_long_ones(path):
+    with on_a_tree(most_read_flat=8 << 10), sdmacoll.Comm(WORLD, timeout=60) as comm:
+        for turn, count in enumerate([2, 2049] * 5):
+            array = order.operands(count, "f4", RANK, turn).copy()
+            _, barriers = taken(comm, comm.Allreduce, MPI.IN_PLACE, array)
+            assert (barriers > 0) == (count > 2)
+            assert np.array_equal(array, total(comm, count, turn))
+
+
 def test_each_route_of_a_broadcast(comm):
     cases = [
         (8192, np.empty, "eager"),

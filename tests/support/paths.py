@@ -39,16 +39,21 @@ def over_mpi():
         yield
 
 
-def on_a_tree():
+def on_a_tree(most_read_flat=0):
     """Communicators that are made inside take a large machine's plans, with two L3 caches."""
 
-    def injected(places):
-        return _paths_to_root([(0, 0, rank % 2) for rank in range(len(places))])
+    def injected(function):
+        return lambda places: function([(0, 0, rank % 2) for rank in range(len(places))])
 
-    return mock.patch.multiple(groups, paths_to_root=injected, FEWEST_RANKS=2, MOST_READ_FLAT=0)
+    return mock.patch.multiple(
+        groups,
+        paths_to_root=injected(groups.paths_to_root),
+        positions=injected(groups.positions),
+        FEWEST_RANKS=2,
+        MOST_READ_FLAT=most_read_flat,
+    )
 
 
-_paths_to_root = groups.paths_to_root
 if ON_TREE:
     on_a_tree().start()
 schedule.SMALLEST_GROUP = int(os.environ.get("SUITE_GROUP", schedule.SMALLEST_GROUP))
