@@ -39,7 +39,7 @@ ELF_MACHINES = {"amd": 224, "nvidia": 190}
 def compile_kernels(folder, vendor, architecture, driver=13, extra=""):
     env = {"ROCM_PATH": str(ROCM), "PYTHONPATH": str(WHEELS), "SDMACOLL_CACHE": f"{folder}/cache"}
     arguments = [vendor, architecture, driver, extra, folder / "code"]
-    return succeeded(run([sys.executable, "-c", COMPILE, *arguments], env=env))
+    return succeeded(run([sys.executable, "-c", COMPILE, *arguments], env=env, deadline=200))
 
 
 @pytest.mark.full

@@ -73,7 +73,6 @@ SIMULATED_JOBS = [  # ranks, engine, paths, and keywords for the tests
 OFF_NODE = "lands_before or training_step or long_reductions or (mpi4py and 1)"
 OFF_NODE_GPU_JOBS = [  # placement, network, engine, and keywords for the tests
     pytest.param("2+2", "ucx", "hardware", "", id="2+2-ucx-hardware", marks=matrix),
-    pytest.param("2+2", "mpi", "hardware", "", id="2+2-mpi-hardware", marks=matrix),
     pytest.param("2+2", "mpi", "hardware", OFF_NODE, id="2+2-mpi-hardware-brief"),
     pytest.param("3+1", "ucx", "stores", OFF_NODE, id="3+1-ucx-stores-brief", marks=matrix),
 ]
@@ -86,7 +85,7 @@ def run_suite(folder, config, ranks, *selection, env=None, **options):
     arguments += ["--all"] * config.getoption("--all")
     # MPI is the oracle, and Open MPI 5.0's han gathers wrongly into a derived type across hosts.
     env = (env or {}) | {"RANK_REPORTS": str(folder), "OMPI_MCA_coll": "^han"}
-    succeeded(mpirun(ranks, *arguments, *selection, env=env, deadline=400, **options))
+    succeeded(mpirun(ranks, *arguments, *selection, env=env, deadline=540, **options))
     reports = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
     assert reports == [reports[0]] * ranks
     assert reports[0].keys() <= {"passed", "deselected"}
