@@ -112,3 +112,26 @@ def test_eight_ranks_on_two_cores_do_not_spin():
 @pytest.mark.parametrize(("env", "path"), [({"SDMACOLL_CMA": "0"}, "shm"), (BY_MPI, "mpi")])
 def test_long_sends_cross_when_staged_and_through_mpi(env, path):
     assert reports(succeeded(job(2, "crossing_sends", env=env)), f"'{path}': 2") == [0, 1]
+
+
+SILENT_INSIDE_MPI = """
+import sys, time, pytest, sdmacoll
+from mpi4py import MPI
+from sdmacoll._api import comm as module
+comm = sdmacoll.Comm(MPI.COMM_WORLD)
+comm.Barrier()
+comm._set_timeout(2)
+if comm.rank == 1:  # it has agreed to make the call, and is not heard of again
+    module.derive = lambda *_: time.sleep(100)
+with pytest.raises(sdmacoll.TimeoutError, match="set-up of a communicator"):
+    getattr(comm, sys.argv[1])()
+print("gave up", flush=True)
+time.sleep(1)
+MPI.COMM_WORLD.Abort(3)
+"""
+
+
+@pytest.mark.parametrize("name", ["Dup", "Split"])
+def test_a_timeout_ends_a_constructor_across_hosts(name):
+    job = mpirun(2, "-m", "mpi4py", "-c", SILENT_INSIDE_MPI, name, hosts="1+1")
+    assert "gave up" in job.stdout

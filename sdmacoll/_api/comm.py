@@ -41,7 +41,7 @@ def _deriving(
     make: Method, check: Callable[..., None] | None = None, may_stall: bool = True
 ) -> Method:
     """Wrap an mpi4py method that makes a communicator, so that it returns a Comm. Unless one rank's
-    bad arguments `may_stall` the others in MPI, it is called without a thread to watch it."""
+    bad arguments `may_stall` the others in MPI, or a link can be lost, no thread watches it."""
 
     @functools.wraps(make)
     def method(self: "Comm", /, *args: Any, **kwargs: Any) -> Any:
@@ -53,7 +53,7 @@ def _deriving(
                 raise
         connection = self._connected()
         is_twin = make in (MPI.Intracomm.Dup, MPI.Intracomm.Clone)
-        if may_stall or (not check and (args or kwargs)):
+        if may_stall or len(connection.machines) > 1 or (not check and (args or kwargs)):
             connection.calls.meet(Operation.NEW_COMMUNICATOR)
             construct = functools.partial(make, self, *args, **kwargs)
             made = derive(self, self._options.timeout, connection.as_parent(self), construct)
