@@ -9,7 +9,7 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 from libcpp.vector cimport vector
 
-from ..._base.native cimport kWhole, store_system, u32, u64
+from ..._base.native cimport kWhole, store_system, try_lock, u32, u64
 from ..._base.reduction cimport LocalReduce
 from ..._transport.contract cimport Transport
 from ..._transport.shm.copy cimport fan_out, stream_to_self
@@ -115,7 +115,11 @@ cdef class NetExecutor(CollectiveQueue):
         return MOVING if self.outcome == LONG_COPY else OVER
 
     cdef bint is_intra_node(self) noexcept nogil:
-        return self.phase == IN_SCHEDULE and self.messenger.is_intra_node()
+        if not try_lock(&self.lock):
+            return False
+        cdef bint is_in_schedule = self.phase == IN_SCHEDULE
+        release(self)
+        return is_in_schedule and self.messenger.is_intra_node()
 
     cdef bint has_moved(self) noexcept:
         cdef u64 before = self.moves_seen
