@@ -19,10 +19,14 @@ class Node(NamedTuple):
     arrivals: int
 
 
+def _leaves(places: Sequence[Place]) -> list[int]:
+    """The ranks, with those that share a cache as neighbours."""
+    return sorted(range(len(places)), key=places.__getitem__)
+
+
 def positions(places: Sequence[Place]) -> list[int]:
-    """Each rank's among the leaves, where those that share a cache are neighbours."""
-    leaves = sorted(range(len(places)), key=places.__getitem__)
-    return sorted(range(len(places)), key=leaves.__getitem__)
+    """Each rank's among the leaves."""
+    return sorted(range(len(places)), key=_leaves(places).__getitem__)
 
 
 def paths_to_root(places: Sequence[Place]) -> list[list[Node]] | None:
@@ -30,7 +34,7 @@ def paths_to_root(places: Sequence[Place]) -> list[list[Node]] | None:
     if len(places) < FEWEST_RANKS:
         return None
     paths: list[list[Node]] = [[] for _ in places]
-    subtrees = [[rank] for rank in sorted(range(len(places)), key=places.__getitem__)]
+    subtrees = [[rank] for rank in _leaves(places)]
     # First the ranks of an L3 cache meet, then the caches of a socket, and then the sockets.
     for depth, most in ((3, _MOST_IN_CACHE), (1, _MOST_BETWEEN_CACHES), (0, _MOST_BETWEEN_CACHES)):
         domains = [list(run) for _, run in groupby(subtrees, lambda it: places[it[0]][:depth])]  # noqa: B023
