@@ -208,6 +208,13 @@ async def test_the_thread_moves_data_while_the_loop_is_blocked():
 
 
 @default_context()
+def test_a_variable_for_an_option_that_ucx_lacks_is_named(monkeypatch):
+    monkeypatch.setenv("SDMACOLL_UCX_NONE_SUCH", "1")
+    with pytest.raises(ValueError, match="SDMACOLL_UCX_NONE_SUCH=1"):
+        ucx.init()
+
+
+@default_context()
 def test_the_default_context_serves_one_loop_after_another(monkeypatch):
     monkeypatch.setenv("SDMACOLL_UCX_MAX_RNDV_RAILS", "1")
     assert ucx.get_config()["MAX_RNDV_RAILS"] == "1"

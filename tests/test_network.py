@@ -53,7 +53,14 @@ def test_ucx_is_started_only_between_machines_and_only_if_all_ranks_have_it():
 @pytest.mark.parametrize("before", ["", "endpoints"])
 def test_no_port_is_opened_beside_an_mpi_that_does_not_use_ucx(before):
     output = succeeded(job("1+1", "chooses", before, mpi="openmpi"))
-    assert reports(output, "mpi, with 0 new listening sockets: .*MPI does not use UCX") == [0, 1]
+    assert reports(output, r"mpi, with new ports \[\]: .*MPI does not use UCX") == [0, 1]
+
+
+@pytest.mark.parametrize("ucx", [{}, pytest.param(NEWER_UCX, marks=full)], ids=["1.20", "newer"])
+def test_our_own_variables_reach_the_transports_of_ucx(ucx):
+    env = {"UCX_TCP_PORT_RANGE": "5000-5009", "SDMACOLL_UCX_TCP_PORT_RANGE": "6000-6009", **ucx}
+    output = succeeded(job("1+1", "chooses", env=env))
+    assert reports(output, r"ucx, with new ports \[600\d(?:, 600\d)*\]") == [0, 1], output
 
 
 def test_the_choice_of_a_network():

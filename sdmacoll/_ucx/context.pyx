@@ -11,6 +11,7 @@ import re
 
 from .abi import FEATURES, version
 from .library import was_in_use
+from .options import OWN_PREFIX, own_options
 
 cdef dict MEMORY_TYPES = {
     "host": abi.UCS_MEMORY_TYPE_HOST, "cuda": abi.UCS_MEMORY_TYPE_CUDA,
@@ -38,13 +39,18 @@ cdef class Config:
     """UCX_* variables, then SDMACOLL_UCX_* variables, then `overrides`; the last one wins."""
 
     cdef void* handle
+    cdef dict changes
 
     def __cinit__(self, overrides):
-        check(calls().ucp_config_read(b"SDMACOLL", NULL, &self.handle), "read its UCX_* variables")
-        for name, value in overrides.items():
+        # Given our prefix, UCX would not apply it to the options of transports, such as TCP_*.
+        check(calls().ucp_config_read(NULL, NULL, &self.handle), "read its UCX_* variables")
+        own = own_options()
+        self.changes = own | overrides
+        for name, value in self.changes.items():
             key = name.removeprefix("TCP_") if version() < (1, 17) else name  # as it is known there
             if calls().ucp_config_modify(self.handle, key.encode(), value.encode()) < 0:
-                raise ValueError(f"UCX refuses the option {name}={value}; see `ucx_info -f`")
+                given = OWN_PREFIX + name if own.get(name) == value else name
+                raise ValueError(f"UCX refuses the option {given}={value}; see `ucx_info -f`")
 
     def __dealloc__(self):
         if self.handle != NULL:
@@ -53,11 +59,11 @@ cdef class Config:
     cdef dict values(self):
         cdef Printout text = Printout()
         calls().ucp_config_print(self.handle, text.file, NULL, abi.UCS_CONFIG_PRINT_CONFIG)
-        return dict(re.findall(r"(?m)^(?:SDMACOLL_)?UCX_(\w+)=(.*)$", text.finish()))
+        return dict(re.findall(r"(?m)^UCX_(\w+)=(.*)$", text.finish())) | self.changes
 
 
 def read_config(overrides):
-    return Config(overrides).values() | overrides
+    return Config(overrides).values()
 
 
 def is_memory(dependant):
@@ -74,7 +80,7 @@ cdef class Context:
         params.field_mask = abi.UCP_PARAM_FIELD_FEATURES | abi.UCP_PARAM_FIELD_MT_WORKERS_SHARED
         params.features = sum([FEATURES[name] for name in set(features)])
         params.mt_workers_shared = True  # memory may be registered while a worker's thread runs
-        self.config = config.values() | overrides
+        self.config = config.values()
         check(
             self.ucp.ucp_init_version(
                 abi.kApiMajor, abi.kApiMinor, &params, config.handle, &self.handle),

@@ -10,6 +10,7 @@ from typing import Any, SupportsIndex
 
 from .._base import settings
 from .._ucx import abi
+from .._ucx.options import unless_in_environment
 from . import _worker_address
 from ._addresses import check_port, resolve, resolve_aside
 from ._connection import UNREAD_BYTES, Connection
@@ -39,14 +40,10 @@ _TRANSPORT_HINT = "UCX_TLS and UCX_NET_DEVICES leave the two sides a transport"
 def with_defaults(
     options: Mapping[str, object] | None, env_takes_precedence: bool = False
 ) -> dict[str, str]:
-    def variable(name: str) -> str | None:
-        return os.environ.get(f"SDMACOLL_UCX_{name}") or os.environ.get(f"UCX_{name}")
-
-    merged = {name: variable(name) or value for name, value in _DEFAULTS.items()}
-    for name, value in (options or {}).items():
-        name = name.removeprefix("UCX_")
-        merged[name] = (env_takes_precedence and variable(name)) or str(value)
-    return merged
+    given = {name.removeprefix("UCX_"): str(value) for name, value in (options or {}).items()}
+    if env_takes_precedence:
+        given = unless_in_environment(given)
+    return unless_in_environment(_DEFAULTS) | given
 
 
 class ApplicationContext:

@@ -211,21 +211,21 @@ def without_need_or_means():
         assert gather(comm) == only("ucx", 1)
 
 
-def listening_sockets():
+def listening_ports():
     rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
-    return sum(row[3] == "0A" for row in rows)
+    return {int(row[1].partition(":")[2], 16) for row in rows if row[3] == "0A"}
 
 
 def chooses(after=None):
     if after:  # a UCX of ours, as endpoints start one
         _worker = Worker(Context(["tag"], {"TLS": "tcp"}))
     WORLD.Barrier()
-    before = listening_sockets()
+    before = listening_ports()
     with sdmacoll.Comm(WORLD) as comm:
         comm.Barrier()
         (path,) = (name for name, calls in comm.stats().items() if calls)
-        opened = listening_sockets() - before
-        report(f"{path}, with {opened} new listening sockets: {comm._connected().describe()}")
+        opened = sorted(listening_ports() - before)
+        report(f"{path}, with new ports {opened}: {comm._connected().describe()}")
 
 
 def forces_a_network():

@@ -8,9 +8,9 @@ from pathlib import Path
 from ..._base.bootstrap import Bootstrap
 from ..._ucx.context import Context
 from ..._ucx.library import NoUcxError, was_in_use
+from ..._ucx.options import unless_in_environment
 from .networks import UcxNetwork
 
-# The user's UCX_* and SDMACOLL_UCX_* variables win over these.
 _DEFAULTS = {
     "MM_ERROR_HANDLING": "y",  # or endpoints that detect failure cannot use shared memory
     "KEEPALIVE_INTERVAL": "500ms",
@@ -33,14 +33,9 @@ def network() -> UcxNetwork:
     """Starts UCX, the first time."""
     with _starting:
         if os.getpid() not in _networks:
-            unset = {
-                name: value
-                for name, value in _DEFAULTS.items()
-                if not {f"UCX_{name}", f"SDMACOLL_UCX_{name}"} & os.environ.keys()
-            }
             try:
-                context = Context(_FEATURES, unset | _REQUIRED)
-            except ValueError as error:  # it is too old for one of our options
+                context = Context(_FEATURES, unless_in_environment(_DEFAULTS) | _REQUIRED)
+            except ValueError as error:  # it lacks an option, ours or the user's
                 raise NoUcxError(str(error)) from None
             _networks[os.getpid()] = UcxNetwork(context)
         return _networks[os.getpid()]
