@@ -93,12 +93,6 @@ def test_a_dev_shm_of_one_mebibyte_is_enough():
     assert reports(output, "1 by (?:shm|sdma) in 1048576") == [0, 0, 1, 1]
 
 
-def test_the_yields_of_an_idle_mpi_are_not_taken_for_work():
-    throttle = "MPIR_CVAR_CH4_PROGRESS_THROTTLE"
-    env = {throttle: "1", f"{throttle}_NO_PROGRESS_COUNT": "1"}
-    assert reports(succeeded(job(2, "throttled", env=env)), "few switches") == [0, 1]
-
-
 @matrix
 def test_eight_ranks_on_two_cores_do_not_spin():
     figures = re.findall(

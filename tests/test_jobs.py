@@ -110,6 +110,14 @@ def test_memory_is_shared_without_memfd_create():
     assert reports(succeeded(scenario(3, "denied", "memfd_create")), "'shm': 1") == [0, 1, 2]
 
 
+@pytest.mark.parametrize("prefix", ["MPIR_CVAR", "MPICH"])
+def test_a_throttled_mpich_yields_in_its_own_calls_but_not_in_ours(prefix):
+    throttle = f"{prefix}_CH4_PROGRESS_THROTTLE"
+    env = {throttle: "1", f"{throttle}_NO_PROGRESS_COUNT": "1"}
+    output = succeeded(scenario(1, "throttled", env=env))
+    assert reports(output, "0 yields in our calls, and some in MPI's") == [0], output
+
+
 def test_many_arrays_need_few_descriptors_and_a_refused_allocation_reaches_all_ranks():
     output = succeeded(scenario(2, "tight_limits"))
     assert reports(output, r"rank 1 could not reserve .* 3\d{6} bytes .*ulimit -f") == [0, 1]

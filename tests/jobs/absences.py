@@ -1,7 +1,6 @@
 """Ranks that miss a set-up or exit, and tight machines: `absences.py NAME [ARGUMENT...]`."""
 
 import os
-import resource
 import signal
 import socket
 import subprocess
@@ -150,18 +149,6 @@ def oversubscribed():
     time.sleep(2 * (RANK == 3))
     comm.Barrier()
     report(f"calls {middle - start:.3f} wait {time.process_time() - middle:.3f}")
-
-
-def throttled():
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
-    comm, total = sdmacoll.Comm(WORLD), np.zeros(1)
-    comm.Barrier()
-    before = resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw
-    for turn in range(200):
-        comm.Allreduce(np.array([float(turn + RANK)]), total)
-        assert total == 2 * turn + 1
-    switches = resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw - before
-    report("few switches" if switches < 200 * 20 else f"{switches} switches")
 
 
 def crossing_sends():

@@ -112,20 +112,24 @@ def forks(transport):
     report("unharmed")
 
 
-def deny_system_call(name):
+REFUSE, RAISE_SIGSYS = 0x00050000 | errno.EPERM, 0x00030000
+
+
+def deny_system_call(name, action=REFUSE):
     """Install a seccomp filter, as a container would."""
     numbers = {
         "process_vm_readv": (310, 270),
         "memfd_create": (319, 279),
         "sendmsg": (46, 211),
         "futex_waitv": (449, 449),
+        "sched_yield": (24, 124),
     }
     number = numbers[name][platform.machine() == "aarch64"]
     load_number, jump_if_equal, answer = 0x20, 0x15, 0x06
     program = ctypes.create_string_buffer(
         struct.pack("HBBI", load_number, 0, 0, 0)
         + struct.pack("HBBI", jump_if_equal, 0, 1, number)
-        + struct.pack("HBBI", answer, 0, 0, 0x00050000 | errno.EPERM)
+        + struct.pack("HBBI", answer, 0, 0, action)
         + struct.pack("HBBI", answer, 0, 0, 0x7FFF0000)
     )
     prctl, word = ctypes.CDLL(None).prctl, ctypes.c_ulong
@@ -140,6 +144,23 @@ def denied(name):
     gather(comm)
     routes = [route for route, calls in comm._connected().calls.routes().items() if calls]
     report(f"{routes} {comm.stats()} {comm._connected().describe()}")
+
+
+def throttled():
+    """A lone rank never waits, so any yield is MPI's."""
+    comm, total, yields = sdmacoll.Comm(WORLD), np.zeros(1), []
+    signal.signal(signal.SIGSYS, lambda *_: yields.append(1))
+    deny_system_call("sched_yield", RAISE_SIGSYS)
+    for turn in range(200):
+        time.sleep(1e-4)  # so that each call lets MPI progress
+        comm.Allreduce(np.array([float(turn)]), total)
+        assert total == turn
+    ours, request = len(yields), WORLD.Irecv(total)
+    for _ in range(200):
+        request.Test()
+    WORLD.Send(np.ones(1), 0)
+    request.Wait()
+    report(f"{ours} yields in our calls, and {'some' if yields[ours:] else 'none'} in MPI's")
 
 
 def tight_limits():

@@ -19,7 +19,7 @@ from mpi4py import MPI
 
 from ..._base import lifecycle
 from ..._base.blocking import running_calls
-from ..._base.mpi_library import address_in_mpi
+from ..._base.mpi_library import address_in_mpi, mpich_throttle
 
 
 cdef extern from "Python.h":
@@ -33,6 +33,7 @@ cdef extern from * nogil:
 
 # A handle is an int or a pointer, and travels in the same register either way.
 ctypedef int (*GetStatus)(uintptr_t request, int* flag, void* status) noexcept nogil
+ctypedef int (*WriteVariable)(void* variable, const int* value) noexcept nogil
 
 
 # These are multiples of an idle step's time.
@@ -46,7 +47,6 @@ cdef enum:
     EARNED = 4       # further steps of a drain, by each busy one
     MOST_AHEAD = 32
     MOST_DRAINED = 256
-    YIELDING_STEP = 20_000_000  # picoseconds, with the turns of the ranks that share the core
     LEAST_WORK = 48_000  # picoseconds: no message takes less, and the clock is coarse
 
 cdef double MEDIAN_STEP = 1.05  # by which each step after a sleep moves `cold` towards itself
@@ -55,8 +55,10 @@ cdef double CALIBRATION = 100e-6
 cdef double LONGEST_STOP = 1.0
 
 cdef GetStatus get_status = <GetStatus><size_t>address_in_mpi("MPI_Request_get_status")
-# Where ranks outnumber cores, Open MPI yields in an idle step, which would then seem the busy one.
+cdef WriteVariable write_variable = <WriteVariable><size_t>address_in_mpi("MPI_T_cvar_write")
+# Open MPI's and MPICH's switches for yielding in an idle step, if they are on.
 cdef char* yields = NULL
+cdef void* throttle = NULL
 cdef object request = None
 cdef uintptr_t handle = 0
 cdef object set_ups = running_calls
@@ -68,9 +70,16 @@ cdef u64 preemptions = 0
 cdef double ticks_per_picosecond = 0
 
 
+cdef inline void let_mpi_yield(int may) noexcept nogil:
+    """An idle step that yields would seem the busy one."""
+    if yields != NULL:
+        yields[0] = may
+    elif throttle != NULL:
+        write_variable(throttle, &may)
+
+
 cdef double take_step(double times_idle, bint is_cold=False) noexcept nogil:
-    """Returns the seconds that it took beyond so many idle steps, or -1 if those may have been
-    another thread's."""
+    """Returns the seconds that it took beyond so many idle steps, or 0."""
     cdef u64 status[8]
     cdef u64 took = 0, usual = load_system(&idle)
     cdef int flag
@@ -79,25 +88,22 @@ cdef double take_step(double times_idle, bint is_cold=False) noexcept nogil:
     cdef bint is_alone = add_to(&networks.mpi_callers, 1, SEQ_CST) == 1
     # A set-up's thread that is in MPI makes progress itself, and could hold a step up.
     if load_system(&is_open) and size_of(<void*>set_ups) == 0:
-        if yields != NULL:
-            yields[0] = False
+        let_mpi_yield(False)
         start = now()
         get_status(handle, &flag, status)
         took = max(<u64>((now() - start) * 1e12), <u64>1 << FORGETTING)
-        if yields != NULL:
-            yields[0] = True
+        let_mpi_yield(True)
     # Open MPI skips most of a step while another thread is in one.
     if add_to(&networks.mpi_callers, -1, SEQ_CST) == 0 and is_alone and took:
         store_system(&idle, min(took, usual + (usual >> FORGETTING)))
     if is_cold and took:
         usual = load_system(&cold)
         store_system(&cold, <u64>(usual * MEDIAN_STEP if took > usual else usual / MEDIAN_STEP))
-    cdef double work = max(took - max(times_idle * usual, <double>usual + LEAST_WORK), 0.0) * 1e-12
-    return -1 if work > LEAST_SWITCH and was_preempted() else work
+    return max(took - max(times_idle * usual, <double>usual + LEAST_WORK), 0.0) * 1e-12
 
 
 cdef bint was_preempted() noexcept nogil:
-    """Since the last time of asking. A yield counts, such as that of an MPICH told to throttle."""
+    """Since the last time of asking."""
     cdef rusage usage
     cdef u64 before = load_system(&preemptions)
     getrusage(RUSAGE_THREAD, &usage)
@@ -107,26 +113,23 @@ cdef bint was_preempted() noexcept nogil:
 
 cdef double advance_mpi(bint is_cold) noexcept nogil:
     """Take one step, and return how many seconds of work MPI seems to have had."""
-    return max(take_step(BUSY_IF_COLD if is_cold else BUSY, is_cold), 0.0)
+    cdef double work = take_step(BUSY_IF_COLD if is_cold else BUSY, is_cold)
+    return 0 if work > LEAST_SWITCH and was_preempted() else work
 
 
 cdef void drain_mpi() noexcept:
     """Take steps until MPI seems to have no more work."""
     cdef int left, taken = 0
-    cdef double work
     if request is None:
         return
     with nogil:  # a thread that holds MPI's lock may be in a callback, waiting for the GIL
-        work = take_step(2 * BUSY_IN_DRAIN)
-        left = 3 if work > 0 else work < 0  # that switch may have been long before
+        left = 3 if take_step(2 * BUSY_IN_DRAIN) else 0
         while left and taken < MOST_DRAINED:
             taken += 1
-            work = take_step(BUSY_IN_DRAIN)
-            left += EARNED if work > 0 else -1
+            left += EARNED if take_step(BUSY_IN_DRAIN) else -1
             left = min(left, <int>MOST_AHEAD)
     pacing.called_at = pacing.drained_at = ticks()
-    pacing.longest_gap = <u64>(LONGEST_GAP * ticks_per_picosecond * (
-        YIELDING_STEP if work < 0 else load_system(&idle)))
+    pacing.longest_gap = <u64>(LONGEST_GAP * ticks_per_picosecond * load_system(&idle))
 
 
 cdef void close() noexcept nogil:
@@ -139,10 +142,11 @@ cdef void close() noexcept nogil:
 
 
 def start():
-    global handle, request, ticks_per_picosecond, yields
+    global handle, request, throttle, ticks_per_picosecond, yields
     cdef char* setting = <char*><size_t>address_in_mpi("opal_progress_yield_when_idle")
     if setting != NULL and setting[0]:
         yields = setting
+    throttle = <void*><size_t>mpich_throttle()
     cdef double began = now()
     cdef u64 first = ticks()
     request = MPI.Grequest.Start(None, None, None)
