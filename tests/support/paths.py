@@ -56,7 +56,9 @@ def on_a_tree(most_read_flat=0):
 
 if ON_TREE:
     on_a_tree().start()
-schedule.SMALLEST_GROUP = int(os.environ.get("SUITE_GROUP", schedule.SMALLEST_GROUP))
+if group_size := int(os.environ.get("SUITE_GROUP", "0")):
+    schedule.SMALLEST_GROUP = group_size
+    assert schedule.group_size_for(2 * group_size) == group_size
 
 
 def barriers_on_tree(comm):
