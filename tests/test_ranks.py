@@ -104,6 +104,10 @@ def test_suite_over_a_network(suite, placement, network, mpi, keywords):
     suite(ranks, "-k", keywords, env=env, mpi=mpi, **options)
 
 
+def test_a_waiter_sleeps_where_ucx_cuts_messages_into_fragments(suite):
+    suite(2, "-k", "a_waiter_sleeps", env={"SUITE_PATHS": "ucx"} | ONLY["shared-memory"])
+
+
 @pytest.mark.parametrize(("ranks", "mpi", "paths", "keywords"), JOBS)
 def test_suite(suite, ranks, mpi, paths, keywords):
     suite(ranks, "-k", keywords, mpi=mpi, env={"SUITE_PATHS": paths})

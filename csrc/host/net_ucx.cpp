@@ -18,17 +18,20 @@ void record_failure(void* peer, void*, Status status) {
   static_cast<Peer*>(peer)->failure = status;
 }
 
-Status on_message(void* worker, const void*, size_t, void* data, size_t length, const void*) {
-  static_cast<NetWorker*>(worker)->receive(static_cast<char*>(data), length);
+}  // namespace
+
+Status UcxNet::on_message(void* net, const void*, size_t, void* data, size_t length, const void*) {
+  UcxNet& self = *static_cast<UcxNet*>(net);
+  self.has_message_ = true;
+  self.worker_->receive(static_cast<char*>(data), length);
   return UCS_OK;
 }
 
-}  // namespace
-
 int UcxNet::start(NetWorker* worker) {
+  worker_ = worker;
   const HandlerParams params{UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
                                  UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
-                             kHandler, UCP_AM_FLAG_WHOLE_MSG, on_message, worker_ = worker};
+                             kHandler, UCP_AM_FLAG_WHOLE_MSG, on_message, this};
   Status status = ucp_.ucp_worker_set_am_recv_handler(workers_[kWatched], &params);
   for (int track = 0; track < kTracks && status == UCS_OK; ++track) {
     status = ucp_.ucp_worker_get_efd(workers_[track], descriptors_ + track);
@@ -81,12 +84,16 @@ bool UcxNet::settle(Peer& peer, void*& request) {
 }
 
 bool UcxNet::progress(bool with_rma) {
-  const bool moved = ucp_.ucp_worker_progress(workers_[kWatched]);
-  return (with_rma && ucp_.ucp_worker_progress(workers_[kRma])) || moved;
+  has_message_ = false;
+  const bool has_event = ucp_.ucp_worker_progress(workers_[kWatched]);
+  const bool has_rma_event = with_rma && ucp_.ucp_worker_progress(workers_[kRma]);
+  is_drained_ = !has_event && !has_rma_event;
+  // Any other event may be a fragment of a peer's status, which must not keep a waiter awake.
+  return has_message_ || has_rma_event || (has_event && worker_->has_fresh_slice());
 }
 
 bool UcxNet::arm() {
-  return ucp_.ucp_worker_arm(workers_[kWatched]) == UCS_OK &&
+  return is_drained_ && ucp_.ucp_worker_arm(workers_[kWatched]) == UCS_OK &&
          ucp_.ucp_worker_arm(workers_[kRma]) == UCS_OK;
 }
 

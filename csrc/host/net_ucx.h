@@ -41,6 +41,8 @@ class UcxNet final : public Net, public Rma {
   void* flush(Peer& peer) override;
 
  private:
+  static ucx::Status on_message(void* net, const void*, size_t, void* data, size_t length,
+                                const void*);
   void* endpoint(Peer& peer, Track track);  // null if the peer has failed
 
   ucx::Calls& ucp_;
@@ -49,6 +51,8 @@ class UcxNet final : public Net, public Rma {
   const u64 first_tag_;
   int descriptors_[kTracks];
   NetWorker* worker_ = nullptr;
+  bool has_message_ = false;  // in the last progress
+  bool is_drained_ = false;   // by it. UCX signals only events that come after such a one
 };
 
 }  // namespace sdmacoll

@@ -14,7 +14,7 @@ namespace {
 
 constexpr u64 kInvitation = ~0ull;  // in place of a net region
 constexpr double kStandbySeconds = 1e-3;
-// MPI does not say when a part of a slice has moved, so for this long one counts as moving.
+// No network says when a part of a slice has moved, so for this long one counts as moving.
 constexpr double kSliceSeconds = 20e-3;
 constexpr size_t kSpareBuffers = 8, kSmallestBuffer = 256, kSlicesAtOnce = 16;
 
@@ -63,8 +63,11 @@ bool NetWorker::progress_inline() {
   const WithoutGil released(*this);
   const std::unique_lock guard(lock, std::try_to_lock);
   if (!guard && hooks.yield_mpi) hooks.yield_mpi();
-  return guard && (progress(rma_users || !working_.empty()) ||
-                   (!rma && !moving_.empty() && seconds_now() < slice_started_at_ + kSliceSeconds));
+  return guard && (progress(rma_users || !working_.empty()) || (!rma && has_fresh_slice()));
+}
+
+bool NetWorker::has_fresh_slice() const {
+  return !moving_.empty() && seconds_now() < slice_started_at_ + kSliceSeconds;
 }
 
 void NetWorker::stop_polling() {

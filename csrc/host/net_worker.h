@@ -94,6 +94,7 @@ class NetWorker {
   Bytes pack(const ActiveMessage& am, const void* first = nullptr, const void* second = nullptr);
   void send(Peer& peer, Bytes bytes);
   bool is_sending_bulk(const Peer& peer, const Bell* bell) const;
+  bool has_fresh_slice() const;
   void add(NetRegion* region, u64 id);
   void remove(u64 id, const Bell* bell);
   void note_work(NetRegion* region);

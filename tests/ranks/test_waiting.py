@@ -265,15 +265,18 @@ def test_waiting_keeps_mpi_moving(comm):
 
 
 @pytest.mark.host_memory
-def test_a_waiter_sleeps(path):
+@pytest.mark.parametrize("count", [1, 1 << 17])
+def test_a_waiter_sleeps(path, count):
     """A nap is 1 ms at most, and a yield is no voluntary switch."""
     with connect(path) as comm:
+        total = np.arange(count) + comm.rank
         comm.Barrier()
         before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
         WORLD.Barrier()
         time.sleep(0.6 * (comm.rank == 0))
-        comm.Barrier()
+        comm.Allreduce(MPI.IN_PLACE, total, MPI.MAX)
         assert comm.rank == 0 or resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw > before + 30
+        assert np.array_equal(total, np.arange(count) + comm.size - 1)
 
 
 @pytest.mark.host_memory
