@@ -30,6 +30,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.data import block, gathered
 from support.job import report
 from support.paths import only
+from support.sockets import listening_sockets
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -211,20 +212,15 @@ def without_need_or_means():
         assert gather(comm) == only("ucx", 1)
 
 
-def listening_ports():
-    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
-    return {int(row[1].partition(":")[2], 16) for row in rows if row[3] == "0A"}
-
-
 def chooses(after=None):
     if after:  # a UCX of ours, as endpoints start one
         _worker = Worker(Context(["tag"], {"TLS": "tcp"}))
     WORLD.Barrier()
-    before = listening_ports()
+    before = listening_sockets().items()
     with sdmacoll.Comm(WORLD) as comm:
         comm.Barrier()
         (path,) = (name for name, calls in comm.stats().items() if calls)
-        opened = sorted(listening_ports() - before)
+        opened = sorted(port for _, (_, port) in listening_sockets().items() - before)
         report(f"{path}, with new ports {opened}: {comm._connected().describe()}")
 
 

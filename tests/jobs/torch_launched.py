@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from support.sockets import listening_sockets
 from support.training import STEPS, check, make_model, sharded, train
 
 import sdmacoll.torch
@@ -133,9 +134,7 @@ class Samples(torch.utils.data.Dataset):
 
 def listening_ports():
     links = {os.path.realpath(path).rpartition("/")[2] for path in Path("/proc/self/fd").iterdir()}
-    lines = [line for name in ("tcp", "tcp6") for line in Path(f"/proc/net/{name}").open()]  # noqa: SIM115
-    rows = map(str.split, lines)
-    return {row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in links}
+    return {place for inode, place in listening_sockets().items() if f"socket:[{inode}]" in links}
 
 
 def under_mpirun():
