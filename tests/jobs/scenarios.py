@@ -155,6 +155,7 @@ def throttled():
         time.sleep(1e-4)  # so that each call lets MPI progress
         comm.Allreduce(np.array([float(turn)]), total)
         assert total == turn
+    assert comm.stats()["shm"] == 200
     ours, request = len(yields), WORLD.Irecv(total)
     for _ in range(200):
         request.Test()

@@ -265,7 +265,7 @@ def test_waiting_keeps_mpi_moving(comm):
 
 
 @pytest.mark.host_memory
-@pytest.mark.parametrize("count", [1, 1 << 17])
+@pytest.mark.parametrize("count", [pytest.param(0, id="Barrier"), 1, 1 << 17])
 def test_a_waiter_sleeps(path, count):
     """A nap is 1 ms at most, and a yield is no voluntary switch."""
     with connect(path) as comm:
@@ -274,7 +274,10 @@ def test_a_waiter_sleeps(path, count):
         before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
         WORLD.Barrier()
         time.sleep(0.6 * (comm.rank == 0))
-        comm.Allreduce(MPI.IN_PLACE, total, MPI.MAX)
+        if count:
+            comm.Allreduce(MPI.IN_PLACE, total, MPI.MAX)
+        else:
+            comm.Barrier()
         assert comm.rank == 0 or resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw > before + 30
         assert np.array_equal(total, np.arange(count) + comm.size - 1)
 
